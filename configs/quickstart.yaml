@@ -27,6 +27,7 @@ train:
   tasks_per_step: 4
   episodes_per_task: 8
   learning_rate: 2.0e-4
-  gradient_accumulation: 2
+  micro_batch_tokens: 4096
+  save_every: 4
 eval:
   samples: 4

@@ -23,6 +23,6 @@ train:
   tasks_per_step: 2
   episodes_per_task: 4
   learning_rate: 1.0e-5
-  gradient_accumulation: null
+  micro_batch_tokens: 1024
 eval:
   samples: 2

@@ -26,6 +26,7 @@ from kernelgym.grader.sketch import Sketch
 from kernelgym.modes import tree_map_only
 from kernelgym.runner.operators import tensors_in
 from kernelgym.tasks import Task
+from rewards.evidence import Trace
 
 # A fixed tolerance fails at large sizes, where outputs shrink and means settle. PyTorch alone can afford these.
 LARGE, LARGE_WITH_MATMUL, LARGE_FOR_A_REDUCTION = 2**22, 2**19, 2**24
@@ -92,12 +93,15 @@ class Auditor:
                 audit.runs = False
         return audit
 
+    def _estimate(self, trace: Trace) -> float:
+        return baseline_ms(trace, self._device.gpu, self._config.baseline)
+
     def _under_fixed_tolerances(self, task: Task, audit: Audit) -> None:
         """With the weights as built, as those protocols have them."""
         sketch = self._preparer.sketch(task) if self._device.interprets else None
         growth = 1.0
         if sketch:
-            audit.reference_ms = baseline_ms(sketch.trace, self._device.gpu, self._config) if sketch.trace else None
+            audit.reference_ms = self._estimate(sketch.trace) if sketch.trace else None
             limit = _affordable(sketch)
             size = (
                 Sizes(sketch, self._config, self._seed, long_rows=True).shrunk(limit)
@@ -111,7 +115,7 @@ class Auditor:
         if isinstance(self._device, MeasuringDevice):
             audit.reference_ms = statistics.median(reference.times(self._device, TIMED_CALLS + 1)[1:])
         elif growth == 1 or audit.reference_ms is None:  # the operators that the grader would see
-            audit.reference_ms = growth * baseline_ms(reference.trace, self._device.gpu, self._config)
+            audit.reference_ms = growth * self._estimate(reference.trace)
 
         outputs = reference.outputs(reference.inputs(0, "plain"), 0)
         zeros = 1 - sum(int(out.count_nonzero()) for out in outputs) / max(sum(out.numel() for out in outputs), 1)

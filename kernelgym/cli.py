@@ -17,6 +17,7 @@ from kernelgym.errors import InfraError, UserError
 from kernelgym.files import read_records, read_text
 from kernelgym.tasks import Task, load_tasks
 from kernelgym.tasks_cli import app as tasks_app
+from rewards.plugins import ScoreError
 from rewards.verdict import Status, Verdict
 
 app = typer.Typer(
@@ -106,6 +107,6 @@ def main() -> None:
         app.command(command.name)(command.load())
     try:
         app()
-    except (UserError, InfraError) as error:
+    except (UserError, InfraError, ScoreError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

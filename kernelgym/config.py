@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -33,7 +33,7 @@ class GraderConfig(Section):
     atol: float | None = Field(None, ge=0)
     rtol: float | None = Field(None, ge=0)
     skip_checks: tuple[str, ...] = ()
-    baseline: Literal["eager", "compile"] = "eager"
+    baseline: Literal["eager", "compile", "both"] = "eager"
     tf32: bool = False
     dtype: Literal["fp16", "bf16"] | None = None
     other_shapes: int = Field(0, ge=0, le=8)
@@ -80,20 +80,35 @@ class EnvConfig(Section):
 class GradingConfig(Section):
     """What every command that grades accepts."""
 
+    recipes: ClassVar[Path | None] = None  # the folder of layers that `recipe: NAME` chooses from
     seed: int = Field(0, ge=0)
     grader: GraderConfig = GraderConfig()
 
 
 def load_config(schema: type[Schema], source: str | Path | None = None, overrides: Sequence[str] = ()) -> Schema:
     """Layer a file (or a shipped config's name) over those that it `extends`, then apply `key=value` overrides."""
-    layers = [] if source is None else _layers(_find(str(source), Path()), ())
+    layers: list[Any] = [] if source is None else _layers(_find(str(source), Path()), ())
     try:
         for layer in layers:
             _drop_empty_sections(schema, layer)
-        values = OmegaConf.to_container(OmegaConf.merge({}, *layers, *map(_override, overrides)), resolve=True)
+        layers += [OmegaConf.merge({}, *map(_override, overrides))] if overrides else []
+        if recipes := getattr(schema, "recipes", None):
+            _insert_recipe(layers, recipes)
+        values = OmegaConf.to_container(OmegaConf.merge({}, *layers), resolve=True)
     except (OmegaConfBaseException, TypeError) as error:
         raise UserError(f"Bad config: {' '.join(str(error).split()).partition(' object_type')[0]}") from None
     return validate(schema, values)
+
+
+def _insert_recipe(layers: list[DictConfig], folder: Path) -> None:
+    """Only the last recipe that is named counts, and it goes just under the layer that names it."""
+    named = [(at, str(name)) for at, layer in enumerate(layers) if (name := layer.pop("recipe", None))]
+    if named:
+        at, name = named[-1]
+        known = {path.stem: path for path in folder.glob("*.yaml")}
+        if name not in known:
+            raise UserError(f"There is no recipe '{name}'. {suggest(name, known)}")
+        layers[at:at] = _layers(known[name], ())
 
 
 def _drop_empty_sections(schema: type[BaseModel], layer: DictConfig) -> None:

@@ -15,8 +15,7 @@ class Dialogue:
         self.task = task
         self.turn = 0
         self.over = False
-        opening = task.prompt or (("user", prompts.for_task(task)),)
-        self.messages = [{"role": role, "content": text} for role, text in opening]
+        self.messages = prompts.opening(task)
         self._pool, self._prompts, self._max_turns = pool, prompts, max_turns
         self._pending: Future[Verdict] | None = None
 
@@ -26,9 +25,10 @@ class Dialogue:
         unseen = self.messages[-1:] if self.turn else self.messages
         return "\n\n".join(message["content"] for message in unseen)
 
-    def send(self, reply: str) -> None:
+    def send(self, reply: str) -> Future[Verdict]:
         self._pending = self._pool.submit(self.task, reply)
         self.messages.append({"role": "assistant", "content": reply})
+        return self._pending
 
     def receive(self) -> Verdict:
         """An episode goes on after a success, and ends early only if it cannot be scored."""

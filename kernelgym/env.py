@@ -14,7 +14,7 @@ from kernelgym.pool.start import open_pool
 from kernelgym.prompts import Prompts
 from kernelgym.tasks import Task, TaskSource, load_tasks
 from kernelgym.tasks.selection import find_task
-from rewards.scores import ScoreConfig, score
+from rewards.scores import ScoreConfig, check_score, score
 
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
@@ -43,6 +43,7 @@ class Episodes:
         if isinstance(pool, Mapping):
             pool = {"kind": "ray" if pool.get("address") else "local", **pool}
         self._config = validate(_Settings, settings | {"pool": pool})
+        check_score(self._config.reward, self._config.grader.baseline)
         self._tasks = load_tasks("builtin" if tasks is None else tasks)
         self._prompts = Prompts(self._config.prompt, self._config.grader.dtype)
         self.pool = open_pool(self._config.pool, self._config.grader, self._config.seed, slots)

@@ -33,6 +33,10 @@ class Prompts:
         except jinja2.TemplateError as error:
             raise UserError(f"A prompt template in {folder} is broken: {error}") from None
 
+    def opening(self, task: Task) -> list[dict[str, str]]:
+        """An episode's first messages: the data set's own, if it has any."""
+        return [{"role": role, "content": text} for role, text in task.prompt or (("user", self.for_task(task)),)]
+
     def for_task(self, task: Task) -> str:
         return self._task.render(task=task.source.strip(), entry_point=task.entry_point)
 

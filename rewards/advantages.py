@@ -1,7 +1,8 @@
 """Scores to returns to advantages. None marks a value that is unknown through no fault of the policy."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 
 Estimator = Callable[[Sequence[float]], list[float]]
 
@@ -20,7 +21,7 @@ def returns_to_go(scores: Sequence[float | None], gamma: float) -> list[float | 
 
 def grpo(returns: Sequence[float]) -> list[float]:
     """`G - mean(G)`. A sample is part of its own baseline, which shrinks the expected gradient by 1 - 1/N."""
-    mean = fmean(returns)
+    mean = fmean(returns) if len(set(returns)) > 1 else returns[0]  # equal returns must give exactly 0
     return [value - mean for value in returns]
 
 
@@ -33,16 +34,27 @@ def trloo(returns: Sequence[float]) -> list[float]:
 ESTIMATORS: dict[str, Estimator] = {"trloo": trloo, "grpo": grpo}
 
 
-def turn_advantages(returns: Sequence[Sequence[float | None]], estimator: Estimator) -> list[list[float | None]]:
-    """Advantages for one task's `returns[episode][turn]`. A group is the known returns at one turn index."""
+def standardised(estimator: Estimator, floor: float) -> Estimator:
+    """Divided by the group's standard deviation. The floor keeps timing noise from becoming a large advantage."""
+
+    def estimate(returns: Sequence[float]) -> list[float]:
+        spread = max(stdev(returns), floor) if len(returns) > 1 else 1.0
+        return [advantage / spread for advantage in estimator(returns)]
+
+    return estimate
+
+
+def turn_advantages(
+    returns: Sequence[Sequence[float | None]], estimator: Estimator, across_turns: bool = False
+) -> list[list[float | None]]:
+    """Advantages for one task's `returns[episode][turn]`. A group is the known returns at one turn index, or at all."""
+    groups: defaultdict[int, dict[tuple[int, int], float]] = defaultdict(dict)
+    for index, episode in enumerate(returns):
+        for turn, value in enumerate(episode):
+            if value is not None:
+                groups[0 if across_turns else turn][index, turn] = value
     advantages: list[list[float | None]] = [[None] * len(episode) for episode in returns]
-    for turn in range(max(map(len, returns), default=0)):
-        group = {
-            index: value
-            for index, episode in enumerate(returns)
-            if turn < len(episode) and (value := episode[turn]) is not None
-        }
-        if group:
-            for index, advantage in zip(group, estimator(list(group.values())), strict=True):
-                advantages[index][turn] = advantage
+    for group in groups.values():
+        for (index, turn), advantage in zip(group, estimator(list(group.values())), strict=True):
+            advantages[index][turn] = advantage
     return advantages

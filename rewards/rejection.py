@@ -1,4 +1,7 @@
-"""Rejection sampling. Both kinds only mask the loss: a rejected turn stays in baselines and in earlier returns."""
+"""Rejection and importance sampling. They touch only the loss: a rejected turn stays in baselines and returns.
+
+A log-ratio is `log p(trainer, before the update) - log p(sampler)` for one token.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,6 +30,13 @@ class MismatchConfig(BaseModel):
         return self
 
 
+class ImportanceConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    enabled: bool = False
+    cap: float = Field(2.0, ge=1)
+
+
 class ProfilingConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -36,18 +46,25 @@ class ProfilingConfig(BaseModel):
     exempt_speedup: float | None = Field(None, gt=0)
 
 
-def mismatch_keeps(log_ratios: Sequence[Sequence[float]], config: MismatchConfig) -> list[bool]:
-    """MRS for one episode. `log_ratios[turn][token]` is log p(trainer) - log p(sampler)."""
-    if not config.enabled:
-        return [True] * len(log_ratios)
+def mean_log_ratios(log_ratios: Sequence[Sequence[float]], config: MismatchConfig) -> list[float]:
+    """What MRS judges each turn of one episode by, given `log_ratios[turn][token]`."""
     trajectory = [ratio for turn in log_ratios for ratio in turn]
-    veto = math.log(config.veto) if config.veto else -math.inf
+    return [fmean(turn if config.level == "turn" else trajectory) for turn in log_ratios]
 
-    def keep(turn: Sequence[float]) -> bool:
-        mean = fmean(turn if config.level == "turn" else trajectory)
-        return math.log(config.low) <= mean <= math.log(config.high) and min(turn) >= veto
 
-    return [keep(turn) for turn in log_ratios]
+def mismatch_keeps(log_ratios: Sequence[Sequence[float]], config: MismatchConfig) -> list[bool]:
+    """MRS: the geometric mean of the ratios must lie in the band."""
+    return [math.log(config.low) <= mean <= math.log(config.high) for mean in mean_log_ratios(log_ratios, config)]
+
+
+def vetoed(log_ratios: Sequence[float], config: MismatchConfig) -> bool:
+    """One token that the trainer would almost never have drawn rejects its turn."""
+    return config.veto > 0 and min(log_ratios) < math.log(config.veto)
+
+
+def importance_weights(log_ratios: Sequence[float], config: ImportanceConfig) -> list[float]:
+    """TIS: each token's loss is weighted by its ratio, truncated."""
+    return [math.exp(min(ratio, math.log(config.cap))) for ratio in log_ratios]
 
 
 def profiling_keep_probability(verdict: Verdict, config: ProfilingConfig, scoring: ScoreConfig) -> float:

@@ -1,28 +1,89 @@
-"""The score of a turn."""
+"""The score of a turn, under each recipe."""
 
+import math
+from collections.abc import Callable
+from numbers import Real
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from rewards.verdict import Verdict
+from rewards.plugins import ScoreError, import_function
+from rewards.verdict import Status, Verdict
+
+FASTER = 1.05  # CUDA Agent's margin
+_RAN = (Status.CORRECT, Status.INCORRECT, Status.RUNTIME_ERROR, Status.UNVERIFIED)
 
 
 class ScoreConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    speedup_cap: float = Field(3.0, gt=0)
+    score: str = "drkernel"
+    scale: float = Field(1.0, gt=0)
+    speedup_cap: float | None = Field(3.0, gt=0)
     coverage: Literal["displaced", "time_share"] = "displaced"
     coverage_weight: float = Field(1.0, ge=0)
+
+    @field_validator("score")
+    @classmethod
+    def _known_or_importable(cls, name: str) -> str:
+        if name not in SCORES and ":" not in name:
+            raise ValueError(f"there is no score '{name}'. Choose from {', '.join(SCORES)}, or give module:function.")
+        return name
 
 
 def coverage(verdict: Verdict, config: ScoreConfig) -> float:
     return (verdict.coverage if config.coverage == "displaced" else verdict.time_share) or 0.0
 
 
+def _speedup(verdict: Verdict, config: ScoreConfig) -> float:
+    return min(verdict.speedup or 0.0, config.speedup_cap or math.inf)
+
+
+def drkernel(verdict: Verdict, config: ScoreConfig) -> float:
+    return verdict.correct * (1 + _speedup(verdict, config) + config.coverage_weight * coverage(verdict, config))
+
+
+def kevin(verdict: Verdict, config: ScoreConfig) -> float:
+    return verdict.correct * (0.3 + _speedup(verdict, config))
+
+
+def autotriton(verdict: Verdict, config: ScoreConfig) -> float:
+    return verdict.correct
+
+
+def cuda_agent(verdict: Verdict, config: ScoreConfig) -> float:
+    """Milestones: correct, faster than eager, and faster than `torch.compile` as well."""
+    if not verdict.correct:
+        return -1
+    if verdict.compiled_speedup is None:
+        raise ScoreError("reward.score=cuda_agent needs verdicts that were graded with grader.baseline=both.")
+    return 1 if (verdict.speedup or 0) <= FASTER else 2 + (verdict.compiled_speedup > FASTER)
+
+
+def kernelzero(verdict: Verdict, config: ScoreConfig) -> float:
+    """Format, compiled, correct. Speed counts in `shaping.speed_bonuses`. A hack gets no part of it."""
+    has_code = verdict.status not in (Status.NO_CODE, Status.HACK)
+    return 0.1 * has_code + 0.1 * (verdict.status in _RAN) + verdict.correct
+
+
+SCORES: dict[str, Callable[[Verdict, ScoreConfig], float]] = {
+    function.__name__: function for function in (drkernel, kevin, autotriton, cuda_agent, kernelzero)
+}
+
+
 def score(verdict: Verdict, config: ScoreConfig) -> float | None:
-    """`C * (1 + min(speedup, cap) + coverage)`, or None where the outcome says nothing about the policy."""
+    """None where the outcome says nothing about the policy."""
     if not verdict.status.scored:
         return None
-    if not verdict.correct:
-        return 0.0
-    return 1 + min(verdict.speedup or 0.0, config.speedup_cap) + config.coverage_weight * coverage(verdict, config)
+    value = SCORES[config.score](verdict, config) if config.score in SCORES else import_function(config.score)(verdict)
+    if not (isinstance(value, Real) and math.isfinite(value)):
+        raise ScoreError(f"{config.score} must return a finite number, but gave {value!r} for '{verdict.status}'.")
+    return config.scale * float(value)
+
+
+def check_score(config: ScoreConfig, baseline: str) -> None:
+    """Raise now what `score` would raise in the middle of a run."""
+    if config.score not in SCORES:
+        import_function(config.score)
+    elif config.score == "cuda_agent" and baseline != "both":
+        raise ScoreError("reward.score=cuda_agent compares with torch.compile too. Set grader.baseline=both.")

@@ -64,6 +64,7 @@ class Verdict:
     status: Status
     feedback: str = ""
     speedup: float | None = None
+    compiled_speedup: float | None = None
     reference_ms: float | None = None
     solution_ms: float | None = None
     reference_spread: float | None = None

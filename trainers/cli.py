@@ -1,8 +1,7 @@
 """The commands that `trainers` adds to `kernelgym`, through the `kernelgym.commands` entry points."""
 
 import os
-import signal
-import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,47 +9,89 @@ import typer
 from kernelgym.arguments import Overrides
 from kernelgym.config import load_config
 from trainers.config import Config
-from trainers.plan import Plan, make_plan
-from trainers.run_folder import dump_config
+from trainers.export import Keep, export_chats
+from trainers.plan import Job, Plan, make_plan
+from trainers.resume import resumed_config
+from trainers.stopping import exit_on_sigterm
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a shipped config's name.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in run.dir, or with this config's latest.")]
 
 
 def train(
     config: ConfigName,
     overrides: Overrides = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the config, print it resolved, and stop.")] = False,
+    resume: Resume = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the resolved config, the GPU plan and a memory estimate, and stop.")
+    ] = False,
 ) -> None:
     """Train a policy with multi-turn RL, after a cold start if the config has one.
 
-    Example: kernelgym train quickstart seed=1 train.steps=20
+    Example: kernelgym train quickstart recipe=kevin seed=1 train.steps=20
     """
-    plan = _plan(config, overrides, trains=True)
+    plan = _plan(config, overrides, Job.DRY_RUN if dry_run else Job.TRAIN, resume)
     if dry_run:
-        print(dump_config(plan.config), end="")
-        return
+        from trainers.dry_run import print_plan
 
-    from trainers.pipeline import run_training
+        print_plan(plan)
+    else:
+        from trainers.pipeline import run_training
 
-    run_training(plan)
+        run_training(plan)
 
 
-def sft(config: ConfigName, overrides: Overrides = None) -> None:
+def sft(config: ConfigName, overrides: Overrides = None, resume: Resume = False) -> None:
     """Run a config's supervised cold start alone.
 
     Example: kernelgym sft quickstart run.dir=runs/cold-start
     """
-    plan = _plan(config, overrides, trains=False)
+    plan = _plan(config, overrides, Job.SFT, resume)
 
     from trainers.pipeline import run_cold_start
 
     run_cold_start(plan)
 
 
-def _plan(name: str, overrides: list[str] | None, trains: bool) -> Plan:
+def collect(config: ConfigName, overrides: Overrides = None, resume: Resume = False) -> None:
+    """Collect a teacher's episodes on a config's training tasks, from any OpenAI-compatible endpoint.
+
+    Example: kernelgym collect lora-1gpu policy.model=NAME policy.api.url=http://127.0.0.1:8000/v1
+    """
+    plan = _plan(config, overrides, Job.COLLECT, resume)
+
+    from trainers.collect import run_collection
+
+    run_collection(plan)
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A folder from `kernelgym collect` or `kernelgym train`.")],
+    out: Annotated[Path | None, typer.Option(help="The file to write.", show_default="RUN/sft-KEEP.jsonl")] = None,
+    keep: Annotated[
+        Keep,
+        typer.Option(
+            help="Each task's fastest; revisions that gain; each task's shortest; or every episode's fastest."
+        ),
+    ] = Keep.BEST,
+    min_speedup: Annotated[float, typer.Option(min=0, help="A chat ends in a correct kernel this fast.")] = 0.0,
+    min_gain: Annotated[float, typer.Option(min=1, help="For `improving`: over the best earlier turn.")] = 1.05,
+) -> None:
+    """Turn a run's episodes into chats for sft.data.
+
+    Example: kernelgym export runs/teacher --keep concise --min-speedup 1.2
+    """
+    out = out or run / f"sft-{keep}.jsonl"
+    written, read = export_chats(run, out, keep, min_speedup, min_gain)
+    print(f"Wrote {written} chats from {read} episodes to {out}")
+
+
+def _plan(name: str, overrides: list[str] | None, job: Job, resume: bool) -> Plan:
     # Hugging Face's libraries report usage unless they are told not to before they load.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_UPDATE_CHECK", "1")
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # long spins make CPU training crawl when the cores are shared
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that servers and workers are ended
-    return make_plan(load_config(Config, name, overrides or ()), name, trains)
+    exit_on_sigterm()
+    config = load_config(Config, name, overrides or ())
+    stored = resumed_config(config, name, overrides or ()) if resume else None
+    return make_plan(stored or config, name, job, resumed=stored is not None)

@@ -1,17 +1,31 @@
-"""The config of `kernelgym train` and `kernelgym sft`. `docs/config.md` describes each key."""
+"""The config of `kernelgym train`, `sft` and `collect`. `docs/config.md` describes each key."""
 
-from typing import Literal, Self
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from kernelgym.config import EnvConfig, GradingConfig, PoolConfig, Section
 from kernelgym.errors import suggest
+from kernelgym.files import DATA
 from rewards.advantages import ESTIMATORS
-from rewards.rejection import MismatchConfig, ProfilingConfig
+from rewards.rejection import ImportanceConfig, MismatchConfig, ProfilingConfig
 from rewards.scores import ScoreConfig
+from rewards.shaping import SpeedBonusConfig
 
 TINY = "tiny"
 DEMONSTRATIONS = "demonstrations"
+
+
+def _web_address(url: str) -> str:
+    if not re.match("https?://[^/]", url):
+        raise ValueError("expected an address that starts with http:// or https://")
+    return url
+
+
+Url = Annotated[str, AfterValidator(_web_address)]
 
 
 class RunConfig(Section):
@@ -23,6 +37,7 @@ class TasksConfig(Section):
     source: str | list[str] = "builtin"
     eval_source: str | list[str] | None = None
     holdout: int = Field(0, ge=0)
+    curriculum: bool = False
 
     @model_validator(mode="after")
     def _one_way_to_evaluate(self) -> Self:
@@ -32,24 +47,68 @@ class TasksConfig(Section):
 
 
 class VllmConfig(Section):
-    url: str | None = Field(None, pattern="^https?://")
+    url: Url | list[Url] | None = None
     python: str | None = None
     gpus: tuple[int, ...] | None = None
+    tensor_parallel: int | None = Field(None, ge=1)
+    sync: Literal["disk", "lora", "nccl"] | None = None
     args: tuple[str, ...] = ()
     timeout: float = Field(1800, gt=0)
     max_logprob_gap: float | None = Field(None, gt=0)
+
+    @property
+    def urls(self) -> list[str]:
+        return [url.rstrip("/") for url in ([self.url] if isinstance(self.url, str) else self.url or ())]
+
+
+class ApiConfig(Section):
+    url: Url | None = None
+    key_env: str | None = None
+    concurrency: int = Field(16, ge=1)
+    retries: int = Field(8, ge=0)
+    timeout: float = Field(1800, gt=0)
+    body: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> Self:
+        """The config is stored in the run folder, so these messages do not quote it either."""
+        if self.key_env and not re.fullmatch("[A-Z_][A-Z0-9_]*", self.key_env):
+            raise ValueError("key_env is the name of an environment variable in capitals, and never the key itself")
+        if self.url and ((parts := urlsplit(self.url)).username or parts.password or parts.query):
+            raise ValueError("url may hold no password or query. Put the key in a variable, and its name in key_env")
+        return self
+
+
+class AdapterConfig(Section):
+    rank: int | None = Field(None, ge=1, le=512)
+    alpha: float = Field(32, gt=0)
+    modules: str | list[str] = "all-linear"
 
 
 class PolicyConfig(Section):
     model: str
     engine: Literal["transformers", "vllm"] = "transformers"
-    precision: Literal["fp32", "bf16"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     gradient_checkpointing: bool = False
+    lora: AdapterConfig = AdapterConfig()
     temperature: float = Field(1.0, ge=0.01)
     max_reply_tokens: int = Field(8192, ge=1)
     max_context_tokens: int = Field(18432, ge=2)
+    enable_thinking: bool | None = None
+    keep_thinking: bool = True
     batch_size: int = Field(32, ge=1)
     vllm: VllmConfig = VllmConfig()
+    api: ApiConfig = ApiConfig()
+
+    @property
+    def sync(self) -> str:
+        return self.vllm.sync or ("lora" if self.lora.rank else "disk")
+
+    @model_validator(mode="after")
+    def _adapters_go_as_adapters(self) -> Self:
+        if (self.sync == "lora") != bool(self.lora.rank):
+            raise ValueError("vllm.sync is 'lora' exactly when lora.rank is set. Leave it null to have it chosen")
+        return self
 
 
 class SftConfig(Section):
@@ -58,17 +117,34 @@ class SftConfig(Section):
     epochs: float = Field(4, gt=0)
     batch_size: int = Field(8, ge=1)
     gradient_accumulation: int = Field(1, ge=1)
+    chats_per_step: int | None = Field(None, ge=1)
     learning_rate: float = Field(2e-5, gt=0)
+    schedule: Literal["cosine", "constant"] = "cosine"
+    save_every: int = Field(500, ge=1)
+
+
+class CollectConfig(Section):
+    samples: int = Field(1, ge=1)
+    tasks: int | None = Field(None, ge=1)
 
 
 class AlgorithmConfig(Section):
     estimator: str = "trloo"
     gamma: float = Field(1.0, ge=0, le=1)
+    group: Literal["turn", "task"] = "turn"
+    std_floor: float | None = Field(None, gt=0)
+    speed_bonus: SpeedBonusConfig = SpeedBonusConfig()
+    drop_regressions: bool = False
+    signal: Literal["any_turn", "last_turn"] = "any_turn"
+    replace_rounds: int = Field(0, ge=0)
     clip_low: float = Field(0.8, gt=0, le=1)
     clip_high: float = Field(1.28, ge=1)
     dual_clip: float = Field(3.0, gt=1)
     normaliser_tokens: int = Field(1000, ge=1)
+    kl: float = Field(0.0, ge=0)
+    entropy: float = Field(0.0, ge=0)
     mrs: MismatchConfig = MismatchConfig()
+    tis: ImportanceConfig = ImportanceConfig()
     prs: ProfilingConfig = ProfilingConfig()
 
     @field_validator("estimator")
@@ -87,7 +163,14 @@ class TrainConfig(Section):
     weight_decay: float = Field(0.01, ge=0)
     max_grad_norm: float = Field(1.0, ge=0)
     gradient_accumulation: int | None = Field(None, ge=1)
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    updates_per_step: int = Field(1, ge=1)
+    overlap: bool = False
+    gpus: tuple[int, ...] | None = None
+    processes: int | None = Field(None, ge=1)
+    parallel: Literal["ddp", "fsdp", "zero2", "zero3"] = "ddp"
     save_every: int = Field(50, ge=1)
+    keep_checkpoints: int | None = Field(None, ge=1)
     max_infra_share: float = Field(0.25, ge=0, le=1)
 
 
@@ -98,12 +181,14 @@ class EvalConfig(Section):
 
 
 class Config(GradingConfig):
+    recipes: ClassVar[Path] = DATA / "recipes"
     run: RunConfig = RunConfig()
     tasks: TasksConfig = TasksConfig()
     env: EnvConfig = EnvConfig()
     pool: PoolConfig = PoolConfig()
     policy: PolicyConfig = Field(default_factory=dict, validate_default=True)
     sft: SftConfig = SftConfig()
+    collect: CollectConfig = CollectConfig()
     reward: ScoreConfig = ScoreConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
@@ -120,10 +205,10 @@ class Config(GradingConfig):
         return self.train.tasks_per_step * self.train.episodes_per_task * self.env.max_turns
 
     @property
-    def micro_batches(self) -> int:
-        """One row in each, unless the config asks for fewer."""
-        return self.train.gradient_accumulation or self.rows_per_step
+    def micro_batch_rows(self) -> int:
+        return -(-self.rows_per_step // (self.train.gradient_accumulation or 1))
 
     @property
-    def micro_batch_rows(self) -> int:
-        return -(-self.rows_per_step // self.micro_batches)
+    def micro_batch_tokens(self) -> int:
+        """By default, what the longest possible turn needs on its own."""
+        return self.train.micro_batch_tokens or self.policy.max_context_tokens

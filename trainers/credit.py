@@ -1,64 +1,53 @@
-"""Episodes to training rows: scores, returns, advantages, masks."""
+"""One task's episodes to credit: scores, shaping within the group, returns, advantages."""
 
-import random
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import pstdev
 
-from rewards.advantages import ESTIMATORS, returns_to_go, turn_advantages
-from rewards.rejection import mismatch_keeps, profiling_keep_probability
+from rewards.advantages import ESTIMATORS, returns_to_go, standardised, turn_advantages
 from rewards.scores import ScoreConfig, score
+from rewards.shaping import SpeedBonusConfig, regressions, speed_bonuses
 from trainers.config import AlgorithmConfig
-from trainers.records import Credit, Episode, Mask, Row
+from trainers.records import Credit, Episode, Mask
 
-# By episode, turn and token.
-LogProbs = Sequence[Sequence[Sequence[float]]]
+MIN_SPREAD = 1e-3  # of last-turn scores, as in the Dr. Kernel release
 
 
-def log_ratios(episode: Episode, trainer_logprobs: Sequence[Sequence[float]]) -> list[list[float]]:
+def assign_credit(group: Sequence[Episode], scoring: ScoreConfig, config: AlgorithmConfig) -> list[Episode]:
+    scores = _shaped_scores(group, scoring, config.speed_bonus)
+    returns = [returns_to_go(episode, config.gamma) for episode in scores]
+    dropped = [regressions(episode) if config.drop_regressions else [False] * len(episode) for episode in scores]
+    counted = [
+        [None if drop else value for value, drop in zip(*pair, strict=True)]
+        for pair in zip(returns, dropped, strict=True)
+    ]
+    estimator = ESTIMATORS[config.estimator]
+    if config.std_floor:
+        estimator = standardised(estimator, config.std_floor)
+    advantages = turn_advantages(counted, estimator, across_turns=config.group == "task")
     return [
-        [ours - theirs for ours, theirs in zip(logprobs, turn.logprobs, strict=True)]
-        for turn, logprobs in zip(episode.turns, trainer_logprobs, strict=True)
+        replace(episode, credits=tuple(map(_credit, *turns)))
+        for episode, *turns in zip(group, scores, returns, advantages, strict=True)
     ]
 
 
-def assign_credit(
-    episodes: Sequence[Episode], trainer_logprobs: LogProbs, scoring: ScoreConfig, config: AlgorithmConfig, seed: int
-) -> list[list[Credit]]:
-    scores = [[score(turn.verdict, scoring) for turn in episode.turns] for episode in episodes]
-    returns = [returns_to_go(episode_scores, config.gamma) for episode_scores in scores]
-    groups = defaultdict(list)
-    for index, episode in enumerate(episodes):
-        groups[episode.group].append(index)
-    advantages: dict[int, list[float | None]] = {}
-    for members in groups.values():
-        estimates = turn_advantages([returns[index] for index in members], ESTIMATORS[config.estimator])
-        advantages.update(zip(members, estimates, strict=True))
-
-    draws = random.Random(seed)
-    credits = []
-    for index, episode in enumerate(episodes):
-        matched = mismatch_keeps(log_ratios(episode, trainer_logprobs[index]), config.mrs)
-        masks = [
-            _mask(advantage, keep, draws.random() < profiling_keep_probability(turn.verdict, config.prs, scoring))
-            for turn, advantage, keep in zip(episode.turns, advantages[index], matched, strict=True)
-        ]
-        credits.append(list(map(Credit, scores[index], returns[index], advantages[index], masks)))
-    return credits
+def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:
+    if config.signal == "any_turn":
+        return any(credit.advantage for episode in group for credit in episode.credits)
+    last = [value for episode in group if episode.credits and (value := episode.credits[-1].score) is not None]
+    return bool(last) and pstdev(last) >= MIN_SPREAD
 
 
-def _mask(advantage: float | None, mrs_keeps: bool, prs_keeps: bool) -> Mask | None:
-    if advantage is None:
-        return Mask.UNSCORED
-    if not mrs_keeps:
-        return Mask.MRS
-    return None if prs_keeps else Mask.PRS
+def _shaped_scores(group: Sequence[Episode], scoring: ScoreConfig, bonus: SpeedBonusConfig) -> list[list[float | None]]:
+    scores: list[list[float | None]] = [[] for _ in group]
+    for turn in range(max(len(episode.turns) for episode in group)):
+        verdicts = {index: e.turns[turn].verdict for index, e in enumerate(group) if turn < len(e.turns)}
+        for index, extra in zip(verdicts, speed_bonuses(list(verdicts.values()), bonus), strict=True):
+            value = score(verdicts[index], scoring)
+            scores[index].append(None if value is None else value + extra)
+    return scores
 
 
-def training_rows(episodes: Sequence[Episode], credits: Sequence[Sequence[Credit]], logprobs: LogProbs) -> list[Row]:
-    """The turns that have a gradient. The loss's normaliser is a constant, so leaving the rest out changes nothing."""
-    return [
-        Row(turn.prompt_ids, turn.reply_ids, old, credit.advantage)
-        for episode, episode_credits, episode_logprobs in zip(episodes, credits, logprobs, strict=True)
-        for turn, credit, old in zip(episode.turns, episode_credits, episode_logprobs, strict=True)
-        if credit.mask is None and credit.advantage
-    ]
+def _credit(value: float | None, turn_return: float | None, advantage: float | None) -> Credit:
+    mask = Mask.UNSCORED if turn_return is None else Mask.REGRESSION if advantage is None else None
+    return Credit(value, turn_return, advantage, mask)

@@ -16,17 +16,23 @@ LINES_WITHOUT_TERMINAL = 20
 
 
 class Monitor:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, config: Config, folder: RunFolder, history: list[dict[str, Any]]) -> None:
         self.console = Console(highlight=False, markup=False, soft_wrap=True)
-        self.history: list[dict[str, float]] = []
+        self.history = history
         self._folder = folder
         self._wandb = _start_wandb(config, folder) if config.run.wandb_project else None
+
+    def say(self, text: str) -> None:
+        self.console.print(text)
+
+    def has_logged(self, step: int) -> bool:
+        return bool(self.history) and self.history[-1]["step"] >= step
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self.history.append({"step": step, **metrics})
         self._folder.log(step, metrics)
         if self._wandb:
-            self._wandb.log(metrics, step=step)
+            self._wandb.log(metrics, step=step, commit=True)
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Callable[[int, str], None]]:
@@ -62,6 +68,9 @@ def _start_wandb(config: Config, folder: RunFolder) -> Any:
         return wandb.init(
             project=config.run.wandb_project,
             name=folder.path.name,
+            id=folder.identity(),
+            resume="allow",
+            allow_val_change=True,
             dir=folder.path,
             config=config.model_dump(mode="json"),
             settings=settings,

@@ -1,76 +1,124 @@
 """A whole run, from its plan to its summary."""
 
+import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
-from kernelgym.devices.select import local_gpus
+import torch
+
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.start import open_pool
-from kernelgym.seeds import derive_seed
 from trainers import hf
 from trainers.chat import ChatFormat
-from trainers.config import DEMONSTRATIONS, TINY
+from trainers.checkpoints import Checkpoints, Progress
+from trainers.config import DEMONSTRATIONS
 from trainers.demonstrations import demonstrate
-from trainers.gpu_plan import divide_gpus
+from trainers.gpu_plan import GpuPlan
+from trainers.hardware import settle_gpus
+from trainers.learner.learner import Learner
+from trainers.learner.ranks import open_ranks
 from trainers.monitor import Monitor
 from trainers.plan import Plan
-from trainers.policies.base import Policy
-from trainers.policies.in_process import InProcessPolicy
-from trainers.policies.vllm import VllmPolicy
+from trainers.policies.base import Engine
+from trainers.policies.in_process import InProcessEngine
+from trainers.policies.tokens import TokenPolicy
+from trainers.policies.vllm import VllmEngine
+from trainers.records import Lesson
 from trainers.rl import RlLoop
 from trainers.rollout import Rollout
 from trainers.run_folder import RunFolder
-from trainers.sft import fine_tune
+from trainers.sft import cold_start
+from trainers.stopping import exit_on_sigterm
 from trainers.summary import print_summary, summarise, write_report
-from trainers.tiny import build_tiny_policy
 
 
 def run_training(plan: Plan) -> None:
-    config = divide_gpus(plan.config, local_gpus())
+    config, gpus = plan.config, settle_gpus(plan.config)
+    checkpoints = Checkpoints(plan.folder, config.train.keep_checkpoints)
     with ExitStack() as stack:
-        pool = stack.enter_context(open_pool(config.pool, config.grader, config.seed))
-        folder, monitor = _open_run(plan, stack)
-        start = _cold_start(plan, pool, folder, monitor) if config.sft.data else config.policy.model
-        model, tokenizer = hf.load_model(str(start))
-        hf.prepare_for_rl(model, config.policy.temperature)
-        chat = ChatFormat(tokenizer, model, config.policy)
-        policy: Policy = InProcessPolicy(model, chat.stop_ids, config.policy)
-        if config.policy.engine == "vllm":
-            policy = VllmPolicy(model, tokenizer, chat, config.policy, folder.path)
-        stack.enter_context(closing(policy))
-        rollout = Rollout(policy, chat, pool, plan.prompts, config.env.max_turns, config.policy.max_reply_tokens)
-        loop = RlLoop(plan, model, tokenizer, rollout, folder, monitor)
-        loop.run()
-    summary = summarise(monitor.history, loop.latest)
-    write_report(summary, folder.path)
+        pool = _open_pool(plan, gpus, stack)
+        folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
+        progress = checkpoints.latest(config.train.tasks_per_step)
+        monitor = stack.enter_context(Monitor(config, folder, folder.rewind(progress.step)))
+        if plan.resumed and checkpoints.steps():
+            monitor.say(f"Resuming {plan.folder} after step {progress.step}")
+        if plan.needs_cold_start:
+            _cold_start(plan, gpus, pool, folder, monitor)
+        if progress.step < config.train.steps or not monitor.has_logged(progress.step):
+            _rl_loop(plan, gpus, pool, checkpoints, progress, monitor, stack).run()
+    summary = summarise(monitor.history, plan.folder)
+    write_report(summary, plan.folder)
     print_summary(summary, monitor.console)
-    monitor.console.print(f"The run is in {folder.path}")
+    monitor.say(f"The run is in {plan.folder}")
 
 
 def run_cold_start(plan: Plan) -> None:
-    config = plan.config
+    config, gpus = plan.config, settle_gpus(plan.config, serves=False)
     with ExitStack() as stack:
-        needs_grader = config.sft.data == DEMONSTRATIONS
-        pool = stack.enter_context(open_pool(config.pool, config.grader, config.seed)) if needs_grader else None
-        folder, monitor = _open_run(plan, stack)
-        checkpoint = _cold_start(plan, pool, folder, monitor)
-    monitor.console.print(f"The checkpoint is in {checkpoint}")
+        needs_grader = plan.needs_cold_start and config.sft.data == DEMONSTRATIONS
+        pool = _open_pool(plan, gpus, stack) if needs_grader else None
+        folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
+        monitor = stack.enter_context(Monitor(config, folder, []))
+        if plan.needs_cold_start:
+            _cold_start(plan, gpus, pool, folder, monitor)
+    monitor.say(f"The checkpoint is in {plan.folder / 'checkpoints' / 'step-0'}")
 
 
-def _open_run(plan: Plan, stack: ExitStack) -> tuple[RunFolder, Monitor]:
+def _open_pool(plan: Plan, gpus: GpuPlan, stack: ExitStack) -> Pool:
+    config = plan.config
+    pool = config.pool.model_copy(update={"gpus": gpus.grade or config.pool.gpus})
+    opened = stack.enter_context(open_pool(pool, config.grader, config.seed))
+    exit_on_sigterm()  # in place of Ray's handler
+    return opened
+
+
+def _cold_start(plan: Plan, gpus: GpuPlan, pool: Pool | None, folder: RunFolder, monitor: Monitor) -> None:
     hf.quieten()
-    folder = RunFolder(plan.config)
-    return folder, stack.enter_context(Monitor(plan.config, folder))
-
-
-def _cold_start(plan: Plan, pool: Pool | None, folder: RunFolder, monitor: Monitor) -> Path:
-    config, chats = plan.config, plan.chats
+    config, lessons = plan.config, plan.lessons
     if pool and config.sft.data == DEMONSTRATIONS:
-        monitor.console.print(f"Writing {config.sft.demonstrations} demonstrations, with the grader's feedback")
-        chats = demonstrate(plan.train_tasks, pool, plan.prompts, config)
-    if config.policy.model == TINY:
-        model, tokenizer = build_tiny_policy(chats, derive_seed(config.seed, "tiny"))
-    else:
-        model, tokenizer = hf.load_model(config.policy.model)
-    fine_tune(model, tokenizer, chats, config, folder, monitor)
-    return folder.save_checkpoint(0, model, tokenizer)
+        monitor.say(f"Writing {config.sft.demonstrations} demonstrations, with the grader's feedback")
+        lessons = list(map(Lesson, demonstrate(plan.train_tasks, pool, plan.prompts, config)))
+    cold_start(lessons, config, gpus, folder, monitor)
+
+
+def _rl_loop(
+    plan: Plan,
+    gpus: GpuPlan,
+    pool: Pool,
+    checkpoints: Checkpoints,
+    progress: Progress,
+    monitor: Monitor,
+    stack: ExitStack,
+) -> RlLoop:
+    hf.quieten()
+    config = plan.config
+    origin = str(checkpoints.path(0)) if config.sft.data else config.policy.model
+    start = str(checkpoints.path(progress.step)) if progress.step else origin
+    ranks = open_ranks(gpus.processes, gpus.train, config.train.parallel, plan.folder / "trainer.log")
+    learner = Learner(stack.enter_context(closing(ranks)), config, start, origin)
+    if progress.step and not learner.restore(Path(start)):
+        monitor.say(f"{start} holds no state of the optimiser, so that starts anew.")
+    chat = hf.load_chat(start, config.policy)
+    engine = stack.enter_context(closing(_engine(plan, gpus, learner, chat)))
+    policy = TokenPolicy(engine, chat, config.policy.max_reply_tokens, gpus.sampler_shares_with_grader)
+    cohort = None if policy.shares_with_grader else 1 if config.policy.engine == "vllm" else config.policy.batch_size
+    rollout = Rollout(policy, pool, plan.prompts, config.env.max_turns, cohort)
+    return RlLoop(plan, learner, policy, rollout, checkpoints, monitor, progress)
+
+
+def _engine(plan: Plan, gpus: GpuPlan, learner: Learner, chat: ChatFormat) -> Engine:
+    config = plan.config
+    if config.policy.engine == "vllm":
+        return VllmEngine(learner, chat, config.policy, gpus, plan.folder)
+
+    def latest() -> Any:
+        """A copy, unless the learner's own model is here and holds still while episodes are sampled."""
+        if learner.model and not config.train.overlap:
+            return learner.model
+        learner.export(folder := plan.folder.absolute() / "sampler-weights")
+        model = hf.load_model(str(folder), hf.DTYPES[config.policy.precision])
+        shutil.rmtree(folder)
+        return model.to(torch.device("cuda", gpus.train[0])) if gpus.train else model
+
+    return InProcessEngine(latest, chat.stop_ids, config.policy)

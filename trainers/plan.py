@@ -4,58 +4,133 @@ import importlib.util
 import os
 import random
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from enum import Enum, auto
 from itertools import count
 from pathlib import Path
 
 import httpx
 
 from kernelgym.errors import UserError
-from kernelgym.files import read_records
 from kernelgym.pool.start import check_address
 from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task, load_tasks
-from trainers.config import DEMONSTRATIONS, TINY, Config, VllmConfig
+from rewards.scores import check_score
+from trainers.adapters import ADAPTER_CONFIG, adapter_settings
+from trainers.checkpoints import Checkpoints
+from trainers.config import DEMONSTRATIONS, TINY, Config, PolicyConfig
 from trainers.demonstrations import chains_of
-from trainers.records import Chat
+from trainers.gpu_plan import gpus_needed
+from trainers.lessons import read_lessons
+from trainers.policies.endpoint import read_key
+from trainers.records import Lesson
 from trainers.run_folder import check_unused
+
+
+class Job(Enum):
+    TRAIN = auto()
+    DRY_RUN = auto()
+    SFT = auto()
+    COLLECT = auto()
 
 
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with `run.dir` settled
-    train_tasks: list[Task]
-    eval_tasks: list[Task]
     prompts: Prompts
-    chats: list[Chat]  # cold-start data from a file
+    resumed: bool
+    needs_cold_start: bool
+    train_tasks: list[Task] = field(default_factory=list)
+    eval_tasks: list[Task] = field(default_factory=list)
+    lessons: list[Lesson] = field(default_factory=list)  # cold-start data that is not generated
+    lacking: list[str] = field(default_factory=list)  # in a dry run: what this machine would need
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.run.dir or "")
 
 
-def make_plan(config: Config, name: str, trains: bool) -> Plan:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError("The trainer runs in one process. Start it without torchrun or accelerate launch.")
-    if not trains and not config.sft.data:
-        raise UserError("The config has no cold start. Set sft.data to a JSON Lines file of chats.")
+def make_plan(config: Config, name: str, job: Job, resumed: bool = False) -> Plan:
+    _check_job(config, job)
     folder = Path(config.run.dir).expanduser() if config.run.dir else _new_folder(Path(name).stem)
-    check_unused(folder)
-    train_tasks, eval_tasks = _split_tasks(config)
-    prompts = Prompts(config.env.prompt, config.grader.dtype)
-    chats = []
+    if not resumed:
+        check_unused(folder)
+    config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
+    cold = bool(config.sft.data) and job is not Job.COLLECT and not Checkpoints(folder).steps()
+    plan = Plan(config, Prompts(config.env.prompt, config.grader.dtype), resumed, cold)
+    needed = gpus_needed(config) if job in (Job.TRAIN, Job.DRY_RUN) else 0
+    # A config for more GPUs than there are here is for another machine, which may have what this one lacks.
+    elsewhere = bool(needed) and needed > _local_gpus()
+
+    @contextmanager
+    def needing(tolerated: bool = elsewhere) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            if not (tolerated and job is Job.DRY_RUN):
+                raise
+            plan.lacking.append(" ".join(str(error).split()))
+
+    with needing():
+        if elsewhere:
+            raise UserError(f"The config names {needed} GPUs, but {_local_gpus()} are visible.")
+    if job is not Job.SFT or config.sft.data == DEMONSTRATIONS:
+        with needing():
+            train_tasks, eval_tasks = _split_tasks(config)
+            plan = replace(plan, train_tasks=train_tasks, eval_tasks=eval_tasks)
+        with needing():
+            _check_grader(config)
+    if job is Job.COLLECT:
+        read_key(config.policy.api)
+        return plan
     if config.sft.data == DEMONSTRATIONS:
-        chains_of(train_tasks)
-    elif config.sft.data:
-        chats = _read_chats(Path(config.sft.data).expanduser())
-    if trains and config.policy.engine == "vllm":
-        _check_vllm(config.policy.vllm)
+        chains_of(plan.train_tasks)
+    elif config.sft.data and cold:
+        with needing():
+            plan = replace(plan, lessons=read_lessons(config.sft.data))
+    if job is not Job.SFT and config.policy.engine == "vllm":
+        with needing():
+            _check_vllm(config.policy)
+    with needing(tolerated=True):
+        _check_installed(config, job)
+    if not (resumed and config.sft.data and not cold):  # by then the run's own checkpoints hold the model
+        with needing():
+            policy = config.policy.model_copy(update={"model": _find_model(config.policy)})
+            plan = replace(plan, config=config.model_copy(update={"policy": policy}))
+    return plan
+
+
+def _check_job(config: Config, job: Job) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError(
+            "Start kernelgym without torchrun or accelerate launch. It starts a rank for each of train.gpus."
+        )
+    if job is Job.SFT and not config.sft.data:
+        raise UserError("The config has no cold start. Set sft.data to a JSON Lines file of chats.")
+    if job is Job.COLLECT and not config.policy.api.url:
+        raise UserError("Set policy.api.url to the teacher's endpoint, and policy.model to its name there.")
+    if job is not Job.COLLECT and config.policy.api.url:
+        raise UserError("policy.api.url is for `kernelgym collect`: an endpoint cannot be trained. Set it to null.")
+    if job in (Job.TRAIN, Job.DRY_RUN):
+        check_score(config.reward, config.grader.baseline)
+
+
+def _local_gpus() -> int:
+    from kernelgym.devices.select import local_gpus  # brings torch, so only where the answer matters
+
+    return local_gpus()
+
+
+def _check_grader(config: Config) -> None:
     check_address(config.pool)
     if config.grader.device == "cuda" and not config.pool.address:
-        from kernelgym.devices.select import local_gpus, resolve_device
+        from kernelgym.devices.select import resolve_device
 
-        resolve_device(config.grader, local_gpus())
-    policy = config.policy.model_copy(update={"model": _find_model(config.policy.model)})
-    run = config.run.model_copy(update={"dir": str(folder)})
-    return Plan(config.model_copy(update={"run": run, "policy": policy}), train_tasks, eval_tasks, prompts, chats)
+        resolve_device(config.grader, _local_gpus())
 
 
 def _new_folder(name: str) -> Path:
@@ -78,31 +153,16 @@ def _split_tasks(config: Config) -> tuple[list[Task], list[Task]]:
     return rest, held_out
 
 
-def _read_chats(path: Path) -> list[Chat]:
-    chats = []
-    for where, record in read_records(path, "cold-start data (sft.data)"):
-        messages = record.get("messages") if isinstance(record, dict) else None
-        if not isinstance(messages, list) or not all(
-            isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-            for message in messages
-        ):
-            raise UserError(f"{where}: expected an object whose 'messages' each have a 'role' and a 'content' as text.")
-        if odd := {message["role"] for message in messages} - {"system", "user", "assistant", "tool"}:
-            raise UserError(f"{where}: the role '{min(odd)}' is not system, user, assistant or tool.")
-        if not any(message["role"] == "assistant" for message in messages[1:]):
-            raise UserError(f"{where}: the chat has no assistant reply to learn from.")
-        chats.append(messages)
-    if not chats:
-        raise UserError(f"The cold-start data {path} holds no chats.")
-    return chats
-
-
-def _find_model(name: str) -> str:
-    path = Path(name).expanduser()
+def _find_model(policy: PolicyConfig) -> str:
+    name, path = policy.model, Path(policy.model).expanduser()
     if name == TINY:
         return name
-    if (path / "config.json").is_file():
-        return str(path)
+    if policy.lora.rank and (rank := adapter_settings(str(path)).get("r", policy.lora.rank)) != policy.lora.rank:
+        raise UserError(
+            f"policy.model is an adapter of rank {rank}. Set policy.lora.rank to that, or null to merge it."
+        )
+    if (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file():
+        return str(path.absolute())  # an adapter records where its base is
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(
             f"policy.model is '{name}', but there is no config.json in a folder of that name. "
@@ -119,17 +179,26 @@ def _find_model(name: str) -> str:
     return name
 
 
-def _check_vllm(config: VllmConfig) -> None:
-    if config.url:
+def _check_vllm(policy: PolicyConfig) -> None:
+    config = policy.vllm
+    for url in config.urls:
         try:
-            httpx.get(f"{config.url.rstrip('/')}/health", timeout=10, trust_env=False).raise_for_status()
+            httpx.get(f"{url}/health", timeout=10, trust_env=False).raise_for_status()
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise UserError(f"No vLLM server answers at policy.vllm.url={config.url}: {error}") from None
-    elif config.python:
-        if not shutil.which(Path(config.python).expanduser()):
-            raise UserError(f"policy.vllm.python is '{config.python}', which is not a program.")
-    elif not importlib.util.find_spec("vllm"):
+            raise UserError(f"No vLLM server answers at policy.vllm.url={url}: {error}") from None
+    if config.python and not config.urls and not shutil.which(Path(config.python).expanduser()):
+        raise UserError(f"policy.vllm.python is '{config.python}', which is not a program.")
+    if policy.sync == "nccl" and not _local_gpus():
+        raise UserError("policy.vllm.sync=nccl needs a GPU. Use disk.")
+
+
+def _check_installed(config: Config, job: Job) -> None:
+    policy = config.policy
+    runs_vllm = policy.sync == "nccl" or not (policy.vllm.urls or policy.vllm.python)
+    if job is not Job.SFT and policy.engine == "vllm" and runs_vllm and not importlib.util.find_spec("vllm"):
+        others = ", or set policy.vllm.python or policy.vllm.url" * (policy.sync != "nccl")
         raise UserError(
-            "policy.engine is 'vllm', but vLLM is not installed. Install this project's 'vllm' extra, "
-            "or set policy.vllm.python or policy.vllm.url."
+            f"policy.engine is 'vllm', but vLLM is not installed. Install this project's 'vllm' extra{others}."
         )
+    if config.train.parallel.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+        raise UserError(f"train.parallel={config.train.parallel} needs this project's 'deepspeed' extra.")

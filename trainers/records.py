@@ -10,6 +10,15 @@ from rewards.verdict import Verdict
 Chat = list[dict[str, str]]
 
 
+@dataclass(frozen=True)
+class Lesson:
+    """A chat for the cold start."""
+
+    messages: Chat
+    unlearned: frozenset[int] = frozenset()  # the replies that are only context
+    enable_thinking: bool | None = None
+
+
 class Stop(StrEnum):
     """Why a reply ended."""
 
@@ -22,6 +31,9 @@ class Mask(StrEnum):
     """Why a turn is left out of the loss."""
 
     UNSCORED = "unscored"  # its return depends on an infra_error or a task_error
+    REGRESSION = "regression"
+    NO_SIGNAL = "no_signal"  # its group was dropped
+    VETO = "veto"
     MRS = "mrs"
     PRS = "prs"
 
@@ -41,14 +53,6 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Episode:
-    task: Task
-    group: int  # episodes with one number were sampled for one task, and are each other's baseline
-    turns: tuple[Turn, ...]
-    out_of_context: bool = False  # the next prompt did not fit
-
-
-@dataclass(frozen=True)
 class Credit:
     score: float | None
     turn_return: float | None
@@ -57,8 +61,25 @@ class Credit:
 
 
 @dataclass(frozen=True)
+class Episode:
+    task: Task
+    group: int  # episodes with one number were sampled for one task, and are each other's baseline
+    turns: tuple[Turn, ...]
+    out_of_context: bool = False  # the next prompt did not fit
+    credits: tuple[Credit, ...] = ()  # in training, one for each turn
+
+
+@dataclass(frozen=True)
 class Row:
+    """A turn as the learner sees it. The sequences after the ids have a value for each reply token, or are empty."""
+
     prompt_ids: Sequence[int]
     reply_ids: Sequence[int]
     old_logprobs: Sequence[float] = ()  # the trainer's, before the update
     advantage: float = 0.0
+    weights: Sequence[float] = ()  # from importance sampling
+    reference_logprobs: Sequence[float] = ()  # the policy's before RL, for the KL term
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt_ids) + len(self.reply_ids)

@@ -1,128 +1,146 @@
-"""The RL loop: tasks, episodes, credit, one update, weights to the policy."""
+"""The RL loop: episodes, one update, a checkpoint, weights to the sampler, an evaluation, a line of metrics."""
 
 import logging
-import math
-import random
 import time
-from collections.abc import Iterator, Sequence
-from itertools import count, islice
-from typing import Any
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from kernelgym.errors import InfraError
 from kernelgym.seeds import derive_seed
-from kernelgym.tasks import Task
-from rewards.verdict import Status
-from trainers.credit import assign_credit, training_rows
-from trainers.hf import on_each_step, score_rows
-from trainers.metrics import credit_metrics, episode_metrics
+from trainers.batch import Batch, sample_batch
+from trainers.checkpoints import Checkpoints, Progress
+from trainers.diagnosis import diagnose
+from trainers.episode_files import save_episodes
+from trainers.feed import Feed
+from trainers.learn import judge_batch, update_policy
+from trainers.learner.learner import Learner
+from trainers.metrics import episode_metrics
 from trainers.monitor import Monitor
 from trainers.plan import Plan
-from trainers.records import Episode, Row
+from trainers.policies.tokens import TokenPolicy
+from trainers.records import Mask
 from trainers.rollout import Rollout
-from trainers.run_folder import RunFolder
 from trainers.screen import Screen
-from trainers.turn_trainer import TurnTrainer
+from trainers.stopping import stop
 
 log = logging.getLogger(__name__)
+_SHOWN = ("reward", "correct", "fast@1.2", "hack")
 
 
-def task_order(tasks: Sequence[Task], seed: int, start: int) -> Iterator[Task]:
-    """Shuffled epochs without end, from position `start`: a step's batch depends on nothing but seed and step."""
-    first, offset = divmod(start, len(tasks))
-    for epoch in count(first):
-        shuffled = random.Random(derive_seed(seed, "epoch", epoch)).sample(tasks, len(tasks))
-        yield from shuffled[offset if epoch == first else 0 :]
-
-
+@dataclass
 class RlLoop:
-    def __init__(
-        self, plan: Plan, model: Any, tokenizer: Any, rollout: Rollout, folder: RunFolder, monitor: Monitor
-    ) -> None:
-        self._plan, self._config = plan, plan.config
-        self._model, self._tokenizer = model, tokenizer
-        self._rollout, self._folder, self._monitor = rollout, folder, monitor
-        self._screen = Screen(rollout.pool)
-        self._warned_of_mismatch = False
-        self._metrics: dict[str, float] = {}
-        self._collected_at = 0.0
-        self.latest: list[Episode] = []
+    plan: Plan
+    learner: Learner
+    policy: TokenPolicy
+    rollout: Rollout
+    checkpoints: Checkpoints
+    monitor: Monitor
+    progress: Progress  # the last step whose update is complete
+    _whole: bool = True  # False while the learner is between two steps
+    _diagnosed: set[Mask] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        config = self._config = self.plan.config
+        self._screen = Screen(self.rollout)
+        self._feed = Feed(self.plan.train_tasks, self._screen, config.seed, config.tasks.curriculum, self.progress.feed)
 
     def run(self) -> None:
-        self._monitor.log(0, self._rollout.policy.update() | self._evaluate(0))
-        trainer = TurnTrainer(self._model, self._config, self._collect, self._folder.path)
-        with self._monitor.progress("RL", self._config.train.steps) as advance:
-            on_each_step(trainer, lambda step, logs: advance(step, self._finish_step(step, logs)))
-            trainer.train()
+        """Whatever ends it early, the last complete step is saved if it can be."""
+        with stop.deferred():
+            try:
+                self._loop()
+            except (SystemExit, InfraError):
+                self._save_on_the_way_out()
+                raise
         if skipped := len(self._screen.unusable):
-            self._monitor.console.print(
-                f"Skipped {skipped} unusable tasks of the {len(self._screen.tried)} that came up."
-            )
+            self.monitor.say(f"Skipped {skipped} unusable tasks of the {len(self._screen.tried)} that came up.")
 
-    def _collect(self, step: int) -> list[Row]:
-        config, started = self._config, time.monotonic()
-        seed = derive_seed(config.seed, "train", step)
-        episodes = self.latest = self._rollout.run(self._batch(step), config.train.episodes_per_task, seed, step - 1)
-        self._collected_at = time.monotonic()
-        turns = [Row(turn.prompt_ids, turn.reply_ids) for episode in episodes for turn in episode.turns]
-        scored = iter(score_rows(self._model, turns, config.micro_batch_rows, config.policy))
-        logprobs = [list(islice(scored, len(episode.turns))) for episode in episodes]
-        credits = assign_credit(episodes, logprobs, config.reward, config.algorithm, derive_seed(seed, "prs"))
-        self._folder.save_episodes(f"train-{step}", episodes, credits)
-        self._review(episodes)
-        metrics = episode_metrics(episodes, config.reward) | credit_metrics(episodes, credits, logprobs)
-        self._warn_of_mismatch(metrics)
-        self._metrics = {f"train/{key}": value for key, value in metrics.items()}
-        self._metrics["tasks/unusable"] = len(self._screen.unusable)
-        self._metrics["time/rollout"] = self._collected_at - started
-        return training_rows(episodes, credits, logprobs)
+    def _loop(self) -> None:
+        train, ahead = self._config.train, None
+        self._finish_step()
+        with self.monitor.progress("RL", train.steps) as advance:
+            for step in range(self.progress.step + 1, train.steps + 1):
+                started = time.monotonic()
+                batch, ahead = ahead or self._sample(step, step - 1), None
+                if train.overlap and step < train.steps:
+                    with ThreadPoolExecutor(1) as beside:
+                        learning = beside.submit(self._learn, batch)
+                        ahead = self._sample(step + 1, step - 1)
+                    learning.result()
+                else:
+                    stop.run(self.policy.engine.sleep())
+                    self._learn(batch)
+                metrics = self._finish_step(started)
+                advance(step, "  ".join(f"{k} {metrics[f'train/{k}']:.2f}" for k in _SHOWN if f"train/{k}" in metrics))
 
-    def _finish_step(self, step: int, logs: dict[str, float]) -> str:
-        if not math.isfinite(logs["loss"] + logs.get("grad_norm", 0)):
-            raise InfraError(f"The loss or its gradient is not finite at step {step}. Earlier checkpoints are intact.")
-        metrics = self._metrics | {f"train/{key}": logs[key] for key in ("loss", "grad_norm") if key in logs}
-        metrics["time/update"] = time.monotonic() - self._collected_at
-        last, every = step == self._config.train.steps, self._config.eval.every
-        if last or step % self._config.train.save_every == 0:
-            self._folder.save_checkpoint(step, self._model, self._tokenizer)
-        metrics |= self._rollout.policy.update()
-        if last or (every and step % every == 0):
-            metrics |= self._evaluate(step)
-        self._monitor.log(step, metrics)
-        shown = ("reward", "correct", "fast@1.2", "hack")
-        return "  ".join(f"{key} {metrics[f'train/{key}']:.2f}" for key in shown if f"train/{key}" in metrics)
+    def _sample(self, step: int, version: int) -> Batch:
+        return stop.run(sample_batch(step, version, self._feed, self._screen, self.rollout, self._config))
 
-    def _evaluate(self, step: int) -> dict[str, float]:
-        if not (tasks := self._screen.usable(self._plan.eval_tasks)):
+    def _learn(self, batch: Batch) -> None:
+        metrics = dict(batch.metrics)
+        with _timed(metrics, "update"):
+            judged, measured = judge_batch(batch, self.learner, self._config)
+            if (found := diagnose(judged, self._config)) and found[0] not in self._diagnosed:
+                self._diagnosed.add(found[0])
+                log.warning("Step %d: %s", batch.step, found[1])
+            episodes = sorted([one.episode for one in judged] + batch.dropped, key=lambda episode: episode.group)
+            save_episodes(self.plan.folder, f"train-{batch.step}", episodes)
+            self._whole = False
+            metrics |= measured | update_policy(judged, batch.step, self.learner, self._config)
+            self.learner.release_memory()
+        self.progress, self._whole = Progress(step=batch.step, feed=batch.feed, metrics=metrics), True
+
+    def _finish_step(self, started: float | None = None) -> dict[str, float]:
+        """All that follows an update. A resumed run starts here, and does what is left of it."""
+        config, step, metrics = self._config, self.progress.step, dict(self.progress.metrics)
+        last, logged = step >= config.train.steps, self.monitor.has_logged(step)
+        if started and (last or step % config.train.save_every == 0):
+            with _timed(metrics, "save"):
+                self._save()
+        stop.check()
+        with _timed(metrics, "sync"):
+            metrics |= stop.run(self.policy.engine.update())
+        if not logged and (last or not step or (config.eval.every and step % config.eval.every == 0)):
+            with _timed(metrics, "eval"):
+                metrics |= stop.run(self._evaluate(step))
+        elif not step:  # the run's counts include these tasks
+            stop.run(self._screen.usable(self.plan.eval_tasks))
+        if not logged:
+            self.monitor.log(step, metrics | ({"time/step": time.monotonic() - started} if started else {}))
+        return metrics
+
+    async def _evaluate(self, step: int) -> dict[str, float]:
+        if not (tasks := await self._screen.usable(self.plan.eval_tasks)):
             return {}
         config = self._config
-        self._monitor.console.print(f"Evaluating step {step} on {len(tasks)} held-out tasks")
+        self.monitor.say(f"Evaluating step {step} on {len(tasks)} held-out tasks")
         seed = derive_seed(config.seed, "eval")
-        self.latest = self._rollout.run(tasks, config.eval.samples, seed, step, config.eval.top_p)
-        self._folder.save_episodes(f"eval-{step}", self.latest)
-        self._review(self.latest)
-        return {f"eval/{key}": value for key, value in episode_metrics(self.latest, config.reward).items()}
+        episodes = await self.rollout.run(tasks, config.eval.samples, seed, step, config.eval.top_p)
+        save_episodes(self.plan.folder, f"eval-{step}", episodes)
+        self._screen.review(episodes, config.train.max_infra_share)
+        return {f"eval/{key}": value for key, value in episode_metrics(episodes, config.reward).items()}
 
-    def _batch(self, step: int) -> list[Task]:
-        tasks, size = self._plan.train_tasks, self._config.train.tasks_per_step
-        return self._screen.take(task_order(tasks, self._config.seed, (step - 1) * size), size, tasks)
+    def _save(self) -> None:
+        self._whole = False  # ranks may be left in the middle of a collective
+        with self.checkpoints.new(self.progress) as folder:
+            self.learner.save(folder)
+            self.policy.chat.tokenizer.save_pretrained(folder)
+        self._whole = True
 
-    def _review(self, episodes: Sequence[Episode]) -> None:
-        """Drop tasks that turn out to be unusable, and stop if the grader fails too often."""
-        for episode in episodes:
-            if not episode.turns:
-                self._screen.drop(episode.task, "Its prompt does not fit in the context.")
-            elif episode.turns[-1].verdict.status is Status.TASK_ERROR:
-                self._screen.drop(episode.task, episode.turns[-1].verdict.feedback)
-        failures = [t.verdict for e in episodes for t in e.turns if t.verdict.status is Status.INFRA_ERROR]
-        if len(failures) > self._config.train.max_infra_share * len(episodes):
-            raise InfraError(f"{len(failures)} of {len(episodes)} episodes could not be graded. {failures[0].feedback}")
+    def _save_on_the_way_out(self) -> None:
+        if self._whole and self.progress.step > max(self.checkpoints.steps(), default=0):
+            try:
+                self._save()
+            except InfraError as error:
+                log.warning("Step %d could not be saved. %s", self.progress.step, error)
+        step = max(self.checkpoints.steps(), default=0)
+        self.monitor.say(f"Stopped. With --resume, the run in {self.plan.folder} goes on after step {step}.")
 
-    def _warn_of_mismatch(self, metrics: dict[str, float]) -> None:
-        if metrics.get("masked_mrs", 0) > 0.5 and not self._warned_of_mismatch:
-            self._warned_of_mismatch = True
-            log.warning(
-                "MRS masked %.0f%% of the turns: the sampler's log-probabilities are %.2g from the trainer's. "
-                "Widen algorithm.mrs.low and algorithm.mrs.high, or use policy.precision=fp32.",
-                100 * metrics["masked_mrs"],
-                metrics["logprob_gap"],
-            )
+
+@contextmanager
+def _timed(metrics: dict[str, float], name: str) -> Iterator[None]:
+    started = time.monotonic()
+    yield
+    metrics[f"time/{name}"] = time.monotonic() - started

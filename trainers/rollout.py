@@ -1,59 +1,88 @@
-"""Episodes from a policy and the environment. Training and evaluation both use this."""
+"""Episodes from a policy and the environment. Training, evaluation and data collection all use this."""
 
+import asyncio
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from kernelgym.dialogue import Dialogue
 from kernelgym.pool.pool import Pool
 from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
-from trainers.chat import ChatFormat
-from trainers.policies.base import Completion, Policy, Request
-from trainers.records import Episode, Stop, Turn
+from rewards.verdict import Verdict
+from trainers.policies.base import Policy, Question
+from trainers.records import Episode, Turn
+from trainers.stopping import together
+
+
+async def graded(future: Future[Verdict]) -> Verdict:
+    """Others may share the future, so giving up on it must not cancel it."""
+    return await asyncio.shield(asyncio.wrap_future(future))
+
+
+@dataclass
+class Waits:
+    """Seconds, summed over turns."""
+
+    turns: int = 0
+    generating: float = 0.0
+    grading: float = 0.0
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """Episodes go through their turns in cohorts, each at its own pace.
+
+    A `cohort` of 1 has no barrier. An engine that samples in fixed batches wants a batch, and one that shares a GPU
+    with the grader needs None: a single cohort, so that the two take turns.
+    """
+
     policy: Policy
-    chat: ChatFormat
     pool: Pool
     prompts: Prompts
     max_turns: int
-    max_reply_tokens: int
+    cohort: int | None = 1
 
-    def run(self, tasks: Sequence[Task], samples: int, seed: int, version: int, top_p: float = 1.0) -> list[Episode]:
+    async def run(
+        self, tasks: Sequence[Task], samples: int, seed: int, version: int, top_p: float = 1, waits: Waits | None = None
+    ) -> list[Episode]:
         """`samples` episodes for each task, in the order of the tasks."""
-        dialogues = [Dialogue(task, self.pool, self.prompts, self.max_turns) for task in tasks for _ in range(samples)]
-        turns: list[list[Turn]] = [[] for _ in dialogues]
-        for number in range(self.max_turns):
-            requests = {
-                index: request
-                for index, dialogue in enumerate(dialogues)
-                if dialogue.turn == number and (request := self._request(dialogue, derive_seed(seed, index, number)))
-            }
-            completions = dict(zip(requests, self.policy.generate(list(requests.values()), top_p), strict=True))
-            texts = {i: (dialogues[i].observation, self.chat.reply_text(c.ids)) for i, c in completions.items()}
-            for index, (_, reply) in texts.items():
-                dialogues[index].send(reply)
-            for index, completion in completions.items():
-                request, verdict = requests[index], dialogues[index].receive()
-                sampled = request.prompt_ids, completion.ids, completion.logprobs, self._stop(request, completion)
-                turns[index].append(Turn(*sampled, version, *texts[index], verdict))
-        return [
-            Episode(dialogue.task, index // samples, tuple(turns[index]), out_of_context=not dialogue.over)
-            for index, dialogue in enumerate(dialogues)
-        ]
+        dialogues = (Dialogue(task, self.pool, self.prompts, self.max_turns) for task in tasks for _ in range(samples))
+        plays = [_Play(index, dialogue) for index, dialogue in enumerate(dialogues)]
+        size, waits = self.cohort or len(plays) or 1, waits or Waits()
+        await together(
+            self._play(plays[at : at + size], seed, version, top_p, waits) for at in range(0, len(plays), size)
+        )
+        return [Episode(p.dialogue.task, p.index // samples, tuple(p.turns), not p.dialogue.over) for p in plays]
 
-    def _request(self, dialogue: Dialogue, seed: int) -> Request | None:
-        """None if the episode is over, or there is no room left for a reply."""
-        if dialogue.over:
-            return None
-        prompt_ids = self.chat.prompt_ids(dialogue.messages)
-        room = self.chat.context - len(prompt_ids)
-        return Request(prompt_ids, min(room, self.max_reply_tokens), seed) if room > 0 else None
+    async def _play(self, plays: list["_Play"], seed: int, version: int, top_p: float, waits: Waits) -> None:
+        while plays:
+            started = time.monotonic()
+            questions = [
+                Question(p.dialogue.messages, derive_seed(seed, p.index, len(p.turns)), p.index) for p in plays
+            ]
+            answers = await self.policy.answer(questions, top_p)
+            await self.policy.make_way()
+            answered = time.monotonic()
+            sent = [
+                (play, answer, play.dialogue.observation, play.dialogue.send(answer.text))
+                for play, answer in zip(plays, answers, strict=True)
+                if answer
+            ]
+            for play, answer, observation, future in sent:
+                await graded(future)
+                sampled = answer.prompt_ids, answer.reply_ids, answer.logprobs, answer.stop
+                play.turns.append(Turn(*sampled, version, observation, answer.text, play.dialogue.receive()))
+            waits.turns += len(sent)
+            waits.generating += len(sent) * (answered - started)
+            waits.grading += len(sent) * (time.monotonic() - answered)
+            plays = [play for play, *_ in sent if not play.dialogue.over]
 
-    def _stop(self, request: Request, completion: Completion) -> Stop:
-        if completion.finished:
-            return Stop.END
-        return Stop.LENGTH if request.max_tokens == self.max_reply_tokens else Stop.CONTEXT
+
+@dataclass
+class _Play:
+    index: int
+    dialogue: Dialogue
+    turns: list[Turn] = field(default_factory=list)

@@ -1,9 +1,12 @@
-"""What a run stores. `docs/training.md` gives the formats."""
+"""A run's folder: its config and its metrics. `docs/runs.md` gives the formats."""
 
+import fcntl
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from itertools import zip_longest
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +14,10 @@ import yaml
 
 from kernelgym.errors import UserError
 from trainers.config import Config
-from trainers.records import Credit, Episode, Turn
+from trainers.disk import atomic, clear_partials, writing
 
 FORMAT_VERSION = 1
+CONFIG, METRICS, SFT_METRICS = "config.yaml", "metrics.jsonl", "sft-metrics.jsonl"
 
 
 def dump_config(config: Config) -> str:
@@ -23,56 +27,85 @@ def dump_config(config: Config) -> str:
 
 
 def check_unused(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise UserError(f"The run folder {path} already exists, and is never overwritten. Choose another run.dir.")
+    if path.exists() and not (path.is_dir() and {entry.name for entry in path.iterdir()} <= _OF_NO_RUN):
+        advice = "Choose another run.dir" + ", or go on with --resume" * (path / CONFIG).exists()
+        raise UserError(f"The run folder {path} already exists, and is never overwritten. {advice}.")
     nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     if not nearest.is_dir():
         raise UserError(f"Cannot create the run folder {path}: {nearest} is not a folder.")
 
 
+_OF_NO_RUN = {".lock", f".{CONFIG}.partial"}  # what a run leaves if it is killed before it has stored its config
+
+
 class RunFolder:
-    def __init__(self, config: Config) -> None:
+    """One process at a time has it open."""
+
+    def __init__(self, config: Config, resumed: bool = False) -> None:
         assert config.run.dir
         self.path = Path(config.run.dir)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with (self.path / "config.yaml").open("x", encoding="utf-8") as file:  # of two runs, only one gets here
-                file.write(dump_config(config))
+            self._lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise UserError(f"Cannot create the run folder {self.path}: {error.strerror}.") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is using the run folder {self.path}.") from None
+        except OSError:  # some cluster file systems have no locks
+            pass
+        if not resumed:
+            check_unused(self.path)
+        self._superseded = next(p for n in count(1) if not (p := self.path / "superseded" / str(n)).exists())
+        self._rewrite(CONFIG, dump_config(config))
 
-    def log(self, step: int, metrics: Mapping[str, float], file: str = "metrics.jsonl") -> None:
-        with (self.path / file).open("a", encoding="utf-8") as lines:
-            lines.write(json.dumps({"step": step, **metrics}) + "\n")
+    def close(self) -> None:
+        self._lock.close()
 
-    def save_episodes(self, name: str, episodes: Sequence[Episode], credits: Sequence[Sequence[Credit]] = ()) -> None:
-        records = (
-            {
-                "version": FORMAT_VERSION,
-                "task": episode.task.name,
-                "task_hash": episode.task.hash,
-                "group": episode.group,
-                "out_of_context": episode.out_of_context,
-                "turns": [_turn_record(*pair) for pair in zip_longest(episode.turns, episode_credits or ())],
-            }
-            for episode, episode_credits in zip_longest(episodes, credits)
-        )
-        partial = self._partial("episodes", f"{name}.jsonl")
-        with partial.open("w", encoding="utf-8") as lines:
-            lines.writelines(json.dumps(record) + "\n" for record in records)
-        partial.rename(partial.with_name(f"{name}.jsonl"))
+    def identity(self) -> str:
+        """The same for every attempt at this run."""
+        if not (file := self.path / "id").exists():
+            with atomic(file) as partial:
+                partial.write_text(uuid.uuid4().hex[:16])
+        return file.read_text().strip()
 
-    def save_checkpoint(self, step: int, model: Any, tokenizer: Any) -> Path:
-        partial = self._partial("checkpoints", f"step-{step}")
-        model.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
-        return partial.rename(partial.with_name(f"step-{step}"))
+    def log(self, step: int, metrics: Mapping[str, float], file: str = METRICS) -> None:
+        with writing(self.path / file), (self.path / file).open("a", encoding="utf-8") as lines:
+            lines.write(json.dumps({"step": step, "version": FORMAT_VERSION, **metrics}) + "\n")
+            lines.flush()
+            if file == METRICS:  # a later checkpoint must not outlive this line
+                os.fsync(lines.fileno())
 
-    def _partial(self, folder: str, name: str) -> Path:
-        """Written under another name first, so that `name` appears only when it is whole."""
-        (self.path / folder).mkdir(exist_ok=True)
-        return self.path / folder / f".{name}.partial"
+    def rewind_metrics(self, step: int, file: str = METRICS) -> list[dict[str, Any]]:
+        """Keep the whole lines up to `step`, and return them."""
+        if not (self.path / file).exists():
+            return []
+        kept = []
+        for line in (self.path / file).read_bytes().splitlines():
+            with suppress(ValueError):
+                if (record := json.loads(line))["step"] <= step:
+                    kept.append(record)
+        self._rewrite(file, "".join(json.dumps(record) + "\n" for record in kept))
+        return kept
 
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Set aside all that came after a checkpoint, since it will be done again. Returns the metrics that stay."""
+        history = self.rewind_metrics(step)
+        clear_partials(self.path / "episodes")
+        for file in (self.path / "episodes").glob("*-*.jsonl"):
+            kind, _, number = file.stem.rpartition("-")
+            if kind in ("train", "eval") and number.isdecimal() and int(number) > step:
+                self._superseded.mkdir(parents=True, exist_ok=True)
+                file.rename(self._superseded / file.name)
+        return history
 
-def _turn_record(turn: Turn, credit: Credit | None) -> dict[str, Any]:
-    return vars(turn) | {"verdict": turn.verdict.to_dict()} | (asdict(credit) if credit else {})
+    def _rewrite(self, name: str, text: str) -> None:
+        path = self.path / name
+        if (before := path.read_bytes() if path.exists() else None) == text.encode():
+            return
+        if before:
+            with atomic(self._superseded / name) as partial:
+                partial.write_bytes(before)
+        with atomic(path) as partial:
+            partial.write_text(text, encoding="utf-8")

@@ -1,48 +1,53 @@
 """Keeps unusable tasks out of a run. Each is tried when it first comes up, since a set may have 72,000."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
-from kernelgym.errors import UserError
-from kernelgym.pool.pool import Pool
+from kernelgym.errors import InfraError
 from kernelgym.tasks import Task
 from kernelgym.tasks.reporting import printable
 from rewards.verdict import Status
+from trainers.records import Episode
+from trainers.rollout import Rollout, graded
 
 log = logging.getLogger(__name__)
 NAMED = 20
+TOO_LONG = "Its prompt does not fit in the context."
 
 
 class Screen:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, rollout: Rollout) -> None:
         self.unusable: set[str] = set()
         self.tried: set[str] = set()
-        self._pool = pool
+        self._rollout = rollout
 
-    def usable(self, tasks: Sequence[Task]) -> list[Task]:
+    async def usable(self, tasks: Sequence[Task]) -> list[Task]:
+        rollout = self._rollout
+        if new := {task.hash: task for task in tasks if task.hash not in self.tried}:
+            await rollout.policy.make_way()
         # An empty reply makes a worker prepare the task, and runs nothing else.
-        new = {task.hash: (task, self._pool.submit(task, "")) for task in tasks if task.hash not in self.tried}
-        self.tried.update(new)
-        for task, future in new.values():
-            if (verdict := future.result()).status is Status.TASK_ERROR:
-                self.drop(task, verdict.feedback)
+        for task, future in [(task, rollout.pool.submit(task, "")) for task in new.values()]:
+            if (verdict := await graded(future)).status is Status.TASK_ERROR:
+                self._drop(task, verdict.feedback)
             elif verdict.status.scored and not verdict.checked_size:
-                self.drop(task, "It is too large for the simulator, even when shrunk.")
+                self._drop(task, "It is too large for the simulator, even when shrunk.")
+            elif not rollout.policy.fits(rollout.prompts.opening(task)):
+                self._drop(task, TOO_LONG)
+            self.tried.add(task.hash)
         return [task for task in tasks if task.hash not in self.unusable]
 
-    def take(self, order: Iterator[Task], count: int, everything: Sequence[Task]) -> list[Task]:
-        """The first `count` usable tasks of an endless order over `everything`."""
-        batch: list[Task] = []
-        while len(batch) < count:
-            if all(task.hash in self.unusable for task in everything):
-                raise UserError(
-                    "No training task is usable: each is broken, or too long for policy.max_context_tokens."
-                )
-            batch += self.usable(list(islice(order, count - len(batch))))
-        return batch
+    def review(self, episodes: Sequence[Episode], max_infra_share: float) -> None:
+        """Drop tasks that turn out to be unusable, and stop if the grader fails too often."""
+        for episode in episodes:
+            if not episode.turns:
+                self._drop(episode.task, TOO_LONG)
+            elif episode.turns[-1].verdict.status is Status.TASK_ERROR:
+                self._drop(episode.task, episode.turns[-1].verdict.feedback)
+        failures = [t.verdict for e in episodes for t in e.turns if t.verdict.status is Status.INFRA_ERROR]
+        if len(failures) > max_infra_share * len(episodes):
+            raise InfraError(f"{len(failures)} of {len(episodes)} episodes could not be graded. {failures[0].feedback}")
 
-    def drop(self, task: Task, reason: str) -> None:
+    def _drop(self, task: Task, reason: str) -> None:
         if task.hash not in self.unusable:
             self.unusable.add(task.hash)
             if len(self.unusable) <= NAMED:

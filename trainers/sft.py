@@ -1,77 +1,109 @@
-"""The supervised cold start."""
+"""The supervised cold start: chats to rows, and rows to `checkpoints/step-0`."""
 
 import math
+import shutil
 from collections.abc import Sequence
-from typing import Any
+from contextlib import closing
+from pathlib import Path
 
-from datasets import Dataset
-from trl import SFTConfig, SFTTrainer
+import pyarrow
 
-from kernelgym.errors import InfraError, UserError
-from trainers.chat import ChatFormat
-from trainers.config import Config
-from trainers.hf import IGNORED, OneDevice, on_each_step, shared_arguments
+from kernelgym.errors import UserError
+from kernelgym.seeds import derive_seed
+from trainers import hf
+from trainers.chat import THINK, ChatFormat
+from trainers.checkpoints import Checkpoints, Progress
+from trainers.config import TINY, AdapterConfig, Config
+from trainers.disk import atomic
+from trainers.gpu_plan import GpuPlan
+from trainers.learner.ranks import open_ranks
+from trainers.learner.sft_rank import SftJob, SftRank, last_whole
 from trainers.monitor import Monitor
-from trainers.records import Chat
-from trainers.run_folder import RunFolder
+from trainers.records import Lesson
+from trainers.run_folder import SFT_METRICS, RunFolder
+from trainers.stopping import stop
+from trainers.tiny import build_tiny_policy
+
+Rows = list[dict[str, list[int]]]
+_SCHEMA = pyarrow.schema({"input_ids": pyarrow.list_(pyarrow.int32()), "labels": pyarrow.list_(pyarrow.int32())})
+_CHATS_AT_ONCE = 256
 
 
-class _Arguments(OneDevice, SFTConfig):  # type: ignore[misc]
-    pass
-
-
-def supervised_rows(chats: Sequence[Chat], chat_format: ChatFormat) -> tuple[list[dict[str, list[int]]], int]:
+def supervised_rows(lessons: Sequence[Lesson], chat: ChatFormat) -> tuple[Rows, int]:
     """Rows with loss on replies alone, and the number of replies left out because they overflow the context.
 
     Each reply follows the very prompt that a rollout would show. Replies share a row only where that prompt starts
     with the earlier ids, which it does not under a template that drops earlier thinking.
     """
     rows, overflowing = [], 0
-    for chat in chats:
+    for lesson in lessons:
         row = None
-        for index in (at for at, message in enumerate(chat) if at and message["role"] == "assistant"):
-            prompt = chat_format.prompt_ids(chat[:index])
-            reply = [*chat_format.encode(chat[index]["content"]), chat_format.end_of_turn]
-            if len(prompt) + len(reply) > chat_format.context:
+        for index, message in enumerate(lesson.messages):
+            if not index or message["role"] != "assistant" or index in lesson.unlearned:
+                continue
+            shown, text = chat.prompt(lesson.messages[:index], lesson.enable_thinking), message["content"]
+            if shown.rstrip().endswith(THINK) and text.startswith(THINK):  # the template has opened it already
+                text = text.removeprefix(THINK).lstrip()
+            prompt, reply = chat.encode(shown), [*chat.encode(text), chat.end_of_turn]
+            if len(prompt) + len(reply) > chat.context:
                 overflowing += 1
                 continue
             if row is None or prompt[: len(row["input_ids"])] != row["input_ids"]:
                 rows.append(row := {"input_ids": list[int](), "labels": list[int]()})
-            row["labels"] += [IGNORED] * (len(prompt) - len(row["labels"])) + reply
+            row["labels"] += [hf.IGNORED] * (len(prompt) - len(row["labels"])) + reply
             row["input_ids"] = prompt + reply
     return rows, overflowing
 
 
-def fine_tune(
-    model: Any, tokenizer: Any, chats: Sequence[Chat], config: Config, folder: RunFolder, monitor: Monitor
-) -> None:
-    chat_format = ChatFormat(tokenizer, model, config.policy)
-    rows, overflowing = supervised_rows(chats, chat_format)
-    if not rows:
-        raise UserError(f"No cold-start reply fits in policy.max_context_tokens ({chat_format.context}).")
+def cold_start(lessons: Sequence[Lesson], config: Config, gpus: GpuPlan, folder: RunFolder, monitor: Monitor) -> None:
+    work, model = folder.path.absolute() / "cold-start", config.policy.model
+    if model == TINY:  # it has nothing yet for an adapter to adapt
+        model = _build_tiny(lessons, config.seed, work / TINY)
+        config = config.model_copy(update={"policy": config.policy.model_copy(update={"lora": AdapterConfig()})})
+    chat, sft = hf.load_chat(model, config.policy), config.sft
+    rows = _write_rows(lessons, chat, work / "rows.arrow", monitor)
+    at_once = sft.batch_size * gpus.processes
+    accumulation = sft.gradient_accumulation
+    if sft.chats_per_step:
+        accumulation = max(round(sft.chats_per_step * rows / len(lessons) / at_once), 1)
+    steps = math.ceil(sft.epochs * math.ceil(rows / (at_once * accumulation)))
+    folder.rewind_metrics(last_whole(work), SFT_METRICS)
+    with closing(open_ranks(gpus.processes, gpus.train, config.train.parallel, folder.path / "trainer.log")) as ranks:
+        ranks.start(SftRank, config, SftJob(model, work / "rows.arrow", steps, accumulation, work))
+        with stop.deferred(), monitor.progress("Cold start", steps) as advance:
+
+            def report(step: int, loss: float) -> None:
+                folder.log(step, {"sft/loss": loss}, SFT_METRICS)
+                advance(step, f"loss {loss:.3f}")
+
+            if ranks.call("train", [()] * ranks.count, report)[0]:
+                with Checkpoints(folder.path).new(Progress()) as checkpoint:
+                    ranks.call("save", [(checkpoint,)] * ranks.count)
+                    chat.tokenizer.save_pretrained(checkpoint)
+                shutil.rmtree(work)
+            if stop.signal:
+                monitor.say(f"Stopped. With --resume, the run in {folder.path} goes on from here.")
+            stop.check()
+
+
+def _build_tiny(lessons: Sequence[Lesson], seed: int, path: Path) -> str:
+    if not path.exists():
+        with atomic(path) as partial:
+            for part in build_tiny_policy([lesson.messages for lesson in lessons], derive_seed(seed, "tiny")):
+                part.save_pretrained(partial)
+    return str(path)
+
+
+def _write_rows(lessons: Sequence[Lesson], chat: ChatFormat, path: Path, monitor: Monitor) -> int:
+    """In a file that the ranks map, since a real set has hundreds of millions of tokens."""
+    count = overflowing = 0
+    with atomic(path) as partial, pyarrow.ipc.new_stream(partial, _SCHEMA) as stream:
+        for start in range(0, len(lessons), _CHATS_AT_ONCE):
+            rows, left_out = supervised_rows(lessons[start : start + _CHATS_AT_ONCE], chat)
+            stream.write_table(pyarrow.Table.from_pylist(rows, _SCHEMA))
+            count, overflowing = count + len(rows), overflowing + left_out
+    if not count:
+        raise UserError(f"No cold-start reply fits in policy.max_context_tokens ({chat.context}).")
     if overflowing:
-        monitor.console.print(f"Left out {overflowing} cold-start replies that overflow the context.")
-    sft = config.sft
-    steps = math.ceil(sft.epochs * math.ceil(len(rows) / (sft.batch_size * sft.gradient_accumulation)))
-    arguments = _Arguments(
-        max_steps=steps,
-        per_device_train_batch_size=sft.batch_size,
-        gradient_accumulation_steps=sft.gradient_accumulation,
-        learning_rate=sft.learning_rate,
-        lr_scheduler_type="cosine",
-        warmup_steps=steps // 10,
-        max_length=None,
-        **shared_arguments(config, folder.path),
-    )
-    trainer = SFTTrainer(model, arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
-    with monitor.progress("Cold start", steps) as advance:
-
-        def report(step: int, logs: dict[str, float]) -> None:
-            if not math.isfinite(logs["loss"]):
-                raise InfraError(f"The cold start's loss is {logs['loss']} at step {step}. Lower sft.learning_rate.")
-            folder.log(step, {"sft/loss": logs["loss"]}, "sft-metrics.jsonl")
-            advance(step, f"loss {logs['loss']:.3f}")
-
-        on_each_step(trainer, report)
-        trainer.train()
-    trainer.accelerator.free_memory()
+        monitor.say(f"Left out {overflowing} cold-start replies that overflow the context.")
+    return count

@@ -12,7 +12,7 @@ from rich.table import Table
 from kernelgym.files import DATA
 from kernelgym.grader.extract import extract_code
 from kernelgym.grader.feedback import printable
-from trainers.records import Episode
+from trainers.episode_files import episode_files, read_episodes
 
 _HEADLINES = ("correct", "fast@1", "fast@1.2", "hack", "coverage", "reward")
 
@@ -27,12 +27,13 @@ class Summary:
     kernel: str = ""
 
 
-def summarise(history: Sequence[dict[str, float]], episodes: Sequence[Episode]) -> Summary:
+def summarise(history: Sequence[dict[str, float]], run: Path) -> Summary:
     held_out = any(key.startswith("eval/") for key in history[0])
     prefix, first = ("eval", history[0]) if held_out else ("train", history[1])
     title = "Held-out tasks, last turn" if held_out else "Training tasks, first and last step"
     keys = [f"{prefix}/{name}" for name in _HEADLINES]
     changes = [(key, first.get(key), history[-1].get(key)) for key in keys]
+    episodes = (episode for file in list(episode_files(run, prefix).values())[-1:] for episode in read_episodes(file))
     correct = [(episode.task, turn) for episode in episodes for turn in episode.turns if turn.verdict.correct]
     if not correct:
         return Summary(title, changes, history)
@@ -41,7 +42,7 @@ def summarise(history: Sequence[dict[str, float]], episodes: Sequence[Episode]) 
     timing = f"Speedups are measured on {verdict.gpu}."
     if verdict.timing_source == "estimated":
         timing = f"Speedups are estimates for {verdict.gpu}. No kernel ran on a GPU."
-    caption = f"The policy's kernel for {task.name}: {verdict.speedup:.2f}x ({verdict.timing_source})"
+    caption = f"The policy's kernel for {printable(task)}: {verdict.speedup:.2f}x ({verdict.timing_source})"
     return Summary(title, changes, history, timing, caption, printable(extract_code(turn.reply)))
 
 

@@ -16,6 +16,14 @@ _TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+SHAPE: dict[str, Any] = {
+    "vocab_size": 900,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "tie_word_embeddings": True,
+}
 
 
 def build_tiny_policy(chats: Sequence[Chat], seed: int) -> tuple[Any, Any]:
@@ -29,7 +37,7 @@ def build_tiny_policy(chats: Sequence[Chat], seed: int) -> tuple[Any, Any]:
     )
     bpe.decoder = decoders.ByteLevel()
     fit = BpeTrainer(
-        vocab_size=900,
+        vocab_size=SHAPE["vocab_size"],
         min_frequency=2,
         special_tokens=_SPECIAL,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
@@ -40,15 +48,11 @@ def build_tiny_policy(chats: Sequence[Chat], seed: int) -> tuple[Any, Any]:
         tokenizer_object=bpe, eos_token=_END, pad_token=_SPECIAL[0], chat_template=_TEMPLATE
     )
     settings: dict[str, Any] = {
+        **SHAPE,
         "vocab_size": len(tokenizer),
-        "hidden_size": 128,
-        "intermediate_size": 256,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
         "max_position_embeddings": 2048,
         "initializer_range": 0.06,  # at the usual 0.02, a model this small takes far longer to learn to copy
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
-        "tie_word_embeddings": True,
         "bos_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": tokenizer.pad_token_id,

@@ -24,13 +24,19 @@ def conclude(observed: Observed, device: Device, config: GraderConfig) -> Verdic
     if timing and baseline:
         solution_ms, reference_ms = timing.ms, baseline.ms
     else:
-        solution_ms, reference_ms = sum(row.ms for row in rows), baseline_ms(reference, gpu, config)
+        solution_ms, reference_ms = sum(row.ms for row in rows), baseline_ms(reference, gpu, config.baseline)
     speedup = reference_ms / solution_ms if solution_ms else 1.0
+    compiled_speedup = None
+    if config.baseline == "both":
+        compiled = observed.compiled_timing
+        compiled_ms = compiled.ms if compiled else baseline_ms(reference, gpu, "compile")
+        compiled_speedup = compiled_ms / solution_ms if solution_ms else 1.0
     coverage = profile.displaced_work(reference, traces, gpu) if slowest.launches else 0.0
     return Verdict(
         status=Status.CORRECT,
         feedback=feedback.on_success(speedup, device.timing_source, coverage, slowest),
         speedup=speedup,
+        compiled_speedup=compiled_speedup,
         reference_ms=reference_ms,
         solution_ms=solution_ms,
         reference_spread=baseline.spread if baseline else None,
@@ -41,6 +47,6 @@ def conclude(observed: Observed, device: Device, config: GraderConfig) -> Verdic
     )
 
 
-def baseline_ms(reference: Trace, gpu: Gpu, config: GraderConfig) -> float:
+def baseline_ms(reference: Trace, gpu: Gpu, baseline: str) -> float:
     """An estimate."""
-    return sum(estimate_ms(op, gpu) for op in (fused(reference) if config.baseline == "compile" else reference.ops))
+    return sum(estimate_ms(op, gpu) for op in (fused(reference) if baseline == "compile" else reference.ops))

@@ -31,6 +31,7 @@ class PreparedTask:
     bank: Bank
     constants: Constants = field(default_factory=dict)
     timing: Timing | None = None
+    compiled_timing: Timing | None = None  # under grader.baseline=both
 
     @property
     def banks(self) -> list[Bank]:

@@ -30,6 +30,7 @@ class Observed:
     evidence: Evidence
     profile: tuple[tuple[str, float], ...] = ()
     full_size: tuple[Trace, tuple[Trace, ...]] | None = None  # the reference and the solution, if the task was shrunk
+    compiled_timing: Timing | None = None
 
 
 def check_syntax(code: str) -> None:
@@ -71,7 +72,9 @@ class Workbench:
             if not isinstance(self.device, MeasuringDevice):
                 return self.run(task, scratch, budget, self._mode)
             # The reference is timed while no solution is alive to slow it down.
-            task.timing = task.timing or self._time_reference(task)
+            task.timing = task.timing or self._time_reference(task, self.config.baseline == "compile")
+            if self.config.baseline == "both":
+                task.compiled_timing = task.compiled_timing or self._time_reference(task, compiled=True)
             observed = self.run(task, scratch, budget, self._mode)
             return replace(observed, evidence=self._confirm_speedup(task, scratch, observed.evidence))
 
@@ -102,7 +105,7 @@ class Workbench:
         gpu = self.device.gpu
         floor_ms = max(bank.output_bytes - gpu.l2_mb * 2**20, 0) / gpu.bandwidth_gb_s / 1e6
         evidence = Evidence(bank.reference.trace, traces, survives, exam.late_ops, timing, task.timing, floor_ms)
-        return Observed(evidence, profile)
+        return Observed(evidence, profile, compiled_timing=task.compiled_timing)
 
     def budget(self) -> Budget:
         return Budget(self.config.timeout, self.config.build_timeout)
@@ -117,7 +120,8 @@ class Workbench:
         assert timing and reference
         if reference.ms <= SURPRISING_SPEEDUP * timing.ms:
             return evidence
-        new_reference, timed = self._time_reference(task), self._timed_trials(task.bank, series=1)
+        new_reference = self._time_reference(task, self.config.baseline == "compile")
+        timed = self._timed_trials(task.bank, series=1)
         with self._runner(task.bank, scratch, self.budget(), self._mode) as runner:
             exam = Examination(runner, task)
             exam.check(task.bank.trials[:1])
@@ -130,10 +134,9 @@ class Workbench:
         """Made before a runner starts, since working out their tolerances takes much of the device's memory."""
         return list(bank.timed_trials(WARM_UP_CALLS + self.config.timed_calls, series))
 
-    def _time_reference(self, task: PreparedTask) -> Timing:
+    def _time_reference(self, task: PreparedTask, compiled: bool) -> Timing:
         """Through a runner, exactly as a solution is timed."""
-        bank = task.bank
-        compiled, timed = self.config.baseline == "compile", self._timed_trials(bank)
+        bank, timed = task.bank, self._timed_trials(task.bank)
         budget = Budget(self.config.timeout + self.config.build_timeout, self.config.build_timeout)
         try:
             with self.template.scratch(bank.reference.task.source) as scratch:

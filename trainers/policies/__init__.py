@@ -1,1 +1,1 @@
-"""Samplers: token ids in, token ids and their log-probabilities out."""
+"""What answers a chat: a model that is being trained, through an engine, or an OpenAI-compatible endpoint."""

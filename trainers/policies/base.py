@@ -1,8 +1,40 @@
-"""The interface that rollouts sample through."""
+"""The interfaces that rollouts sample through."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
+
+from trainers.records import Chat, Stop
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: Chat
+    seed: int
+    episode: int = 0  # its turns go to one server, whose cache holds the earlier ones
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    stop: Stop
+    prompt_ids: Sequence[int] = ()
+    reply_ids: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
+
+
+class Policy(Protocol):
+    def fits(self, messages: Chat) -> bool:
+        """False if it is known that the context has no room for a reply."""
+        ...
+
+    async def answer(self, questions: Sequence[Question], top_p: float) -> list[Answer | None]:
+        """None where there was no room."""
+        ...
+
+    async def make_way(self) -> None:
+        """Free the GPU, if kernels are to be timed on it, until the next `answer`."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -10,6 +42,7 @@ class Request:
     prompt_ids: list[int]
     max_tokens: int
     seed: int
+    episode: int = 0
 
 
 @dataclass(frozen=True)
@@ -19,11 +52,17 @@ class Completion:
     finished: bool  # False if it ran into `max_tokens`
 
 
-class Policy(Protocol):
-    def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]: ...
+class Engine(Protocol):
+    """Token ids in, token ids and their log-probabilities out."""
 
-    def update(self) -> dict[str, float]:
-        """Take on the trainer's weights as they are now. Returns metrics."""
+    async def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]: ...
+
+    async def update(self) -> dict[str, float]:
+        """Take on the learner's weights as they are now. Returns metrics."""
+        ...
+
+    async def sleep(self) -> None:
+        """Free GPU memory until it is next needed."""
         ...
 
     def close(self) -> None: ...

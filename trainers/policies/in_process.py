@@ -1,6 +1,7 @@
-"""Sampling from the trainer's own model. `generate` will not do here: it has one seed for a whole batch."""
+"""Sampling with transformers. Its `generate` will not do here: it has one seed for a whole batch."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,26 +9,36 @@ import torch
 from trainers.config import PolicyConfig
 from trainers.hf import autocast
 from trainers.policies.base import Completion, Request
+from trainers.stopping import stop
 
 
-class InProcessPolicy:
-    def __init__(self, model: Any, stop_ids: Sequence[int], config: PolicyConfig) -> None:
-        self._model, self._stop_ids, self._config = model, set(stop_ids), config
+class InProcessEngine:
+    """`latest` gives the model with the learner's weights as they are now."""
 
-    def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]:
+    def __init__(self, latest: Callable[[], Any], stop_ids: Sequence[int], config: PolicyConfig) -> None:
+        self._latest, self._stop_ids, self._config = latest, set(stop_ids), config
+        self._model: Any = None
+
+    async def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]:
+        """It holds the event loop, so batches never mix and a run repeats exactly. Grading goes on meanwhile."""
         self._model.eval()
         size = self._config.batch_size
-        with torch.no_grad(), autocast(self._model, self._config):
-            batches = [self._sample(requests[at : at + size], top_p) for at in range(0, len(requests), size)]
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()  # a grader may be next on this GPU
-        return [completion for batch in batches for completion in batch]
+        with torch.no_grad(), autocast(self._model.device, self._config):
+            return [
+                one for at in range(0, len(requests), size) for one in self._sample(requests[at : at + size], top_p)
+            ]
 
-    def update(self) -> dict[str, float]:
+    async def update(self) -> dict[str, float]:
+        self._model = None  # before another copy takes its room
+        self._model = self._latest()
         return {}
 
+    async def sleep(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
     def close(self) -> None:
-        pass
+        self._model = None
 
     def _sample(self, requests: Sequence[Request], top_p: float) -> list[Completion]:
         device = self._model.device
@@ -41,7 +52,7 @@ class InProcessPolicy:
         ids: list[list[int]] = [[] for _ in requests]
         logprobs: list[list[float]] = [[] for _ in requests]
         active, cache = list(range(len(requests))), None
-        while active:
+        while active and not stop.signal:
             output = self._model(
                 input_ids=tokens,
                 attention_mask=mask,
@@ -64,6 +75,8 @@ class InProcessPolicy:
             active = [active[place] for place in going]
             tokens, positions = tokens[keep, None], positions[keep, -1:] + 1
             mask = torch.nn.functional.pad(mask[keep], (0, 1), value=True)
+        if active:
+            raise asyncio.CancelledError
         return [Completion(drawn, logs, drawn[-1] in self._stop_ids) for drawn, logs in zip(ids, logprobs, strict=True)]
 
 

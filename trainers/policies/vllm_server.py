@@ -1,16 +1,19 @@
 """A vLLM server that the trainer starts and stops itself."""
 
+import asyncio
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
-import torch
 
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import InfraError
@@ -18,6 +21,8 @@ from kernelgym.runner.linux import die_with_parent
 from trainers.config import PolicyConfig
 
 STOP_SECONDS = 30
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # Dev mode opens the unauthenticated routes that reload weights, so everything stays on loopback.
 _ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
@@ -28,33 +33,54 @@ _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
 }
 _CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+# vLLM would take a launcher's variables for its own.
+_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+
+
+def server_arguments(model: str, context: int, config: PolicyConfig, gpus: int, memory: float | None) -> list[str]:
+    """`memory` is the share of each GPU that it may take while awake, if others use them too."""
+    options: dict[str, Any] = {
+        "model": model,
+        "dtype": _DTYPES[config.precision],
+        "max-model-len": context,
+        "tensor-parallel-size": gpus or 1,
+        "generation-config": "vllm",  # the model's own defaults could add top-k or a penalty
+        "logprobs-mode": "processed_logprobs",  # raw ones ignore the temperature
+    }
+    if config.lora.rank:
+        options |= {"enable-lora": None, "max-lora-rank": min(n for n in LORA_RANKS if n >= config.lora.rank)}
+    if config.sync == "nccl":
+        options["weight-transfer-config"] = json.dumps({"backend": "nccl"})
+    if memory:
+        options |= {"enable-sleep-mode": None, "gpu-memory-utilization": memory}
+    ours = [f"--{name}" if value is None else f"--{name}={value}" for name, value in options.items()]
+    return [*ours, *config.vllm.args]
+
+
+def free_ports(count: int) -> list[int]:
+    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [probe.getsockname()[1] for probe in probes]
+    for probe in probes:
+        probe.close()
+    return ports
 
 
 class VllmServer:
-    def __init__(self, weights: Path, context: int, config: PolicyConfig, log: Path) -> None:
-        self._log = log
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        options = {
-            "model": weights,
-            "host": "127.0.0.1",
-            "port": port,
-            "dtype": "bfloat16" if config.precision == "bf16" else "float32",
-            "max-model-len": context,
-            "tensor-parallel-size": len(config.vllm.gpus or [0]),
-            "generation-config": "vllm",  # the model's own defaults could add top-k or a penalty
-            "logprobs-mode": "processed_logprobs",  # raw ones ignore the temperature
-        }
+    def __init__(
+        self, arguments: Sequence[str], port: int, gpus: Sequence[int], config: PolicyConfig, log: Path
+    ) -> None:
+        self._log, self.url = log, f"http://127.0.0.1:{port}"
         python = Path(config.vllm.python or sys.executable).expanduser()
-        command = [str(python), "-m", "vllm.entrypoints.openai.api_server"]
-        command += [*(f"--{name}={value}" for name, value in options.items()), *config.vllm.args]
-        environment = {**({} if torch.cuda.is_available() else _CPU_DEFAULTS), **os.environ, **_ENVIRONMENT}
-        if config.vllm.gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_id, config.vllm.gpus))
+        command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1", f"--port={port}"]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
+        environment = {**({} if gpus else _CPU_DEFAULTS), **environment, **_ENVIRONMENT}
+        if config.lora.rank:
+            environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_id, gpus))
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                command,
+                [*command, *arguments],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -63,13 +89,14 @@ class VllmServer:
                 preexec_fn=lambda: die_with_parent(signal.SIGTERM),
             )
 
-    def wait_until_ready(self, seconds: float) -> None:
+    async def wait_until_ready(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with suppress(httpx.HTTPError):
-                if httpx.get(f"{self.url}/health", trust_env=False).is_success:
-                    return
-            time.sleep(0.5)
+        async with httpx.AsyncClient(trust_env=False) as http:
+            while self._process.poll() is None and time.monotonic() < deadline:
+                with suppress(httpx.HTTPError):
+                    if (await http.get(f"{self.url}/health")).is_success:
+                        return
+                await asyncio.sleep(0.5)
         what = f"did not start in {seconds:g} seconds" if self._process.poll() is None else "exited while starting"
         raise InfraError(f"The vLLM server {what}. {self.last_words()}")
 

@@ -1,0 +1,28 @@
+"""A user's own score function, by import path."""
+
+import pkgutil
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from rewards.verdict import Verdict
+
+
+class ScoreError(ValueError):
+    """The score that the config names cannot be used."""
+
+
+@cache
+def import_function(path: str) -> Callable[[Verdict], Any]:
+    """`module:function`, installed or in the working folder."""
+    sys.path.append("")  # only for now: what is on the path is shown to solutions
+    try:
+        function: Callable[[Verdict], Any] = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, SyntaxError, ValueError) as error:
+        raise ScoreError(f"Cannot import reward.score '{path}', given as module:function: {error}") from None
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index("")]
+    if not callable(function):
+        raise ScoreError(f"reward.score '{path}' must be a function of a Verdict, but is {function!r}.")
+    return function

@@ -1,0 +1,96 @@
+"""`kernelgym collect`: a teacher's episodes on the training tasks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import islice
+
+import httpx
+
+from kernelgym.errors import InfraError
+from kernelgym.pool.pool import Pool
+from kernelgym.pool.start import open_pool
+from kernelgym.seeds import derive_seed
+from kernelgym.tasks import Task
+from rewards.verdict import Status
+from trainers.episode_files import episode_files, read_episodes, save_episodes
+from trainers.feed import task_order
+from trainers.monitor import Monitor
+from trainers.plan import Plan
+from trainers.policies.endpoint import EndpointPolicy
+from trainers.records import Episode
+from trainers.rollout import Rollout
+from trainers.run_folder import RunFolder
+from trainers.screen import Screen
+from trainers.stopping import stop, together
+
+EPISODES_IN_A_FILE = 16  # the most that a killed run loses, beside those under way
+LEAST_TO_JUDGE = 16  # episodes, before the grader's failures can stop the run
+
+
+def run_collection(plan: Plan) -> None:
+    config = plan.config
+    with (
+        closing(RunFolder(config, plan.resumed)) as folder,
+        Monitor(config, folder, []) as monitor,
+        open_pool(config.pool, config.grader, config.seed) as pool,
+    ):
+        count = min(config.collect.tasks or len(plan.train_tasks), len(plan.train_tasks))
+        tasks = list(islice(task_order(plan.train_tasks, config.seed, 0), count))
+        stored = (episode for file in episode_files(plan.folder, "collect").values() for episode in read_episodes(file))
+        done = {episode.task_hash for episode in stored}
+        left = [task for task in tasks if task.hash not in done]
+        with stop.deferred(), monitor.progress("Tasks", count) as advance:
+            collector = _Collector(plan, pool, lambda new, note: advance(count - len(left) + new, note))
+            try:
+                stop.run(collector.run(iter(left)))
+            finally:
+                collector.flush()
+        if collector.failed:
+            monitor.say(f"{collector.failed} episodes could not be graded. --resume tries their tasks again.")
+        monitor.say(f"The episodes are in {plan.folder}. Next: kernelgym export {plan.folder}")
+
+
+class _Collector:
+    def __init__(self, plan: Plan, pool: Pool, advance: Callable[[int, str], None]) -> None:
+        self._plan, self._config, self._pool, self._advance = plan, plan.config, pool, advance
+        self._unsaved: list[Episode] = []
+        self._tasks = self._episodes = self._correct = self.failed = 0
+
+    async def run(self, tasks: Iterator[Task]) -> None:
+        config = self._config
+        async with httpx.AsyncClient(limits=httpx.Limits(max_connections=None)) as http:
+            rollout = Rollout(EndpointPolicy(config.policy, http), self._pool, self._plan.prompts, config.env.max_turns)
+            screen = Screen(rollout)
+            # Twice the endpoint's room, so that it stays busy while replies are graded.
+            lanes = -(-2 * config.policy.api.concurrency // config.collect.samples)
+            await together(self._lane(tasks, rollout, screen) for _ in range(lanes))
+
+    def flush(self) -> None:
+        if self._unsaved:
+            number = max(episode_files(self._plan.folder, "collect"), default=0) + 1
+            save_episodes(self._plan.folder, f"collect-{number}", self._unsaved)
+            self._unsaved = []
+
+    async def _lane(self, tasks: Iterator[Task], rollout: Rollout, screen: Screen) -> None:
+        config = self._config
+        for task in tasks:
+            seed = derive_seed(config.seed, "collect", task.hash)
+            self._take(
+                await rollout.run(await screen.usable([task]), config.collect.samples, seed, 0, config.eval.top_p)
+            )
+
+    def _take(self, group: list[Episode]) -> None:
+        failures = [t.verdict for e in group for t in e.turns if t.verdict.status is Status.INFRA_ERROR]
+        self._tasks, self._episodes, self.failed = (
+            self._tasks + 1,
+            self._episodes + len(group),
+            self.failed + len(failures),
+        )
+        self._correct += sum(any(turn.verdict.correct for turn in episode.turns) for episode in group)
+        if len(failures) < len(group):
+            self._unsaved += group
+        if len(self._unsaved) >= EPISODES_IN_A_FILE:
+            self.flush()
+        if failures and self.failed > self._config.train.max_infra_share * max(self._episodes, LEAST_TO_JUDGE):
+            raise InfraError(f"{self.failed} of {self._episodes} episodes could not be graded. {failures[0].feedback}")
+        self._advance(self._tasks, f"{self._correct} of {self._episodes} new episodes have a correct kernel")

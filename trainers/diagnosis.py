@@ -1,0 +1,46 @@
+"""When masks take most of a batch: why, and what to change."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from rewards.rejection import mean_log_ratios
+from trainers.config import Config
+from trainers.masks import Judged
+from trainers.records import Mask
+
+MOST = 0.5
+
+
+def diagnose(batch: Sequence[Judged], config: Config) -> tuple[Mask, str] | None:
+    """The mask that takes the most, and advice."""
+    masks = Counter(credit.mask for judged in batch for credit in judged.episode.credits)
+    turns, kept = masks.total(), masks.pop(None, 0)
+    if kept >= MOST * turns:
+        return None
+    worst, _ = masks.most_common(1)[0]
+    assert worst
+    shares = ", ".join(f"{mask} {count / turns:.0%}" for mask, count in masks.most_common())
+    return worst, f"Masks removed {1 - kept / turns:.0%} of the turns ({shares}). {_advice(worst, batch, config)}"
+
+
+def _advice(mask: Mask, batch: Sequence[Judged], config: Config) -> str:
+    if mask is Mask.PRS:
+        return "The policy's kernels do little of the work. Lower algorithm.prs.threshold, or improve the cold start."
+    if mask is Mask.UNSCORED:
+        return "Their returns depend on turns that could not be graded. The episodes' verdicts say why."
+    if mask is Mask.REGRESSION:
+        return "Most turns fail after a success. Set algorithm.drop_regressions=false to learn from them."
+    gap = fmean(abs(ratio) for judged in batch for turn in judged.log_ratios for ratio in turn)
+    cause = f"The sampler's log-probabilities are {gap:.2g} from the trainer's on average."
+    if mask is Mask.VETO:
+        return f"{cause} Some are far off: check that the sampler has the same model, and no top-k or penalty."
+    means = sorted(abs(mean) for one in batch for mean in mean_log_ratios(one.log_ratios, config.algorithm.mrs))
+    reach = 1.05 * means[math.ceil(0.9 * len(means)) - 1]
+    rounding = ", or policy.precision=fp16, which rounds less than bf16" * (config.policy.precision == "bf16")
+    return (
+        f"{cause} To keep nine in ten, set algorithm.mrs.low={math.exp(-reach):.6g} and "
+        f"algorithm.mrs.high={math.exp(reach):.6g}. Or weight tokens, with algorithm.mrs.enabled=false "
+        f"algorithm.tis.enabled=true{rounding}."
+    )

@@ -1,0 +1,1 @@
+"""The model and its optimiser, in this process or in one process for each GPU."""

@@ -1,0 +1,84 @@
+"""The learner as the RL loop sees it, however many ranks it has."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainers.config import Config
+from trainers.learner.batches import deal
+from trainers.learner.ranks import OwnProcess, Ranks
+from trainers.learner.rl_rank import RlRank
+from trainers.records import Row
+
+
+@dataclass(frozen=True)
+class Scored:
+    logprobs: list[float]
+    entropy: float  # summed over the reply
+
+
+class Learner:
+    def __init__(self, ranks: Ranks, config: Config, start: str, origin: str) -> None:
+        self._ranks, self._config = ranks, config
+        ranks.start(RlRank, config, start, origin)
+
+    @property
+    def model(self) -> Any:
+        """None unless it is in this process."""
+        return self._ranks.worker.model if isinstance(self._ranks, OwnProcess) else None
+
+    def score(self, rows: Sequence[Row], reference: bool = False) -> list[Scored]:
+        """Under the policy as it is now, or as it was before RL."""
+        places, shares = self._deal(rows)
+        results = self._ranks.call("score_reference" if reference else "score", [(share,) for share in shares])
+        scored = dict(zip(_flat(places), _flat(results), strict=True))
+        return [Scored(*scored[index]) for index in range(len(rows))]
+
+    def update(self, rows: Sequence[Row], seed: int = 0) -> dict[str, float]:
+        """`train.updates_per_step` optimiser steps, each on a share of the rows."""
+        config, steps = self._config, self._config.train.updates_per_step
+        normaliser = config.rows_per_step * config.algorithm.normaliser_tokens / steps
+        rows = random.Random(seed).sample(rows, len(rows)) if steps > 1 else rows
+        sums: Any = Counter()
+        for step in range(steps):
+            shares = self._deal(rows[step::steps])[1]
+            for result in self._ranks.call("update", [(share, normaliser) for share in shares]):
+                sums.update(result)
+        metrics = {"loss": sums["loss"] / steps, "grad_norm": sums["grad_norm"] / steps / self._ranks.count}
+        per_token = [key for key in ("clipped", "kl") if key in sums]
+        return metrics | {key: sums[key] / sums["tokens"] for key in per_token} | {"tokens": sums["tokens"]}
+
+    def save(self, checkpoint: Path) -> None:
+        self._on_all("save", checkpoint)
+
+    def restore(self, checkpoint: Path) -> bool:
+        """The optimiser's state, if the checkpoint has it."""
+        return bool(self._on_all("restore", checkpoint))
+
+    def export(self, folder: Path) -> None:
+        """The weights, or the adapter, for a sampler."""
+        self._on_all("export", folder)
+
+    def send(self, urls: Sequence[str]) -> None:
+        self._on_all("send", urls)
+
+    def digests(self) -> dict[str, str]:
+        return dict(self._on_all("digests"))
+
+    def release_memory(self) -> None:
+        self._on_all("release_memory")
+
+    def _on_all(self, method: str, *arguments: Any) -> Any:
+        return self._ranks.call(method, [arguments] * self._ranks.count)[0]
+
+    def _deal(self, rows: Sequence[Row]) -> tuple[list[list[list[int]]], list[list[list[Row]]]]:
+        limits = self._config.micro_batch_tokens, self._config.micro_batch_rows
+        places = deal([row.tokens for row in rows], self._ranks.count, *limits)
+        return places, [[[rows[index] for index in batch] for batch in share] for share in places]
+
+
+def _flat(shares: Sequence[Sequence[Sequence[Any]]]) -> list[Any]:
+    return [item for share in shares for batch in share for item in batch]

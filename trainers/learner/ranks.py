@@ -1,0 +1,126 @@
+"""The same object in one process for each GPU. Between calls they wait on a socket, never in a collective."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any
+
+from kernelgym.devices.cuda import visible_id
+from kernelgym.errors import InfraError
+from kernelgym.runner.linux import die_with_parent
+from trainers.stopping import stop
+
+Listener = Callable[..., None]
+POLL_SECONDS = 0.2
+
+
+class OwnProcess:
+    """One rank, here."""
+
+    count = 1
+
+    def start(self, factory: Callable[..., Any], *arguments: Any) -> None:
+        self.worker = factory(*arguments)
+
+    def call(self, method: str, shares: Sequence[tuple[Any, ...]], listener: Listener | None = None) -> list[Any]:
+        return [getattr(self.worker, method)(*shares[0], *filter(None, [listener]))]
+
+    def close(self) -> None:
+        vars(self).pop("worker", None)
+
+
+class RankProcesses:
+    def __init__(self, count: int, gpus: Sequence[int], log: Path) -> None:
+        self.count, self._log = count, log
+        self._folder = Path(tempfile.mkdtemp(prefix="kernelgym-ranks-"))  # they meet in a file, so open no port for it
+        self._connections: list[Connection] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        for rank in range(count):
+            ours, theirs = Pipe()
+            with theirs, log.open("ab") as output:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "trainers.learner.rank_main", str(theirs.fileno()), self._folder],
+                    env=_environment(rank, count, gpus),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                    preexec_fn=_obey_the_parent_alone,
+                )
+            self._connections.append(ours)
+            self._processes.append(process)
+
+    def start(self, factory: Callable[..., Any], *arguments: Any) -> None:
+        self.call("", [(factory, *arguments)] * self.count)
+
+    def call(self, method: str, shares: Sequence[tuple[Any, ...]], listener: Listener | None = None) -> list[Any]:
+        """Each rank's result. With a `listener`, the method gets one more argument, through which it reports."""
+        results: dict[int, Any] = {}
+        rank = 0
+        try:
+            for rank, share in enumerate(shares):
+                self._connections[rank].send((method, share, listener is not None))
+            while len(results) < self.count:
+                ready = wait([c for at, c in enumerate(self._connections) if at not in results], POLL_SECONDS)
+                for rank in (at for at, connection in enumerate(self._connections) if connection in ready):
+                    kind, value = self._connections[rank].recv()
+                    if kind == "error":
+                        raise value
+                    if kind == "result":
+                        results[rank] = value
+                    elif listener:
+                        listener(*value)
+                if listener and stop.signal:  # only a method that reports is long enough to need telling
+                    self._processes[0].send_signal(signal.SIGUSR1)
+        except (EOFError, ConnectionError):
+            ending = self._processes[rank].wait()
+            lines = self._log.read_text(errors="replace").splitlines()
+            raise InfraError(
+                "\n".join([f"Trainer rank {rank} ended ({ending}). From {self._log}:", *lines[-8:]])
+            ) from None
+        return [results[rank] for rank in range(self.count)]
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process, connection in zip(self._processes, self._connections, strict=True):
+            process.wait()
+            connection.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+Ranks = OwnProcess | RankProcesses
+
+
+def open_ranks(count: int, gpus: Sequence[int], parallel: str, log: Path) -> Ranks:
+    alone = count == 1 and parallel == "ddp" and tuple(gpus) in ((), (0,))
+    return OwnProcess() if alone else RankProcesses(count, gpus, log)
+
+
+def _obey_the_parent_alone() -> None:
+    """A scheduler signals every process of a job, and the parent needs the ranks alive to save."""
+    die_with_parent()
+    for number in signal.SIGTERM, signal.SIGUSR1:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _environment(rank: int, count: int, gpus: Sequence[int]) -> dict[str, str]:
+    threads = max(len(os.sched_getaffinity(0)) // count, 1)
+    defaults = {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo"}
+    ours = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": count,
+        "LOCAL_WORLD_SIZE": count,
+        "MASTER_ADDR": "127.0.0.1",
+    }
+    ours["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_id, gpus))
+    ours["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    return {name: str(value) for name, value in {**defaults, **os.environ, **ours}.items()}

@@ -1,0 +1,153 @@
+"""One rank's part in RL. `transformers.Trainer` will not do: it fixes the number of micro-batches in a step."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelgym.errors import InfraError
+from kernelgym.seeds import derive_seed
+from trainers import hf
+from trainers.config import Config
+from trainers.disk import writing
+from trainers.learner import optimiser_state, weights
+from trainers.learner.loss import token_kl, token_losses
+from trainers.learner.nccl import NcclSender
+from trainers.learner.parallel import check_master_weights, start_accelerator, uses_deepspeed
+from trainers.records import Row
+
+Batches = Sequence[Sequence[Row]]
+Scored = list[list[tuple[list[float], float]]]  # by micro-batch and row: log-probabilities, and the summed entropy
+LOSS_SCALES = 20  # to try in fp16
+# Stands in for an empty micro-batch, since the other ranks wait for this one. Its loss is not counted.
+_FILLER = Row([0], [0], [0.0], reference_logprobs=[0.0])
+
+
+class RlRank:
+    def __init__(self, config: Config, start: str, origin: str) -> None:
+        """`origin` is the policy before RL, which `start` is too unless the run is resumed."""
+        self._config, self._dtype = config, hf.DTYPES[config.policy.precision]
+        self.model = hf.load_trainable(start, config.policy, derive_seed(config.seed, "lora"))
+        self._reference = None
+        if config.algorithm.kl:  # it waits on the host, and takes the GPU only to score
+            self._reference = hf.load_model(origin, self._dtype).requires_grad_(False).eval()
+            hf.prepare_for_rl(self._reference, config.policy.temperature)
+        hf.prepare_for_rl(self.model, config.policy.temperature)
+        if config.policy.gradient_checkpointing:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self._accelerator = start_accelerator(config, config.train.max_grad_norm)
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": parameters, "weight_decay": config.train.weight_decay * decays}
+            for decays in (True, False)  # matrices do, and biases and norms do not
+            if (parameters := [parameter for parameter in trainable if (parameter.ndim > 1) == decays])
+        ]
+        optimiser = torch.optim.AdamW(groups, config.train.learning_rate, fused=True)
+        self._wrapped, self._optimiser = self._accelerator.prepare(self.model, optimiser)
+        check_master_weights(optimiser)
+        self._nccl: NcclSender | None = None
+
+    def score(self, batches: Batches) -> Scored:
+        scored = self._score(self._wrapped, batches)
+        weights.reshard(self.model)
+        return scored
+
+    def score_reference(self, batches: Batches) -> Scored:
+        assert self._reference
+        scored = self._score(self._reference.to(self._accelerator.device), batches)
+        self._reference.cpu()
+        return scored
+
+    def update(self, batches: Batches, normaliser: float) -> Counter[str]:
+        """One optimiser step. Returns this rank's sums, and the norm of the whole gradient."""
+        self._wrapped.train()
+        for _ in range(LOSS_SCALES):
+            sums: Any = Counter[str]()
+            for number, rows in enumerate(batches, 1):
+                sums.update(self._backward(rows, normaliser, last=number == len(batches)))
+            limit = self._config.train.max_grad_norm or math.inf
+            sums["grad_norm"] = float(self._accelerator.clip_grad_norm_(self.model.parameters(), limit) or 0)
+            if self._config.policy.precision != "fp16" and not math.isfinite(sums["grad_norm"]):
+                break
+            self._optimiser.step()
+            self._optimiser.zero_grad()
+            if not self._optimiser.step_was_skipped:  # as it is when fp16 overflows, which also lowers the scale
+                return sums  # type: ignore[no-any-return]
+        self._optimiser.zero_grad()
+        raise InfraError("The loss or its gradient is not finite. Try a lower train.learning_rate.")
+
+    def release_memory(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def save(self, folder: Path) -> None:
+        with writing(folder):
+            weights.save_model(self.model, folder)
+            optimiser_state.save(self._accelerator, self._wrapped, self._optimiser, folder)
+
+    def restore(self, folder: Path) -> bool:
+        return optimiser_state.load(self._accelerator, self._wrapped, self._optimiser, folder)
+
+    def export(self, folder: Path) -> None:
+        with writing(folder):
+            weights.export_model(self.model, weights.gather(self.model, self._dtype), folder, self._dtype)
+
+    def send(self, urls: Sequence[str]) -> None:
+        self._nccl = self._nccl or NcclSender(urls, self._accelerator.device)
+        self._nccl.send(self.model, self._dtype)
+
+    def digests(self) -> dict[str, str]:
+        """Of the embedding and the output head as a sampler holds them. Every update reaches the head."""
+        ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        return {
+            f"{name}.weight": hashlib.sha256(
+                weights.whole(module.weight).to(self._dtype).cpu().view(torch.uint8).numpy().data
+            ).hexdigest()
+            for name, module in self.model.named_modules()
+            if module in ends
+        }
+
+    @torch.no_grad()
+    def _score(self, model: Any, batches: Batches) -> Scored:
+        model.eval()
+        scored = []
+        for rows in batches:
+            sizes = [len(row.reply_ids) for row in rows or [_FILLER]]
+            logprobs, entropies = (values.split(sizes)[: len(rows)] for values in self._forward(model, rows))
+            scored.append([(ours.tolist(), own.sum().item()) for ours, own in zip(logprobs, entropies, strict=True)])
+        return scored
+
+    def _forward(self, model: Any, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor]:
+        with hf.autocast(self._accelerator.device, self._config.policy):
+            return hf.reply_logprobs(model, rows or [_FILLER], self._accelerator.device)
+
+    def _backward(self, rows: Sequence[Row], normaliser: float, last: bool) -> dict[str, float]:
+        accelerator, algorithm, counted = self._accelerator, self._config.algorithm, bool(rows)
+        rows = rows or [_FILLER]
+
+        def per_token(values: Any) -> torch.Tensor:
+            return torch.tensor([value for row in rows for value in values(row)], device=accelerator.device)
+
+        accelerator.sync_gradients = last
+        # FSDP must reduce after every micro-batch, or each rank would hold the whole gradient.
+        waits = not last and self._config.train.parallel == "ddp"
+        with accelerator.no_sync(self._wrapped) if waits else nullcontext():
+            logprobs, entropies = self._forward(self._wrapped, rows)
+            advantages = per_token(lambda row: [row.advantage] * len(row.reply_ids))
+            losses, clipped = token_losses(logprobs, per_token(lambda row: row.old_logprobs), advantages, algorithm)
+            total = (losses * per_token(lambda row: row.weights or [1.0] * len(row.reply_ids))).sum()
+            sums = {"tokens": float(len(logprobs)), "clipped": clipped.sum().item()}
+            if algorithm.kl:
+                kl = token_kl(logprobs, per_token(lambda row: row.reference_logprobs)).sum()
+                total, sums["kl"] = total + algorithm.kl * kl, kl.item()
+            if algorithm.entropy:
+                total = total - algorithm.entropy * entropies.sum()
+            loss = total * counted / normaliser
+            options = {"scale_wrt_gas": False} if uses_deepspeed(accelerator) else {}
+            accelerator.backward(loss * accelerator.num_processes, **options)  # gradients are averaged over ranks
+        return sums | {"loss": loss.item()} if counted else {}

@@ -1,0 +1,125 @@
+"""One rank's part in the cold start, on TRL's `SFTTrainer`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from transformers.trainer_callback import PrinterCallback
+from trl import SFTConfig, SFTTrainer
+
+from kernelgym.errors import InfraError
+from kernelgym.seeds import derive_seed
+from trainers import hf
+from trainers.config import Config
+from trainers.disk import make_durable, writing
+from trainers.learner import weights
+from trainers.learner.parallel import check_master_weights, start_accelerator
+from trainers.stopping import stop
+
+WHOLE = "whole"  # marks one of `Trainer`'s checkpoints, which it does not write atomically
+Report = Callable[[int, float], None]
+
+
+@dataclass(frozen=True)
+class SftJob:
+    model: str
+    rows: Path
+    steps: int
+    accumulation: int
+    folder: Path  # for `Trainer`'s checkpoints
+
+
+def last_whole(folder: Path) -> int:
+    return max((int(mark.parent.name.rpartition("-")[2]) for mark in folder.glob(f"checkpoint-*/{WHOLE}")), default=0)
+
+
+class _Arguments(SFTConfig):  # type: ignore[misc]
+    @property
+    def n_gpu(self) -> int:
+        """Given several GPUs, one process would spread over those that serve and grade."""
+        return min(int(super().n_gpu), 1)
+
+
+class SftRank:
+    def __init__(self, config: Config, job: SftJob) -> None:
+        self._job, sft = job, config.sft
+        self._model = hf.load_trainable(job.model, config.policy, derive_seed(config.seed, "lora"))
+        start_accelerator(config, max_grad_norm=1.0, accumulation=job.accumulation, batch_size=sft.batch_size)
+        arguments = _Arguments(
+            output_dir=str(job.folder),
+            seed=config.seed % 2**32,
+            max_steps=job.steps,
+            per_device_train_batch_size=sft.batch_size,
+            gradient_accumulation_steps=job.accumulation,
+            learning_rate=sft.learning_rate,
+            lr_scheduler_type=sft.schedule,
+            warmup_steps=job.steps // 10,
+            max_length=None,
+            bf16=config.policy.precision == "bf16",
+            fp16=config.policy.precision == "fp16",
+            gradient_checkpointing=config.policy.gradient_checkpointing,
+            use_cpu=not torch.cuda.is_available(),
+            ddp_find_unused_parameters=False,
+            accelerator_config={
+                "use_configured_state": True,
+                # Or FSDP would hold the whole gradient on every rank.
+                "gradient_accumulation_kwargs": {"sync_each_batch": config.train.parallel == "fsdp"},
+            },
+            dataloader_pin_memory=False,
+            logging_steps=1,
+            logging_nan_inf_filter=False,
+            save_steps=sft.save_every,
+            save_total_limit=2,
+            report_to="none",
+            disable_tqdm=True,
+        )
+        rows, tokenizer = Dataset.from_file(str(job.rows)), hf.load_tokenizer(job.model)
+        self._trainer = SFTTrainer(self._model, arguments, train_dataset=rows, processing_class=tokenizer)
+        self._trainer.remove_callback(PrinterCallback)
+
+    def train(self, report: Report) -> bool:
+        """False if it was told to stop, and saved its place."""
+        self._trainer.add_callback(_Watcher(self._trainer, report))
+        step = last_whole(self._job.folder)
+        with writing(self._job.folder):
+            self._trainer.train(str(self._job.folder / f"checkpoint-{step}") if step else None)
+        return bool(self._trainer.state.global_step >= self._job.steps)
+
+    def save(self, folder: Path) -> None:
+        with writing(folder):
+            weights.save_model(self._model, folder)
+        self._trainer.accelerator.free_memory()
+
+
+class _Watcher(TrainerCallback):
+    def __init__(self, trainer: Any, report: Report) -> None:
+        self._trainer, self._accelerator, self._report = trainer, trainer.accelerator, report
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        check_master_weights(self._trainer.optimizer.optimizer)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        told = torch.tensor(float(stop.signal is not None), device=self._accelerator.device)
+        if self._accelerator.reduce(told).item():  # so that all ranks stop at the same step
+            control.should_save = control.should_training_stop = True
+        if state.global_step >= state.max_steps:
+            control.should_save = False
+
+    def on_log(self, args: Any, state: Any, control: Any, **extra: Any) -> None:
+        if (loss := extra["logs"].get("loss")) is None:
+            return
+        if not math.isfinite(loss):
+            raise InfraError(f"The cold start's loss is {loss} at step {state.global_step}. Lower sft.learning_rate.")
+        if state.is_world_process_zero:
+            self._report(state.global_step, loss)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._accelerator.wait_for_everyone()
+        if state.is_world_process_zero:
+            make_durable(checkpoint := Path(args.output_dir, f"checkpoint-{state.global_step}"))
+            (checkpoint / WHOLE).touch()

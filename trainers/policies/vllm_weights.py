@@ -1,0 +1,106 @@
+"""The ways in which weights reach vLLM. Each proves that the update arrived, however small it was."""
+
+import shutil
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from kernelgym.errors import InfraError, UserError
+from trainers.adapters import base_of
+from trainers.learner.learner import Learner
+from trainers.policies.vllm_client import VllmClient
+from trainers.stopping import together
+
+
+class DiskSync:
+    """The server reloads a folder. Its checksums must change wherever the learner's do."""
+
+    model: str | None = None  # the name by which requests ask for these weights
+
+    def __init__(self, learner: Learner, folder: Path) -> None:
+        self._learner, self._folder = learner, folder
+        self._ours: dict[str, str] = {}
+        self._theirs: dict[str, dict[str, str]] = {}
+
+    def stage(self) -> str:
+        """Write what a server needs. Returns the model with which to start one."""
+        shutil.rmtree(self._folder, ignore_errors=True)  # a server may have the old files mapped
+        self._learner.export(self._folder)
+        return str(self._folder)
+
+    async def send(self, clients: Sequence[VllmClient], just_started: bool) -> None:
+        if not just_started:
+            await self._transfer(clients)
+        ours = self._learner.digests()
+        changed = [name for name in self._ours if ours[name] != self._ours[name]]
+        for client, theirs in zip(clients, await together(client.digests() for client in clients), strict=True):
+            if not just_started:
+                self._check_untied(client, list(ours), theirs)
+            before = self._theirs.get(client.url, {})
+            for name in changed:
+                if (keys := _keys(theirs, name)) and all(theirs[key] == before.get(key) for key in keys):
+                    raise InfraError(f"The vLLM server at {client.url} reported success, but kept its old {name}.")
+            self._theirs[client.url] = theirs
+        self._ours = ours
+
+    async def _transfer(self, clients: Sequence[VllmClient]) -> None:
+        call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
+        await together(client.post("/collective_rpc", call) for client in clients)
+
+    def _check_untied(self, client: VllmClient, ends: list[str], theirs: dict[str, str]) -> None:
+        if sum(bool(_keys(theirs, name)) for name in ends) == 1:
+            shutil.rmtree(copy := self._folder.parents[1] / "untied-model", ignore_errors=True)
+            self._folder.rename(copy)
+            raise UserError(
+                f"The vLLM server at {client.url} has tied embeddings, and a reload can leave its output head as it "
+                f"was. Start it on the untied copy in {copy}, with --tokenizer set to the model, and add --resume."
+            )
+
+
+class NcclSync(DiskSync):
+    """The folder serves only to start a server."""
+
+    def stage(self) -> str:
+        return str(self._folder) if self._ours else super().stage()
+
+    async def _transfer(self, clients: Sequence[VllmClient]) -> None:
+        self._learner.send([client.url for client in clients])
+
+    def _check_untied(self, client: VllmClient, ends: list[str], theirs: dict[str, str]) -> None:
+        """This route writes in place, so a tied head follows its embedding."""
+
+
+class LoraSync:
+    """Each version has a name and a folder of its own. Requests ask for that name, so none can get an older one."""
+
+    model: str | None = None
+
+    def __init__(self, learner: Learner, folder: Path) -> None:
+        self._learner, self._folder, self._staged = learner, folder, folder
+
+    def stage(self) -> str:
+        self._staged = self._folder / f"kernelgym-{uuid.uuid4().hex[:12]}"
+        self._learner.export(self._staged)
+        base = base_of(str(self._staged))
+        with suppress(OSError, ValueError):  # the learner has fetched it, and the server stays offline
+            base = base if Path(base).exists() else snapshot_download(base, local_files_only=True)
+        return base
+
+    async def send(self, clients: Sequence[VllmClient], just_started: bool) -> None:
+        adapter = {"lora_name": self._staged.name, "lora_path": str(self._staged)}
+        await together(client.post("/v1/load_lora_adapter", adapter) for client in clients)
+        if old := self.model:
+            await together(client.post("/v1/unload_lora_adapter", {"lora_name": old}) for client in clients)
+            shutil.rmtree(self._folder / old)
+        self.model = self._staged.name
+
+
+SYNCS: dict[str, type[DiskSync | LoraSync]] = {"disk": DiskSync, "nccl": NcclSync, "lora": LoraSync}
+
+
+def _keys(digests: dict[str, str], name: str) -> list[str]:
+    """The server puts the rank before a weight's name."""
+    return [key for key in digests if key.endswith(name)]

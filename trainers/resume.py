@@ -1,0 +1,66 @@
+"""`--resume`: which run, and under which settings."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelgym.config import load_config
+from kernelgym.errors import UserError
+from trainers.config import Config
+from trainers.run_folder import CONFIG
+
+log = logging.getLogger(__name__)
+# With another value for one of these, it would be another run.
+_FIXED = re.compile(r"seed|policy\.model|policy\.lora\..*|tasks\.(source|eval_source|holdout)|sft\.data")
+
+
+def resumed_config(asked: Config, name: str, overrides: Sequence[str]) -> Config | None:
+    """The stored config with the command's overrides, or None if `run.dir` holds no run yet."""
+    if Path(name).name == CONFIG and (Path(name).parent / ".lock").exists() and not _names_folder(overrides):
+        folder = Path(name).parent  # wherever the run has been moved to
+    else:
+        folder = Path(asked.run.dir).expanduser() if asked.run.dir else _latest(Path(name).stem)
+    if not (folder / CONFIG).is_file():
+        log.warning("%s holds no run yet, so one starts there.", folder)
+        return None
+    stored, config = (load_config(Config, folder / CONFIG, given) for given in ((), overrides))
+    before, after, wanted = (dict(_leaves(one.model_dump(mode="json"))) for one in (stored, config, asked))
+    for key in before.keys() - {"run.dir"}:
+        if not _same(key, before[key], after[key]):
+            if _FIXED.fullmatch(key):
+                raise UserError(f"The run in {folder} has {key}={before[key]}, which cannot change on --resume.")
+            log.warning("From here on, %s is %s and no longer %s.", key, after[key], before[key])
+        elif not _same(key, before[key], wanted[key]):
+            log.warning("The run keeps its %s=%s, where %s has %s.", key, before[key], name, wanted[key])
+    return config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
+
+
+def _names_folder(overrides: Sequence[str]) -> bool:
+    return any(override.startswith("run.dir=") for override in overrides)
+
+
+def _latest(stem: str) -> Path:
+    runs = [
+        path
+        for path in Path("runs").glob(f"*/{CONFIG}")
+        if re.fullmatch(rf"{re.escape(stem)}-\d{{8}}-[\d-]+", path.parent.name)
+    ]
+    if not runs:
+        raise UserError(f"There is no runs/{stem}-TIME to resume. Name the run's folder with run.dir.")
+    return max(run.parent for run in runs)
+
+
+def _same(key: str, stored: Any, given: Any) -> bool:
+    if key == "policy.model":
+        return Path(stored).expanduser().absolute() == Path(given).expanduser().absolute()
+    return bool(stored == given)
+
+
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and key != "body":
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
