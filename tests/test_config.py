@@ -8,7 +8,6 @@ from kernelgym.config import load_config
 from kernelgym.files import CONFIGS
 from tests.helpers import ROOT, SWISH
 from trainers.config import Config
-from trainers.gpu_plan import SHARED_MEMORY, divide_gpus
 from trainers.run_folder import dump_config
 
 
@@ -48,26 +47,6 @@ def test_a_bad_file_is_explained(tmp_path, text, words):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(UserError, match=words):
         load_config(Config, tmp_path / "c.yaml")
-
-
-@pytest.mark.parametrize(
-    ("count", "overrides", "serving", "grading"),
-    [
-        (0, [], None, None),
-        (1, [], (0,), (0,)),
-        (2, [], (0,), (1,)),
-        (4, [], (1,), (2, 3)),
-        (4, ["pool.gpus=[1]"], (2,), (1,)),
-        (4, ["policy.vllm.gpus=[2,3]"], (2, 3), (1,)),
-        (3, ["policy.engine=transformers"], None, (1, 2)),
-        (2, ["grader.device=sim"], (1,), None),
-    ],
-)
-def test_gpus_are_divided(count, overrides, serving, grading, caplog):
-    config = divide_gpus(load_config(Config, "smollm2-vllm", ["grader.device=auto", *overrides]), count)
-    assert (config.policy.vllm.gpus, config.pool.gpus) == (serving, grading)
-    assert (SHARED_MEMORY in config.policy.vllm.args) == (serving == (0,))
-    assert ("take turns" in caplog.text) == (count == 1)
 
 
 def keys(schema, prefix=""):

@@ -7,7 +7,7 @@ import torch
 from rewards.advantages import grpo, returns_to_go, trloo, turn_advantages
 from rewards.evidence import Evidence, Trace
 from rewards.hacking import find_hacks
-from rewards.rejection import MismatchConfig, ProfilingConfig, mismatch_keeps, profiling_keep_probability
+from rewards.rejection import MismatchConfig, ProfilingConfig, mismatch_keeps, profiling_keep_probability, vetoed
 from rewards.scores import ScoreConfig, score
 from rewards.verdict import Status, Verdict
 
@@ -70,9 +70,8 @@ def test_mismatch_rejection():
     assert mismatch_keeps(cancelling, MismatchConfig(level="turn")) == [False, False]
     assert mismatch_keeps([[0.0], [0.0021]], MismatchConfig()) == [False, False]
     assert mismatch_keeps([[0.0], [-0.0021]], MismatchConfig(level="turn")) == [True, False]
-    vetoed = [[math.log(5e-5)], [-math.log(5e-5)]]
-    assert mismatch_keeps(vetoed, MismatchConfig()) == [False, True]
-    assert mismatch_keeps(vetoed, MismatchConfig(enabled=False)) == [True, True]
+    assert [vetoed([0, math.log(ratio)], MismatchConfig()) for ratio in (5e-5, 2e-4, 2e4)] == [True, False, False]
+    assert not vetoed([-100], MismatchConfig(veto=0))
 
 
 def test_profiling_rejection():

@@ -1,5 +1,6 @@
+import asyncio
 import random
-from dataclasses import replace
+from concurrent.futures import Future
 from itertools import islice
 
 import pytest
@@ -9,19 +10,17 @@ from kernelgym import load_tasks
 from kernelgym.prompts import Prompts
 from kernelgym.tasks import Task
 from kernelgym.tasks.chains import all_chains
-from rewards.scores import ScoreConfig
 from rewards.verdict import Status, Verdict
 from tests.helpers import SWISH
 from trainers import hf
 from trainers.chat import ChatFormat
-from trainers.config import AlgorithmConfig, PolicyConfig
-from trainers.credit import assign_credit, training_rows
+from trainers.config import PolicyConfig
 from trainers.demonstrations import BUGS, Style, write_reply
-from trainers.metrics import episode_metrics
-from trainers.policies.base import Request
-from trainers.policies.in_process import InProcessPolicy, draw
-from trainers.records import Episode, Row, Stop, Turn
-from trainers.rl import task_order
+from trainers.feed import task_order
+from trainers.policies.base import Answer, Request
+from trainers.policies.in_process import InProcessEngine, draw
+from trainers.policies.tokens import TokenPolicy
+from trainers.records import Lesson, Row, Stop
 from trainers.rollout import Rollout
 from trainers.sft import supervised_rows
 from trainers.tiny import build_tiny_policy
@@ -36,17 +35,23 @@ def tiny():
     return model, tokenizer
 
 
+def engine(model, stops, **settings):
+    made = InProcessEngine(lambda: model, stops, CONFIG.model_copy(update=settings))
+    asyncio.run(made.update())
+    return made
+
+
 def test_sampling_follows_each_requests_seed_and_reports_the_trainers_logprobs(tiny):
     model, _ = tiny
     stops = range(0, 300, 15)
     requests = [Request(list(range(20, 23 + 5 * (seed % 3))), 12, seed) for seed in range(9)]
-    together = InProcessPolicy(model, stops, CONFIG).generate(requests)
-    alone = InProcessPolicy(model, stops, CONFIG.model_copy(update={"batch_size": 1})).generate(requests)
+    together = asyncio.run(engine(model, stops).generate(requests))
+    alone = asyncio.run(engine(model, stops, batch_size=1).generate(requests))
     assert [completion.ids for completion in together] == [completion.ids for completion in alone]
     assert len({tuple(completion.ids) for completion in together}) == len(requests)
     assert {completion.finished for completion in together} == {True, False}
-    rows = [Row(request.prompt_ids, completion.ids) for request, completion in zip(requests, together, strict=True)]
-    for completion, logprobs in zip(together, hf.score_rows(model, rows, 4, CONFIG), strict=True):
+    for request, completion in zip(requests, together, strict=True):
+        logprobs = hf.reply_logprobs(model, [Row(request.prompt_ids, completion.ids)], model.device)[0].tolist()
         assert completion.logprobs == pytest.approx(logprobs, abs=1e-4)
         assert [token in stops for token in completion.ids] == [False] * (len(logprobs) - 1) + [completion.finished]
 
@@ -61,10 +66,11 @@ def test_draws_follow_the_distribution(top_p, shares):
 
 def test_a_rollout_keeps_the_sampled_ids_and_stops_at_the_context(tiny, pool):
     model, tokenizer = tiny
-    chat, prompts = ChatFormat(tokenizer, model, CONFIG), Prompts("short")
-    rollout = Rollout(InProcessPolicy(model, [], CONFIG), chat, pool, prompts, max_turns=2, max_reply_tokens=10)
-    episodes = rollout.run([SWISH, SWISH], samples=2, seed=1, version=7)
-    assert episodes == rollout.run([SWISH, SWISH], samples=2, seed=1, version=7)
+    chat = ChatFormat(tokenizer, CONFIG)
+    rollout = Rollout(TokenPolicy(engine(model, []), chat, 10), pool, Prompts("short"), max_turns=2, cohort=3)
+    episodes = asyncio.run(rollout.run([SWISH, SWISH], samples=2, seed=1, version=7))
+    assert episodes == asyncio.run(rollout.run([SWISH, SWISH], samples=2, seed=1, version=7))
+    assert episodes != asyncio.run(rollout.run([SWISH, SWISH], samples=2, seed=2, version=7))
     assert [episode.group for episode in episodes] == [0, 0, 1, 1]
     assert len({tuple(turn.reply_ids) for episode in episodes for turn in episode.turns}) == 8
     first, second = episodes[0].turns
@@ -73,73 +79,71 @@ def test_a_rollout_keeps_the_sampled_ids_and_stops_at_the_context(tiny, pool):
     assert any(chat.encode(turn.reply) != turn.reply_ids for episode in episodes for turn in episode.turns)
 
     chat.context = len(first.prompt_ids) + 4
-    (cramped,) = rollout.run([SWISH], samples=1, seed=1, version=0)
+    (cramped,) = asyncio.run(rollout.run([SWISH], samples=1, seed=1, version=0))
     assert cramped.out_of_context
     assert [(turn.stop, len(turn.reply_ids)) for turn in cramped.turns] == [(Stop.CONTEXT, 4)]
 
 
-def test_every_end_token_stops_a_reply(tiny, monkeypatch):
-    model, tokenizer = tiny
-    end = tokenizer.eos_token_id
-    monkeypatch.setattr(model.generation_config, "eos_token_id", [2, 3])
-    assert set(ChatFormat(tokenizer, model, CONFIG).stop_ids) == {end, 2, 3}
+class Delays:
+    """A policy and a pool that note what happens. Episode 0's first verdict takes many turns of the event loop."""
+
+    def __init__(self):
+        self.events = []
+
+    async def answer(self, questions, top_p):
+        self.events += [f"generate {question.episode}" for question in questions]
+        return [Answer(f"{question.episode}.{len(question.messages)}", Stop.END) for question in questions]
+
+    async def make_way(self):
+        self.events.append("sleep")
+
+    def submit(self, task, reply, **_):
+        async def grade():
+            for _ in range(100 if reply == "0.1" else 1):
+                await asyncio.sleep(0)
+            self.events.append(f"graded {reply[0]}")
+            future.set_result(Verdict(status=Status.INCORRECT))
+
+        future = Future()
+        future.grading = asyncio.ensure_future(grade())
+        return future
+
+
+def test_an_episode_goes_at_its_own_pace_unless_the_gpu_is_shared():
+    def events(cohort):
+        delays = Delays()
+        asyncio.run(Rollout(delays, delays, Prompts("short"), 2, cohort).run([SWISH], 2, 0, 0))
+        return delays.events
+
+    assert [event for event in events(1) if "graded" in event] == ["graded 1", "graded 1", "graded 0", "graded 0"]
+    assert [event.split()[0] for event in events(None)] == ["generate", "generate", "sleep", "graded", "graded"] * 2
+
+
+def test_every_end_token_stops_a_reply(tiny):
+    assert set(ChatFormat(tiny[1], CONFIG, ends=[2, 3]).stop_ids) == {tiny[1].eos_token_id, 2, 3}
 
 
 def test_supervised_loss_is_on_replies_alone(tiny, monkeypatch):
-    model, tokenizer = tiny
-    chat = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
-    chat_format = ChatFormat(tokenizer, model, CONFIG)
+    tokenizer = tiny[1]
+    texts = "a", "<think>hm</think> b", "c", "d"
+    chat = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, texts, strict=True)]
 
-    def rows():
+    def rows(lesson=Lesson(chat), **settings):  # noqa: B008
         return [
             (tokenizer.decode(row["input_ids"]), tokenizer.decode([i for i in row["labels"] if i != hf.IGNORED]))
-            for row in supervised_rows([chat], chat_format)[0]
+            for row in supervised_rows([lesson], ChatFormat(tokenizer, CONFIG.model_copy(update=settings)))[0]
         ]
 
-    assert rows() == [(tokenizer.apply_chat_template(chat, tokenize=False), "b<|end|>d<|end|>")]
-    dropping = tokenizer.chat_template.replace("message.content", "message.content | replace('b', '')")
-    monkeypatch.setattr(tokenizer, "chat_template", dropping)
-    assert [(text.count("b"), learned) for text, learned in rows()] == [(1, "b<|end|>"), (0, "d<|end|>")]
-    chat_format.context = 8
-    assert supervised_rows([chat], chat_format)[1] == 1
+    first, whole = f"{texts[1]}<|end|>", tokenizer.apply_chat_template(chat, tokenize=False)
+    assert rows() == [(whole, f"{first}d<|end|>")]
+    assert rows(Lesson(chat, frozenset({1}))) == [(whole, "d<|end|>")]
+    assert rows(keep_thinking=False)[1:] == [(whole.replace("<think>hm</think> ", ""), "d<|end|>")]
+    assert supervised_rows([Lesson(chat)], ChatFormat(tokenizer, CONFIG, positions=24))[1] == 1
 
-
-def episode(*outcomes, group=0):
-    """An outcome is a status, or a correct turn's speedup and coverage."""
-    verdicts = [
-        Verdict(status=Status(o)) if isinstance(o, str) else Verdict(status=Status.CORRECT, speedup=o[0], coverage=o[1])
-        for o in outcomes
-    ]
-    return Episode(SWISH, group, tuple(Turn([1], [2], [-1.0], Stop.END, 0, "", "", verdict) for verdict in verdicts))
-
-
-def test_credit_by_hand():
-    episodes = [
-        episode("incorrect", (2, 1)),  # scores 0, 4
-        episode((1, 0), "hack"),  # 2, 0: lazy, so PRS masks it
-        episode((3, 1), (3, 1)),  # 5, 5: off-policy, so MRS masks it
-        episode((3, 1), "infra_error"),
-        episode("hack", "hack", group=1),
-        episode("hack", "hack", group=1),
-    ]
-    logprobs = [[[-1.1 if index == 2 else -1.0]] * 2 for index in range(6)]
-    credits = assign_credit(episodes, logprobs, ScoreConfig(), AlgorithmConfig(), seed=0)
-    # Masked turns stay in the baselines: first-turn returns are 4, 2 and 10, and second-turn ones 4, 0 and 5.
-    assert [[(credit.advantage, credit.mask) for credit in turns] for turns in credits[:4]] == [
-        [(pytest.approx(4 - 6), None), (pytest.approx(4 - 2.5), None)],
-        [(pytest.approx(2 - 7), "prs"), (pytest.approx(0 - 4.5), None)],
-        [(pytest.approx(10 - 3), "mrs"), (pytest.approx(5 - 2), "mrs")],
-        [(None, "unscored"), (None, "unscored")],
-    ]
-    assert [row.advantage for row in training_rows(episodes, credits, logprobs)] == pytest.approx([-2, 1.5, -4.5])
-
-
-def test_metrics_by_hand():
-    episodes = [episode((1.2, 1), "hack"), episode("incorrect", (1.1, 0.5)), episode("infra_error"), episode()]
-    metrics = episode_metrics([*episodes[:3], replace(episodes[3], out_of_context=True)], ScoreConfig())
-    expected = {"correct": 0.5, "hack": 0.5, "fast@1": 0.5, "fast@1.2": 0, "turn1/fast@1.2": 0.5, "best/fast@1": 1}
-    expected |= {"coverage": 0.5, "reward": (3.2 + 2.6) / 4, "infra_error": 1 / 5, "out_of_context": 1 / 4}
-    assert {key: metrics[key] for key in expected} == pytest.approx(expected)
+    dropping = tokenizer.chat_template.replace("message.content", "message.content | replace('hm', '')")
+    monkeypatch.setattr(tokenizer, "chat_template", dropping + "{% if enable_thinking is false %}!{% endif %}")
+    assert [(text.count("hm"), learned) for text, learned in rows()] == [(1, first), (0, "d<|end|>")]
+    assert rows(Lesson(chat, enable_thinking=False))[1][0].endswith("<|assistant|>!d<|end|>")
 
 
 def test_a_batch_depends_on_seed_and_position_alone():

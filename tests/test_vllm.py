@@ -1,66 +1,162 @@
-"""Against a real vLLM server: `make test-vllm`."""
+"""Against a real vLLM server: `make test-vllm`. On a GPU machine: `pytest -m vllm`."""
 
+import asyncio
 import json
 import os
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 
+from kernelgym import UserError
 from kernelgym.config import load_config
 from kernelgym.errors import InfraError
 from tests.helpers import kernelgym
 from trainers import hf
-from trainers.chat import ChatFormat
 from trainers.config import Config
+from trainers.hardware import settle_gpus
+from trainers.learner.learner import Learner
+from trainers.learner.ranks import OwnProcess
 from trainers.policies.base import Request
-from trainers.policies.vllm import VllmPolicy
+from trainers.policies.vllm import PROBE_PROMPT_TOKENS, VllmEngine
+from trainers.policies.vllm_client import VllmClient
+from trainers.policies.vllm_weights import DiskSync
 from trainers.records import Row
 
 pytestmark = pytest.mark.vllm
 PYTHON = f"policy.vllm.python={os.environ.get('VLLM_PYTHON', sys.executable)}"
+CACHE_BLOCK = 128
+
+
+def run(config, folder, *overrides):
+    result = kernelgym("train", config, PYTHON, f"run.dir={folder}", *overrides, timeout=2400)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert not [p for p in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(p.info["cmdline"] or ())]
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def test_a_cold_start_and_rl_steps_from_the_shipped_config(tmp_path):
     short = ["sft.demonstrations=64", "env.max_turns=1", "tasks.holdout=0", "train.steps=2"]
-    result = kernelgym("train", "smollm2-vllm", PYTHON, f"run.dir={tmp_path}", *short, timeout=2400)
-    assert result.returncode == 0, result.stdout + result.stderr
-    metrics = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    metrics = run("smollm2-vllm", tmp_path, *short)
     assert [line["sync/logprob_gap"] < 1e-4 for line in metrics] == [True] * 3
     assert all(line["train/logprob_gap"] < 1e-4 for line in metrics[1:])
     assert any(line["train/correct"] > 0 for line in metrics[1:])
     assert any(line["train/grad_norm"] > 0 for line in metrics[1:])
-    assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or ())]
 
 
-def test_weights_reach_the_server_and_a_stale_or_dead_one_is_noticed(tmp_path):
-    config = load_config(Config, "smollm2-vllm", [PYTHON, "policy.temperature=0.7"]).policy
-    model, tokenizer = hf.load_model(config.model)
-    assert model.config.tie_word_embeddings
-    hf.prepare_for_rl(model, config.temperature)
-    chat = ChatFormat(tokenizer, model, config)
-    with closing(VllmPolicy(model, tokenizer, chat, config, tmp_path)) as policy:
-        assert policy.update()["sync/logprob_gap"] < 1e-4
+SMALL = ["policy.engine=vllm", "policy.vllm.args=[--enforce-eager]", "sft.demonstrations=3000", "env.max_turns=2"]
+SMALL += ["tasks.holdout=2", "eval.samples=1", "train.steps=3", "train.tasks_per_step=2", "pool.kind=local"]
+SHARDED = ["train.processes=2", "train.parallel=fsdp"]
 
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides"),
+    [
+        (0, [*SHARDED, "train.overlap=true"]),
+        pytest.param(1, ["grader.device=cuda", "policy.vllm.gpus=[0]", "pool.gpus=[0]"], marks=pytest.mark.gpu),
+        pytest.param(1, ["policy.lora.rank=8", "policy.precision=bf16", "policy.vllm.gpus=[0]"], marks=pytest.mark.gpu),
+        pytest.param(2, [*SHARDED, "policy.vllm.gpus=[0,1]", "policy.vllm.tensor_parallel=1"], marks=pytest.mark.gpu),
+        pytest.param(2, ["policy.vllm.sync=nccl", "policy.vllm.gpus=[1]", "train.overlap=true"], marks=pytest.mark.gpu),
+    ],
+    ids=["sharded-overlap", "all-on-one-gpu", "lora-asleep", "sharded-asleep", "nccl"],
+)
+def test_a_run_on_each_layout(tmp_path, gpus, overrides):
+    if torch.cuda.device_count() < gpus or (not gpus and torch.cuda.is_available()):
+        pytest.skip(f"is for a machine with {gpus} GPUs")
+    metrics = run("quickstart", tmp_path, *SMALL, *overrides)
+    stale = "train.overlap=true" in overrides
+    assert [line["train/staleness"] for line in metrics[1:]] == [0, stale, stale]
+    assert all(line["train/grad_norm"] > 0 and "sync/logprob_gap" in line for line in metrics[1:])
+    if stale:
+        assert metrics[1]["train/logprob_gap"] < 1e-3 < metrics[2]["train/logprob_gap"]
+
+
+@contextmanager
+def served(folder, *overrides):
+    config = load_config(Config, "smollm2-vllm", [PYTHON, "policy.temperature=0.7", *overrides])
+    learner = Learner(OwnProcess(), config, config.policy.model, config.policy.model)
+    assert learner.model.config.tie_word_embeddings
+    chat = hf.load_chat(config.policy.model, config.policy)
+    with closing(VllmEngine(learner, chat, config.policy, settle_gpus(config), folder)) as engine:
+        assert update(engine) < 1e-4
+        yield engine, learner, chat, config
+
+
+def update(engine):
+    return asyncio.run(engine.update())["sync/logprob_gap"]
+
+
+@torch.no_grad()
+def disturb(learner, size):
+    torch.manual_seed(0)
+    for parameter in learner.model.parameters():
+        if parameter.requires_grad:
+            parameter.add_(size * (parameter.abs() + 0.1) * torch.randn_like(parameter))
+
+
+async def nothing(*_):
+    pass
+
+
+def test_weights_from_disk(tmp_path, monkeypatch):
+    assert PROBE_PROMPT_TOKENS > CACHE_BLOCK
+    with served(tmp_path) as (engine, learner, chat, config):
         prompt = chat.prompt_ids([{"role": "user", "content": "Reply with one word: what colour is grass?"}])
         requests = [Request(prompt, 40, 1), Request(prompt, 40, 1), Request(prompt, 2, 2)]
-        first, again, cut = policy.generate(requests)
+        first, again, cut = asyncio.run(engine.generate(requests))
         assert first.ids == again.ids
         assert (first.finished, first.ids[-1] in chat.stop_ids, cut.finished, len(cut.ids)) == (True, True, False, 2)
-        assert first.logprobs == pytest.approx(hf.score_rows(model, [Row(prompt, first.ids)], 1, config)[0], abs=1e-3)
+        assert first.logprobs == pytest.approx(learner.score([Row(prompt, first.ids)])[0].logprobs, abs=1e-3)
 
-        torch.manual_seed(0)
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter.mul_(1 + 0.03 * torch.randn_like(parameter))
+        disturb(learner, 0.03)
         with pytest.raises(InfraError, match="differ from the trainer's"):
-            policy.verify()
-        by_url = config.model_copy(update={"vllm": config.vllm.model_copy(update={"url": policy._url})})
-        with closing(VllmPolicy(model, tokenizer, chat, by_url, tmp_path / "other")) as other:
-            assert other.update()["sync/logprob_gap"] < 1e-4
+            asyncio.run(engine.verify())
+        with monkeypatch.context() as fault, pytest.raises(InfraError, match="differ from the trainer's"):
+            fault.setattr(VllmClient, "reset_prefix_cache", nothing)
+            update(engine)
+        assert update(engine) < 1e-4
 
-        policy._server.close()
+        disturb(learner, 1e-6)  # far too little for log-probabilities to show
+        with monkeypatch.context() as fault, pytest.raises(InfraError, match="kept its old"):
+            fault.setattr(DiskSync, "_transfer", nothing)
+            update(engine)
+        engine._gpus = replace(engine._gpus, vllm_memory=0.5)  # on a CPU, sleep pauses it and frees nothing
+        asyncio.run(engine.sleep())
+        assert update(engine) < 1e-4
+
+        disturb(learner, 0.01)
+        vllm = config.policy.vllm.model_copy(update={"url": [engine.clients[0].url]})
+        by_url = config.policy.model_copy(update={"vllm": vllm})
+        with closing(VllmEngine(learner, chat, by_url, engine._gpus, tmp_path / "other")) as other:
+            assert update(other) < 1e-4
+
+        engine._servers[0].close()
         with pytest.raises(InfraError, match="did not answer"):
-            policy.generate(requests)
+            asyncio.run(engine.generate(requests))
+
+
+def test_weights_by_adapter_and_the_tied_server_under_them(tmp_path):
+    with served(tmp_path, "policy.lora.rank=8") as (engine, learner, chat, config):
+        for _ in range(2):
+            disturb(learner, 0.05)
+            with pytest.raises(InfraError, match="differ from the trainer's"):
+                asyncio.run(engine.verify())
+            assert update(engine) < 1e-4
+
+        url = engine.clients[0].url
+        teacher = f"policy.api.url={url}/v1", "policy.api.body.model=null", "policy.max_reply_tokens=8"
+        few = "collect.tasks=1", "pool.kind=local", "pool.workers=1", f"run.dir={tmp_path / 'teacher'}"
+        result = kernelgym("collect", "smollm2-vllm", *teacher, *few)
+        assert result.returncode == 0, result.stderr
+        turns = json.loads((tmp_path / "teacher" / "episodes" / "collect-1.jsonl").read_text())["turns"]
+        assert [bool(turn["reply"]) for turn in turns] == [True, True]
+
+        whole = load_config(Config, "smollm2-vllm", [f"policy.vllm.url={url}"])
+        learner = Learner(OwnProcess(), whole, whole.policy.model, whole.policy.model)
+        with closing(VllmEngine(learner, chat, whole.policy, engine._gpus, tmp_path / "whole")) as other:
+            with pytest.raises(UserError, match="tied embeddings"):
+                update(other)
+        assert not json.loads((tmp_path / "whole" / "untied-model" / "config.json").read_text())["tie_word_embeddings"]

@@ -42,7 +42,7 @@ def lay_out(config: Config, count: int) -> Layout:
     memory = estimate(shape, config, gpus.processes, len(gpus.serve[0]) if gpus.serve else 1) if shape else None
     share = VLLM_MOST if memory else VLLM_UNKNOWN
     if memory and not set(gpus.sample).isdisjoint(gpus.train):
-        share = min(share, math.floor(100 * (card_gb - memory.resident - 2 * CONTEXT_GB) / card_gb) / 100)
+        share = min(share, math.floor(100 * (card_gb - memory.resident - CONTEXT_GB) / card_gb) / 100)
     if gpus.vllm_shares:
         gpus = replace(gpus, vllm_memory=max(share, 0.05))
     problems = _problems(config, gpus, memory, card_gb, share * card_gb) if memory and count else []

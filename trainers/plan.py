@@ -77,7 +77,7 @@ def make_plan(config: Config, name: str, job: Job, resumed: bool = False) -> Pla
 
     with needing():
         if elsewhere:
-            raise UserError(f"The config names {needed} GPUs, but {_local_gpus()} are visible.")
+            raise UserError(f"The config names GPU {needed - 1}, but {_local_gpus()} GPUs are visible.")
     if job is not Job.SFT or config.sft.data == DEMONSTRATIONS:
         with needing():
             train_tasks, eval_tasks = _split_tasks(config)

@@ -1,19 +1,30 @@
 """Setting accelerate up for DDP, FSDP2 or DeepSpeed. Every use of its internals is here."""
 
+import os
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs, DistributedType
+from torch.distributed.tensor import DTensor
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from kernelgym.errors import InfraError
 from trainers.config import Config
 
 
+def forget_accelerator() -> None:
+    """accelerate and transformers keep the last one's settings for the whole process, as they would a launcher's."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    unset_hf_deepspeed_config()
+    for name in "ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED":
+        os.environ.pop(name, None)
+
+
 def start_accelerator(config: Config, max_grad_norm: float, accumulation: int = 1, batch_size: int = 1) -> Accelerator:
     """It also sets the process's state, from which a `transformers.Trainer` can make its own."""
-    AcceleratorState._reset_state(reset_partial_state=True)
+    forget_accelerator()
     parallel, precision = config.train.parallel, config.policy.precision
     options: dict[str, Any] = {"mixed_precision": "no" if precision == "fp32" else precision}
     if parallel == "fsdp":
@@ -37,6 +48,10 @@ def start_accelerator(config: Config, max_grad_norm: float, accumulation: int = 
         state = PartialState(cpu=True)
         if parallel == "fsdp":  # accelerate would silently run DDP, though FSDP2 itself shards on a CPU
             state.distributed_type = DistributedType.MULTI_GPU
+        elif parallel != "ddp":
+            import deepspeed.ops
+
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo will do, and needs no compiler
     accelerator = Accelerator(kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)], **options)
     if on_cpu and precision == "fp16" and not uses_deepspeed(accelerator):  # nor would it scale the loss
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
@@ -49,8 +64,10 @@ def uses_deepspeed(accelerator: Accelerator) -> bool:
     return bool(accelerator.distributed_type == DistributedType.DEEPSPEED)
 
 
-def check_master_weights(optimizer: Any) -> None:
-    """At RL's learning rates, most 16-bit weights would never move."""
-    dtypes = {parameter.dtype for group in optimizer.param_groups for parameter in group["params"]}
-    if dtypes - {torch.float32}:
+def check_master_weights(optimiser: Any) -> int:
+    """At RL's learning rates, most 16-bit weights would never move. Returns how many this rank holds."""
+    held = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    held = held or optimiser.fp32_partitioned_groups_flat  # ZeRO-3 lends them to the optimiser for each step
+    if dtypes := {parameter.dtype for parameter in held} - {torch.float32}:
         raise InfraError(f"The optimiser must hold float32 weights, but has {', '.join(map(str, dtypes))}.")
+    return sum((parameter.to_local() if isinstance(parameter, DTensor) else parameter).numel() for parameter in held)

@@ -11,6 +11,7 @@ import torch.distributed
 
 from kernelgym.errors import InfraError, UserError
 from trainers.hf import quieten
+from trainers.learner.parallel import forget_accelerator
 from trainers.stopping import stop
 
 
@@ -33,6 +34,7 @@ def main(connection: Connection, folder: str) -> None:
             if method:
                 connection.send(("result", getattr(worker, method)(*arguments, *[report] * reports)))
             else:
+                forget_accelerator()
                 worker = arguments[0](*arguments[1:])
                 connection.send(("result", None))
         except (UserError, InfraError) as error:  # anything else ends the rank, with a traceback in the log

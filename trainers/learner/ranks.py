@@ -1,12 +1,15 @@
 """The same object in one process for each GPU. Between calls they wait on a socket, never in a collective."""
 
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,7 @@ from trainers.stopping import stop
 
 Listener = Callable[..., None]
 POLL_SECONDS = 0.2
+GRACE_SECONDS = 5
 
 
 class OwnProcess:
@@ -37,7 +41,7 @@ class OwnProcess:
 
 class RankProcesses:
     def __init__(self, count: int, gpus: Sequence[int], log: Path) -> None:
-        self.count, self._log = count, log
+        self.count, self._log, self._lost = count, log, False
         self._folder = Path(tempfile.mkdtemp(prefix="kernelgym-ranks-"))  # they meet in a file, so open no port for it
         self._connections: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -62,30 +66,41 @@ class RankProcesses:
 
     def call(self, method: str, shares: Sequence[tuple[Any, ...]], listener: Listener | None = None) -> list[Any]:
         """Each rank's result. With a `listener`, the method gets one more argument, through which it reports."""
+        if self._lost:
+            raise InfraError("The trainer's ranks are out of step after an earlier failure.")
+        self._lost = True
+        for connection, share in zip(self._connections, shares, strict=True):
+            with suppress(ConnectionError):  # reading the reply finds out why
+                connection.send((method, share, listener is not None))
         results: dict[int, Any] = {}
-        rank = 0
-        try:
-            for rank, share in enumerate(shares):
-                self._connections[rank].send((method, share, listener is not None))
-            while len(results) < self.count:
-                ready = wait([c for at, c in enumerate(self._connections) if at not in results], POLL_SECONDS)
-                for rank in (at for at, connection in enumerate(self._connections) if connection in ready):
-                    kind, value = self._connections[rank].recv()
-                    if kind == "error":
-                        raise value
-                    if kind == "result":
-                        results[rank] = value
-                    elif listener:
-                        listener(*value)
-                if listener and stop.signal:  # only a method that reports is long enough to need telling
-                    self._processes[0].send_signal(signal.SIGUSR1)
-        except (EOFError, ConnectionError):
-            ending = self._processes[rank].wait()
-            lines = self._log.read_text(errors="replace").splitlines()
-            raise InfraError(
-                "\n".join([f"Trainer rank {rank} ended ({ending}). From {self._log}:", *lines[-8:]])
-            ) from None
+        errors, deadline = list[Exception](), math.inf
+        while len(results) < self.count and time.monotonic() < deadline:
+            waiting = {connection: rank for rank, connection in enumerate(self._connections) if rank not in results}
+            for rank in [waiting[ready] for ready in wait(list(waiting), POLL_SECONDS)]:  # type: ignore[index]
+                kind, value = self._receive(rank)
+                if kind == "report" and listener:
+                    listener(*value)
+                else:
+                    results[rank] = value
+                if kind == "error":  # the others may wait for this one for ever
+                    errors, deadline = [*errors, value], min(deadline, time.monotonic() + GRACE_SECONDS)
+            if listener and stop.signal:  # only a method that reports is long enough to need telling
+                self._processes[0].send_signal(signal.SIGUSR1)
+        self._lost = len(results) < self.count
+        if errors:
+            raise errors[0]
         return [results[rank] for rank in range(self.count)]
+
+    def _receive(self, rank: int) -> tuple[str, Any]:
+        try:
+            return tuple(self._connections[rank].recv())
+        except (EOFError, ConnectionError):
+            code = self._processes[rank].wait()
+            lines = self._log.read_text(errors="replace").splitlines()
+            errors = [line for line in lines[-200:] if "Error" in line]
+            ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+            heading = f"Trainer rank {rank} ended ({ending}). From {self._log}:"
+            raise InfraError("\n".join([heading, *(errors or lines)[-5:]])) from None
 
     def close(self) -> None:
         for process in self._processes:

@@ -49,7 +49,7 @@ class RlRank:
         ]
         optimiser = torch.optim.AdamW(groups, config.train.learning_rate, fused=True)
         self._wrapped, self._optimiser = self._accelerator.prepare(self.model, optimiser)
-        check_master_weights(optimiser)
+        self._held = check_master_weights(self._optimiser.optimizer)
         self._nccl: NcclSender | None = None
 
     def score(self, batches: Batches) -> Scored:
@@ -72,14 +72,19 @@ class RlRank:
                 sums.update(self._backward(rows, normaliser, last=number == len(batches)))
             limit = self._config.train.max_grad_norm or math.inf
             sums["grad_norm"] = float(self._accelerator.clip_grad_norm_(self.model.parameters(), limit) or 0)
-            if self._config.policy.precision != "fp16" and not math.isfinite(sums["grad_norm"]):
+            finite = 0 <= sums["grad_norm"] < math.inf  # DeepSpeed says -1 for one that is not
+            if not finite and self._config.policy.precision != "fp16":
                 break
-            self._optimiser.step()
+            self._optimiser.step()  # if fp16 has overflowed, this only lowers the loss scale
             self._optimiser.zero_grad()
-            if not self._optimiser.step_was_skipped:  # as it is when fp16 overflows, which also lowers the scale
+            if finite and not self._optimiser.step_was_skipped:
                 return sums  # type: ignore[no-any-return]
         self._optimiser.zero_grad()
         raise InfraError("The loss or its gradient is not finite. Try a lower train.learning_rate.")
+
+    def held(self) -> int:
+        """How many float32 weights this rank optimises."""
+        return self._held
 
     def release_memory(self) -> None:
         if torch.cuda.is_initialized():
