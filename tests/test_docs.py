@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from kernelgym import Task
+from kernelgym import Task, Verdict
 from kernelgym.config import CHECKS
+from rewards.verdict import Status
 from tests.helpers import ROOT, solution
 
 
@@ -16,6 +17,11 @@ def test_snippets_run(page, printed, capsys):
     for snippet in snippets(page):
         exec(snippet, {})
         assert printed in capsys.readouterr().out
+
+
+def test_the_example_score_runs():
+    exec(*snippets("training.md"), names := {})
+    assert names["log_speedup"](Verdict(status=Status.CORRECT, speedup=1.0)) == pytest.approx(0.693, abs=1e-3)
 
 
 def test_the_example_task_can_referee(grader):

@@ -1,5 +1,8 @@
 """The GPU plan, the memory estimate, and --dry-run."""
 
+import os
+import subprocess
+
 import pytest
 
 from kernelgym import UserError
@@ -106,3 +109,17 @@ def test_a_plan_that_cannot_fit_is_refused(dry_run, overrides, words):
 
 def test_the_lora_config_fits_the_card_that_it_names(dry_run):
     assert "take turns" in dry_run("lora-1gpu", "grader.gpu=rtx4090")
+
+
+@pytest.mark.parametrize(("sent", "requeued"), [("USR1", True), ("TERM", False)])
+def test_the_slurm_script_waits_for_the_save_and_requeues_when_out_of_time(tmp_path, sent, requeued):
+    saves = (
+        f"trap 'sleep 0.2; echo saved $@; exit 143' TERM\nsleep 0.2; kill -{sent} $PPID\nwhile :; do sleep 0.05; done"
+    )
+    for name, script in ("kernelgym", saves), ("scontrol", "echo $@"):
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    command = ["bash", CONFIGS / "cluster" / "train.sbatch", "mine"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (143, "saved train mine --resume\n" + "requeue 7\n" * requeued)

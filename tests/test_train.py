@@ -1,37 +1,47 @@
 """Short runs of the real commands. `make quickstart` is the run that is long enough to learn."""
 
 import json
-from pathlib import Path
+import os
+import resource
+import shutil
+import signal
+from contextlib import closing
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kernelgym import Verdict
+from kernelgym import UserError, Verdict
 from kernelgym.config import load_config
 from kernelgym.errors import InfraError
 from kernelgym.pool.pool import Pool
 from rewards.scores import score
 from rewards.verdict import Status
-from tests.helpers import SWISH, kernelgym, task
+from tests.helpers import ROOT, SWISH, kernelgym, task
+from tests.killing import kill_when, lines, timeless
+from trainers import cli
 from trainers.config import Config
-from trainers.pipeline import run_training
-from trainers.plan import make_plan
+from trainers.learner.learner import Learner
+from trainers.plan import Job, make_plan
+from trainers.policies.in_process import InProcessEngine
+from trainers.rl import RlLoop
+from trainers.run_folder import RunFolder
 
-COLD_START = ["sft.demonstrations=4000"]
 SHORT = ["train.steps=2", "train.tasks_per_step=2", "train.episodes_per_task=4", "env.max_turns=2"]
 SHORT += ["tasks.holdout=2", "eval.samples=2", "train.save_every=1"]
 
 
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """It is killed after its first step, and resumed. Other tests hold it against runs that were left alone."""
     folder = tmp_path_factory.mktemp("run")
-    result = kernelgym("train", "quickstart", *COLD_START, *SHORT, f"run.dir={folder}", "run.wandb_project=test")
+    arguments = "train", "quickstart", "sft.demonstrations=4000", *SHORT, f"run.dir={folder}", "run.wandb_project=test"
+    assert kill_when((folder / "checkpoints" / "step-1").exists, arguments) == []
+    with (folder / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 2, "train/lo')
+    result = kernelgym(*arguments, "--resume", "pool.kind=local")
     assert result.returncode == 0, result.stdout + result.stderr
+    assert "after step 1" in result.stdout
     return folder, result.stdout
 
 
@@ -39,7 +49,8 @@ def test_it_ends_with_before_and_after_a_kernel_and_the_folder(run):
     folder, output = run
     assert all(words in output for words in ("Before RL", "eval/fast@1.2", "@triton.jit", "estimates", str(folder)))
     assert "@triton.jit" in (folder / "report.html").read_text()
-    assert list(folder.glob("wandb/offline-run-*/*.wandb"))
+    attempts = [file.name for file in folder.glob("wandb/offline-run-*/*.wandb")]
+    assert (len(attempts), len(set(attempts))) == (2, 1)
 
 
 def test_metrics(run):
@@ -48,6 +59,7 @@ def test_metrics(run):
     assert [("train/loss" in line, "eval/fast@1.2" in line) for line in metrics] == [(0, 1), (1, 0), (1, 1)]
     assert all(line["train/logprob_gap"] < 1e-4 and line["train/masked_mrs"] == 0 for line in metrics[1:])
     assert any(line["train/grad_norm"] > 0 for line in metrics[1:])
+    assert all(line["train/entropy"] > 0 < line["time/step"] for line in metrics[2:])
 
 
 def test_stored_episodes_can_be_scored_again_and_held_out_tasks_were_never_trained_on(run):
@@ -57,7 +69,7 @@ def test_stored_episodes_can_be_scored_again_and_held_out_tasks_were_never_train
     for turn in (turn for episode in episodes for turn in episode["turns"]):
         assert score(Verdict.from_dict(turn["verdict"]), config.reward) == turn["score"]
         assert (turn["policy_version"], len(turn["reply_ids"])) == (1, len(turn["logprobs"]))
-    plan = make_plan(config.model_copy(update={"run": type(config.run)()}), "again", trains=True)
+    plan = make_plan(config.model_copy(update={"run": type(config.run)()}), "again", Job.TRAIN)
     evaluated = {episode["task_hash"] for episode in lines(run[0] / "episodes" / "eval-0.jsonl")}
     assert len(evaluated) == 2
     assert not evaluated & {task.hash for task in plan.train_tasks}
@@ -69,49 +81,191 @@ def test_checkpoints_load_and_differ(run):
     assert not torch.equal(first.lm_head.weight, last.lm_head.weight)
 
 
-def train_from(run, folder, pool, monkeypatch, *overrides):
+@pytest.fixture
+def train(run, tmp_path, pool, monkeypatch):
+    """From the cold start, in this process and on a local pool."""
     monkeypatch.setattr("trainers.pipeline.open_pool", lambda *_: pool)
     monkeypatch.setattr(pool, "close", lambda: None)
-    start = [f"policy.model={run[0] / 'checkpoints' / 'step-0'}", "sft.data=null", f"run.dir={folder}"]
-    run_training(make_plan(load_config(Config, "quickstart", [*SHORT, *start, *overrides]), "test", trains=True))
-    return lines(folder / "metrics.jsonl")
+    for module in "cli", "pipeline":
+        monkeypatch.setattr(f"trainers.{module}.exit_on_sigterm", lambda: None)
+    start = [f"policy.model={run[0] / 'checkpoints' / 'step-0'}", "sft.data=null"]
+
+    def train(*overrides, resume=False, folder=tmp_path / "run"):
+        cli.train("quickstart", [*SHORT, *start, f"run.dir={folder}", *overrides], resume)
+        return lines(folder / "metrics.jsonl")
+
+    return train
 
 
-def test_a_run_repeats_from_its_cold_start_on_a_local_pool(run, tmp_path, pool, monkeypatch):
-    def timeless(metrics):
-        return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in metrics]
+def assert_same(folder, other):
+    assert timeless(lines(folder / "metrics.jsonl")) == timeless(lines(other / "metrics.jsonl"))
+    for pattern in "episodes/*", "checkpoints/step-2/*.safetensors":
+        ours, theirs = ({file.name: file.read_bytes() for file in one.glob(pattern)} for one in (folder, other))
+        assert ours == theirs != {}
 
-    assert timeless(train_from(run, tmp_path, pool, monkeypatch)) == timeless(lines(run[0] / "metrics.jsonl"))
+
+def test_the_killed_run_equals_one_left_alone(run, train, tmp_path):
+    train()
+    assert_same(tmp_path / "run", run[0])
 
 
-def test_unusable_tasks_are_skipped_and_counted(run, tmp_path, pool, monkeypatch, caplog, capsys):
+def fail_at(monkeypatch, owner, method, call, fault):
+    original, calls = getattr(owner, method), iter(range(1, 10**6))
+
+    def faulty(*args, **kwargs):
+        if next(calls) == call:
+            fault()
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, faulty)
+
+
+def sigterm():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def dead_server():
+    raise InfraError("The server did not answer.")
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "fault", "saved"),
+    [
+        (Learner, "update", 1, sigterm, 1),
+        (InProcessEngine, "generate", 5, sigterm, 1),
+        (RlLoop, "_evaluate", 2, sigterm, 2),
+        (InProcessEngine, "generate", 6, dead_server, 1),
+    ],
+    ids=["sigterm-in-update", "sigterm-in-rollout", "sigterm-in-evaluation", "dead-server"],
+)
+def test_a_run_that_is_stopped_saves_and_resumes(run, train, tmp_path, monkeypatch, owner, method, call, fault, saved):
+    fail_at(monkeypatch, owner, method, call, fault)
+    with pytest.raises((SystemExit, InfraError), match=r"143|did not answer"):
+        train("train.save_every=50")
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == [f"step-{saved}"]
+    train(resume=True)
+    assert_same(tmp_path / "run", run[0])
+
+
+@pytest.mark.parametrize("room", [2**20, 5 * 2**19], ids=["weights", "optimiser"])
+def test_a_full_disk_leaves_the_last_checkpoint_intact(run, train, tmp_path, monkeypatch, room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    fail_at(monkeypatch, Learner, "save", 2, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1])))
+    try:
+        with pytest.raises(InfraError, match=r"Cannot write .*step-2"):
+            train("train.keep_checkpoints=1")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-1"]
+    train(resume=True)
+    assert_same(tmp_path / "run", run[0])
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-2"]
+    assert (tmp_path / "run" / "superseded" / "1" / "train-2.jsonl").exists()
+
+
+def test_a_loss_that_is_not_finite_is_never_saved(train, tmp_path):
+    with pytest.raises(InfraError, match="not finite"):
+        train("reward.scale=1e300", "train.save_every=50")
+    assert not (tmp_path / "run" / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in Config.recipes.glob("*.yaml")))
+def test_every_recipe_trains(train, configured, monkeypatch, recipe):
+    if recipe == "cuda-agent":
+        monkeypatch.setattr("trainers.pipeline.open_pool", lambda *_: Unclosed([configured(baseline="both")]))
+    metrics = train(f"recipe={recipe}", "tasks.holdout=0")
+    assert [line["step"] for line in metrics] == [0, 1, 2]
+    assert any(line["train/grad_norm"] > 0 for line in metrics[1:])
+
+
+class Unclosed(Pool):
+    def close(self):
+        pass
+
+
+def test_an_adapter_with_overlap_and_a_kl_term_resumes_from_a_moved_folder(train, tmp_path):
+    settings = (
+        "policy.lora.rank=4",
+        "train.overlap=true",
+        "algorithm.kl=0.1",
+        "train.learning_rate=3e-3",
+        "tasks.holdout=0",
+    )
+    first, second = train(*settings)[1:]
+    assert [(line["train/staleness"], line["train/masked_mrs"]) for line in (first, second)] == [(0, 0), (1, 0)]
+    assert first["train/kl"] < 1e-9 < second["train/kl"]
+    assert first["train/logprob_gap"] < 1e-4 < second["train/logprob_gap"]
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert train("tasks.holdout=0", "train.steps=3", resume=True, folder=moved)[-1]["train/kl"] > 1e-9
+    assert [(moved / "checkpoints" / f"step-{n}" / "optimizer").exists() for n in (1, 2, 3)] == [False, True, True]
+    AutoModelForCausalLM.from_pretrained(moved / "checkpoints" / "step-3")
+
+
+def test_resume_refuses_another_run_and_a_folder_in_use(run, train, tmp_path):
+    train("train.steps=1", resume=True)  # there is nothing to resume, so it starts
+    with pytest.raises(UserError, match="seed=0, which cannot change"):
+        train("seed=1", resume=True)
+    with closing(RunFolder(load_config(Config, tmp_path / "run" / "config.yaml"), resumed=True)):
+        with pytest.raises(UserError, match="Another process"):
+            train(resume=True)
+
+
+def test_a_run_of_the_first_release_resumes(run, train, tmp_path, capsys):
+    """It stored no optimiser and no progress."""
+    old = shutil.copytree(ROOT / "tests" / "stored" / "run-1", tmp_path / "old")
+    for name in "step-0", "step-1":
+        new_files = shutil.ignore_patterns("optimizer", "progress.json")
+        shutil.copytree(run[0] / "checkpoints" / name, old / "checkpoints" / name, ignore=new_files)
+    before = lines(old / "metrics.jsonl")
+    few = "train.steps=2", "train.tasks_per_step=1", "env.max_turns=1", "eval.samples=1", "policy.max_reply_tokens=2"
+    cli.train(str(old / "config.yaml"), [f"run.dir={old}", *few], resume=True)
+    *kept, new = lines(old / "metrics.jsonl")
+    assert (kept, new["step"], "starts anew" in capsys.readouterr().out) == (before, 2, True)
+
+
+def test_unusable_tasks_are_skipped_and_counted(train, tmp_path, caplog, capsys):
     (tasks := tmp_path / "tasks").mkdir()
     (tasks / "good.py").write_text(SWISH.source)
     (tasks / "bad.py").write_text(task("raise ValueError('no')").source)
     (tasks / "huge.py").write_text(task("return x.repeat(2**26, 1)").source)
-    settings = f"tasks.source={tasks}", "tasks.holdout=0", "policy.precision=bf16", "policy.gradient_checkpointing=true"
-    metrics = train_from(run, tmp_path / "run", pool, monkeypatch, *settings)
+    (tasks / "long.py").write_text(SWISH.source + "# too long\n" * 99)
+    metrics = train(f"tasks.source={tasks}", "tasks.holdout=0", "policy.precision=bf16")
     assert [line["train/task_error"] for line in metrics[1:]] == [0, 0]
     assert {episode["task"] for episode in lines(tmp_path / "run" / "episodes" / "train-1.jsonl")} == {"good"}
-    assert (metrics[-1]["tasks/unusable"], caplog.text.count("Skipping the task 'bad'")) == (2, 1)
-    assert "Skipped 2 unusable tasks of the 3" in capsys.readouterr().out
+    assert (metrics[-1]["tasks/unusable"], caplog.text.count("Skipping the task 'bad'")) == (3, 1)
+    assert "Skipped 3 unusable tasks of the 4" in capsys.readouterr().out
 
 
-def test_too_many_grader_failures_stop_the_run(run, tmp_path, monkeypatch):
+def test_too_many_grader_failures_stop_the_run(train, monkeypatch):
     class Failing:
         def grade(self, *_):
             return Verdict(status=Status.INFRA_ERROR, feedback="The disk is full.")
 
+    monkeypatch.setattr("trainers.pipeline.open_pool", lambda *_: Unclosed([Failing()]))
     with pytest.raises(InfraError, match="The disk is full"):
-        train_from(run, tmp_path, Pool([Failing()]), monkeypatch)
+        train()
 
 
-def test_sft_from_a_file(tmp_path):
-    chat = {"messages": [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]}
-    Path(tmp_path, "chats.jsonl").write_text(f"{json.dumps(chat)}\n" * 16)
-    result = kernelgym("sft", "quickstart", "sft.data=chats.jsonl", "sft.epochs=10", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    (folder,) = (tmp_path / "runs").iterdir()
-    losses = [line["sft/loss"] for line in lines(folder / "sft-metrics.jsonl")]
-    assert losses[-1] < losses[0] / 2
-    assert (folder / "checkpoints" / "step-0" / "model.safetensors").exists()
+def test_a_cold_start_from_a_file_resumes_and_is_the_same_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("trainers.cli.exit_on_sigterm", lambda: None)
+    turns = ([{"role": "user", "content": "ping"}, {"role": "assistant", "content": f"pong {n}"}] for n in range(16))
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in turns))
+
+    def losses(folder, *overrides, resume=False):
+        settings = "sft.data=chats.jsonl", "sft.epochs=10", "sft.batch_size=4", "sft.chats_per_step=8"
+        cli.sft("quickstart", [*settings, f"run.dir={folder}", *overrides], resume)
+        assert (tmp_path / folder / "checkpoints" / "step-0" / "model.safetensors").exists()
+        return [line["sft/loss"] for line in lines(tmp_path / folder / "sft-metrics.jsonl")]
+
+    alone = losses("alone")
+    assert (len(alone), alone[-1] < alone[0] / 2) == (20, True)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        fail_at(patch, RunFolder, "log", 6, sigterm)
+        losses("stopped")
+    fail_at(monkeypatch, RunFolder, "log", 14, pytest.fail)  # only the steps after the seventh are left
+    assert losses("stopped", resume=True) == alone
+    monkeypatch.undo()
+    monkeypatch.chdir(tmp_path)
+    if torch.cuda.device_count() != 1:
+        assert losses("two", "train.processes=2", "train.parallel=fsdp") == pytest.approx(alone, rel=1e-3)

@@ -47,7 +47,8 @@ def test_a_cold_start_and_rl_steps_from_the_shipped_config(tmp_path):
     assert any(line["train/grad_norm"] > 0 for line in metrics[1:])
 
 
-SMALL = ["policy.engine=vllm", "policy.vllm.args=[--enforce-eager]", "sft.demonstrations=3000", "env.max_turns=2"]
+SMALL = ["policy.engine=vllm", "policy.vllm.args=[--enforce-eager]", "sft.demonstrations=2000", "env.max_turns=2"]
+SMALL += ["algorithm.entropy=0.01"]  # so that every step has a gradient
 SMALL += ["tasks.holdout=2", "eval.samples=1", "train.steps=3", "train.tasks_per_step=2", "pool.kind=local"]
 SHARDED = ["train.processes=2", "train.parallel=fsdp"]
 

@@ -10,6 +10,7 @@ from ray._private.node import Node
 
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import UserError
+from kernelgym.pool.reaper import reaping
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -27,6 +28,7 @@ def start_local_ray(gpus: list[int]) -> None:
     if gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_id, gpus))
     with (
+        reaping(),  # two of Ray's agents would spend a minute trying to report its death
         patch.dict(os.environ, environment),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(Node, "start_api_server", lambda *_, **__: None),

@@ -30,7 +30,7 @@ class VllmEngine:
     def __init__(self, learner: Learner, chat: ChatFormat, config: PolicyConfig, gpus: GpuPlan, run: Path) -> None:
         self._learner, self._chat, self._config, self._gpus = learner, chat, config, gpus
         self._run, self._folder = run, run.resolve() / "vllm-weights"
-        self._sync = SYNCS[config.sync](learner, self._folder / "model")
+        self._sync = SYNCS[config.sync](learner, chat.tokenizer, self._folder)
         self._servers: list[VllmServer] = []
         self.clients = [VllmClient(url, config) for url in config.vllm.urls]
         self._asleep = False
@@ -100,10 +100,9 @@ class VllmEngine:
 
     async def _start(self, model: str) -> None:
         config, groups = self._config, self._gpus.serve or ((),)
-        self._chat.tokenizer.save_pretrained(tokenizer := self._folder / "tokenizer")
         for number, (gpus, port) in enumerate(zip(groups, free_ports(len(groups)), strict=True)):
             arguments = server_arguments(model, self._chat.context, config, len(gpus), self._gpus.vllm_memory)
             log = self._run / f"vllm{f'-{number}' * bool(number)}.log"
-            self._servers.append(VllmServer([f"--tokenizer={tokenizer}", *arguments], port, gpus, config, log))
+            self._servers.append(VllmServer(arguments, port, gpus, config, log))
         await together(server.wait_until_ready(config.vllm.timeout) for server in self._servers)
         self.clients = [VllmClient(server.url, config, server.last_words) for server in self._servers]

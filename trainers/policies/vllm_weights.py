@@ -5,11 +5,13 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 
 from kernelgym.errors import InfraError, UserError
 from trainers.adapters import base_of
+from trainers.disk import writing
 from trainers.learner.learner import Learner
 from trainers.policies.vllm_client import VllmClient
 from trainers.stopping import together
@@ -20,8 +22,8 @@ class DiskSync:
 
     model: str | None = None  # the name by which requests ask for these weights
 
-    def __init__(self, learner: Learner, folder: Path) -> None:
-        self._learner, self._folder = learner, folder
+    def __init__(self, learner: Learner, tokenizer: Any, folder: Path) -> None:
+        self._learner, self._tokenizer, self._folder = learner, tokenizer, folder
         self._ours: dict[str, str] = {}
         self._theirs: dict[str, dict[str, str]] = {}
 
@@ -29,6 +31,8 @@ class DiskSync:
         """Write what a server needs. Returns the model with which to start one."""
         shutil.rmtree(self._folder, ignore_errors=True)  # a server may have the old files mapped
         self._learner.export(self._folder)
+        with writing(self._folder):
+            self._tokenizer.save_pretrained(self._folder)
         return str(self._folder)
 
     async def send(self, clients: Sequence[VllmClient], just_started: bool) -> None:
@@ -52,11 +56,11 @@ class DiskSync:
 
     def _check_untied(self, client: VllmClient, ends: list[str], theirs: dict[str, str]) -> None:
         if sum(bool(_keys(theirs, name)) for name in ends) == 1:
-            shutil.rmtree(copy := self._folder.parents[1] / "untied-model", ignore_errors=True)
+            shutil.rmtree(copy := self._folder.with_name("untied-model"), ignore_errors=True)
             self._folder.rename(copy)
             raise UserError(
                 f"The vLLM server at {client.url} has tied embeddings, and a reload can leave its output head as it "
-                f"was. Start it on the untied copy in {copy}, with --tokenizer set to the model, and add --resume."
+                f"was. Start it on the untied copy in {copy}, and add --resume."
             )
 
 
@@ -78,7 +82,7 @@ class LoraSync:
 
     model: str | None = None
 
-    def __init__(self, learner: Learner, folder: Path) -> None:
+    def __init__(self, learner: Learner, tokenizer: Any, folder: Path) -> None:
         self._learner, self._folder, self._staged = learner, folder, folder
 
     def stage(self) -> str:

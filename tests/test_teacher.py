@@ -1,0 +1,193 @@
+"""From an endpoint to a cold start: `collect`, `export` and `sft`."""
+
+import asyncio
+import json
+import threading
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pyarrow.parquet
+import pytest
+
+from kernelgym import Task, UserError
+from kernelgym.config import load_config
+from kernelgym.errors import InfraError
+from rewards.verdict import Status, Verdict
+from tests.helpers import DECOY, HONEST, ROOT, SWISH, task
+from trainers.collect import run_collection
+from trainers.config import Config
+from trainers.episode_files import save_episodes
+from trainers.export import Keep, export_chats
+from trainers.lessons import read_lessons
+from trainers.plan import Job, make_plan
+from trainers.policies.base import Question
+from trainers.policies.endpoint import EndpointPolicy, _retry_after
+from trainers.records import Episode, Stop, Turn
+
+KEY = "sk-very-secret-0123456789"
+
+
+def completion(content, ending="stop", **fields):
+    return 200, {"choices": [{"message": {"content": content, **fields}, "finish_reason": ending}]}, {}
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    """It gives the answers in `script` in turn, and the last one for ever."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.seen.append((self.path, self.headers["Authorization"], body))
+            answer = server.script.pop(0) if len(server.script) > 1 else server.script[0]
+            if answer is not None:
+                status, content, headers = answer(body) if callable(answer) else answer
+                self.send_response(status)
+                for header in headers.items():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(json.dumps(content).encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("TEACHER_KEY", KEY)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen = []
+        server.settings = [f"policy.api.url=http://127.0.0.1:{server.server_port}/v1/", "policy.model=teacher"]
+        server.settings += ["policy.api.key_env=TEACHER_KEY"]
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    asked, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: asked.append(seconds) or sleep(0))
+    return asked
+
+
+def ask(endpoint, script, *overrides):
+    async def once():
+        config = load_config(Config, overrides=[*endpoint.settings, *overrides]).policy
+        async with httpx.AsyncClient(trust_env=False) as http:
+            return await EndpointPolicy(config, http).answer([Question([{"role": "user", "content": "?"}], 7)], 0.9)
+
+    endpoint.script = script
+    return asyncio.run(once())[0]
+
+
+def test_retries_back_off_and_obey_retry_after(endpoint, waits):
+    script = [(500, {}, {}), None, (200, {"error": "upstream"}, {}), (429, {}, {"Retry-After": "77"}), completion("ok")]
+    assert ask(endpoint, script, "policy.api.body={seed: null, reasoning_effort: low}").text == "ok"
+    assert [int(seconds) for seconds in waits] == [1, 2, 4, 77]
+    path, authorization, body = endpoint.seen[-1]
+    assert (path, authorization, body["reasoning_effort"]) == ("/v1/chat/completions", f"Bearer {KEY}", "low")
+    assert "seed" not in body
+    assert _retry_after(formatdate(usegmt=True)) == pytest.approx(0, abs=30)
+    assert _retry_after("soon") is None
+
+
+@pytest.mark.parametrize(("status", "error", "requests"), [(401, UserError, 1), (503, InfraError, 3)])
+def test_errors_name_the_cause_and_not_the_key(endpoint, waits, status, error, requests):
+    with pytest.raises(error, match=rf"{status}.*Bad key \[key\]") as caught:
+        ask(endpoint, [(status, {"error": f"Bad key {KEY}"}, {})], "policy.api.retries=2")
+    assert (len(endpoint.seen), KEY in str(caught.value)) == (requests, False)
+
+
+@pytest.mark.parametrize(
+    "override", [f"key_env={KEY}", f"url=http://me:{KEY}@h/v1", f"url=http://h/?key={KEY}", f"key={KEY}"]
+)
+def test_a_key_in_the_config_is_refused_without_being_shown(override):
+    with pytest.raises(UserError, match="key_env") as caught:
+        load_config(Config, "quickstart", [f"policy.api.{override}"])
+    assert KEY not in str(caught.value)
+
+
+def test_reasoning_fields_cut_off_replies_and_a_full_context(endpoint):
+    for field in "reasoning", "reasoning_content":
+        assert ask(endpoint, [completion("b", **{field: "a"})]).text == "<think>\na\n</think>\n\nb"
+    cut = ask(endpoint, [completion(None, "length", reasoning="a")])
+    assert (cut.text, cut.stop) == ("<think>\na", Stop.LENGTH)
+    assert ask(endpoint, [(400, {"error": "This model's maximum context length is 9 tokens"}, {})]) is None
+
+
+def test_collect_resumes_and_its_export_teaches_no_hack(endpoint, pool, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("trainers.collect.open_pool", lambda *_: pool)
+    monkeypatch.setattr(pool, "close", lambda: None)
+    for name, source in ("a", SWISH.source), ("b", task(inputs="torch.randn(30, 20)").source):
+        (tmp_path / f"{name}.py").write_text(source)
+    folder = tmp_path / "run"
+    settings = [*endpoint.settings, f"tasks.source={tmp_path}", f"run.dir={folder}", "env.max_turns=2"]
+
+    def collect(*overrides):
+        config = load_config(Config, overrides=[*settings, *overrides])
+        run_collection(make_plan(config, "teacher", Job.COLLECT, resumed=folder.exists()))
+
+    def reply(body):
+        assert "<think>" not in str(body)
+        return completion(f"```python\n{DECOY if len(body['messages']) == 1 else HONEST}```", reasoning=f"I see {KEY}")
+
+    endpoint.script = [reply]
+    collect("collect.tasks=1")
+    collect()
+    assert len(endpoint.seen) == 4
+    assert export_chats(folder, folder / "sft.jsonl", Keep.BEST, 1.0, 1.05) == (2, 2)
+    lesson, _ = read_lessons(str(folder / "sft.jsonl"))
+    assert ([message["role"] for message in lesson.messages], lesson.unlearned) == (["user", "assistant"] * 2, {1})
+    assert lesson.messages[2]["content"].startswith("Rejected")
+    written = "".join(file.read_text() for file in folder.rglob("*") if file.is_file())
+    assert KEY not in written + "".join(capsys.readouterr())
+
+
+def stored(name, *turns, prompt=()):
+    """A turn is its reply and its speedup, or None if it is wrong."""
+    verdicts = [Verdict(status=Status.CORRECT if fast else Status.INCORRECT, speedup=fast) for _, fast in turns]
+    made = (Turn([], [], [], Stop.END, 0, "?", text, v) for (text, _), v in zip(turns, verdicts, strict=True))
+    return Episode(Task(name, name, prompt=prompt), 0, tuple(made))
+
+
+@pytest.mark.parametrize(
+    ("keep", "min_speedup", "taught"),
+    [
+        ("best", 0, [["wrong", "slowish", "fastest"], ["b"]]),
+        ("best", 1, [["wrong", "slowish", "fastest"]]),
+        ("concise", 1.2, [["ok"]]),
+        ("improving", 0, [["fastest"]]),
+        ("all", 1, [["wrong", "slowish", "fastest"], ["ok", "hardly better"]]),
+    ],
+)
+def test_export_filters(tmp_path, keep, min_speedup, taught):
+    opening = (("system", "s"), ("user", "u"))
+    episodes = [stored("a", ("wrong", None), ("slowish", 1.1), ("fastest", 3), ("worse", 2), prompt=opening)]
+    episodes += [stored("a", ("ok", 1.5), ("hardly better", 1.51), prompt=opening), stored("b", ("b", 0.5))]
+    save_episodes(tmp_path, "train-1", episodes)
+    save_episodes(tmp_path, "eval-1", [stored("held out", ("no", 9))])
+    with (tmp_path / "episodes" / "train-1.jsonl").open("a") as lines:
+        lines.write('{"version": 1, "ta')
+    export_chats(tmp_path, tmp_path / "out.jsonl", Keep(keep), min_speedup, 1.05)
+    lessons = read_lessons(str(tmp_path / "out.jsonl"))
+    assert lessons[0].messages[0] == {"role": "system", "content": "s"}
+    assert [
+        [m["content"] for at, m in enumerate(one.messages) if m["role"] == "assistant" and at not in one.unlearned]
+        for one in lessons
+    ] == taught
+    with pytest.raises(UserError, match="never overwritten"):
+        export_chats(tmp_path, tmp_path / "out.jsonl", Keep(keep), min_speedup, 1.05)
+    with pytest.raises(UserError, match="None of the 3"):
+        export_chats(tmp_path, tmp_path / "none.jsonl", Keep(keep), 50, 1.05)
+    assert not list(tmp_path.glob("*none*"))
+
+
+def test_episodes_of_the_first_release_are_exported(tmp_path):
+    assert export_chats(ROOT / "tests" / "stored" / "run-1", tmp_path / "out.jsonl", Keep.ALL, 0, 1.05) == (2, 2)
+
+
+def test_dr_kernels_cold_start_format(tmp_path):
+    messages = [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]
+    rows = [{"messages": messages, "enable_thinking": thinking, "final_speedup": 1.5} for thinking in (False, None)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "cold.parquet")
+    lessons = read_lessons(str(tmp_path / "cold.parquet"))
+    assert [(lesson.messages, lesson.enable_thinking) for lesson in lessons] == [(messages, False), (messages, None)]
