@@ -205,9 +205,9 @@ def test_resume_refuses_another_run_and_a_folder_in_use(run, train, tmp_path):
     train("train.steps=1", resume=True)  # there is nothing to resume, so it starts
     with pytest.raises(UserError, match="seed=0, which cannot change"):
         train("seed=1", resume=True)
-    with closing(RunFolder(load_config(Config, tmp_path / "run" / "config.yaml"), resumed=True)):
-        with pytest.raises(UserError, match="Another process"):
-            train(resume=True)
+    held = RunFolder(load_config(Config, tmp_path / "run" / "config.yaml"), resumed=True)
+    with closing(held), pytest.raises(UserError, match="Another process"):
+        train(resume=True)
 
 
 def test_a_run_of_the_first_release_resumes(run, train, tmp_path, capsys):

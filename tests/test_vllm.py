@@ -140,7 +140,7 @@ def test_weights_from_disk(tmp_path, monkeypatch):
 
 
 def test_weights_by_adapter_and_the_tied_server_under_them(tmp_path):
-    with served(tmp_path, "policy.lora.rank=8") as (engine, learner, chat, config):
+    with served(tmp_path, "policy.lora.rank=8") as (engine, learner, chat, _):
         for _ in range(2):
             disturb(learner, 0.05)
             with pytest.raises(InfraError, match="differ from the trainer's"):
@@ -157,7 +157,7 @@ def test_weights_by_adapter_and_the_tied_server_under_them(tmp_path):
 
         whole = load_config(Config, "smollm2-vllm", [f"policy.vllm.url={url}"])
         learner = Learner(OwnProcess(), whole, whole.policy.model, whole.policy.model)
-        with closing(VllmEngine(learner, chat, whole.policy, engine._gpus, tmp_path / "whole")) as other:
-            with pytest.raises(UserError, match="tied embeddings"):
-                update(other)
+        other = VllmEngine(learner, chat, whole.policy, engine._gpus, tmp_path / "whole")
+        with closing(other), pytest.raises(UserError, match="tied embeddings"):
+            update(other)
         assert not json.loads((tmp_path / "whole" / "untied-model" / "config.json").read_text())["tie_word_embeddings"]

@@ -45,7 +45,8 @@ class DiskSync:
                 self._check_untied(client, list(ours), theirs)
             before = self._theirs.get(client.url, {})
             for name in changed:
-                if (keys := _keys(theirs, name)) and all(theirs[key] == before.get(key) for key in keys):
+                keys = _keys(theirs, name) or theirs  # if it names this weight otherwise, any may stand for it
+                if all(theirs[key] == before.get(key) for key in keys):
                     raise InfraError(f"The vLLM server at {client.url} reported success, but kept its old {name}.")
             self._theirs[client.url] = theirs
         self._ours = ours
@@ -106,5 +107,5 @@ SYNCS: dict[str, type[DiskSync | LoraSync]] = {"disk": DiskSync, "nccl": NcclSyn
 
 
 def _keys(digests: dict[str, str], name: str) -> list[str]:
-    """The server puts the rank before a weight's name."""
-    return [key for key in digests if key.endswith(name)]
+    """The server puts the rank before a weight's name, and wraps layers if it can take adapters."""
+    return [key for key in digests if key.replace(".base_layer", "").endswith(name)]
