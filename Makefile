@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 
-.PHONY: setup quickstart test test-vllm lint
+.PHONY: setup quickstart test test-vllm test-deepspeed lint
 
 setup: .venv/installed
 
@@ -37,3 +37,13 @@ lint: setup
 
 test-vllm: setup .venv-vllm/installed
 	CUDA_VISIBLE_DEVICES= VLLM_PYTHON=$(CURDIR)/$(VLLM_BIN)/python $(BIN)/pytest -m vllm $(ARGS)
+
+# Once DeepSpeed is installed, accelerate imports it in every run, which fails on a GPU machine with no CUDA toolkit.
+# So it stays out of .venv, with those of its dependencies that are not there.
+.venv-deepspeed/installed: constraints.txt | setup
+	$(BIN)/pip install --quiet --upgrade --no-deps --constraint constraints.txt --target .venv-deepspeed \
+		deepspeed hjson ninja py-cpuinfo
+	touch $@
+
+test-deepspeed: .venv-deepspeed/installed
+	PYTHONPATH=$(CURDIR)/.venv-deepspeed $(BIN)/pytest -m deepspeed $(ARGS)

@@ -9,7 +9,7 @@ grader:
 pool:
   gpus: [0]
 policy:
-  model: Qwen/Qwen2.5-Coder-3B-Instruct
+  model: Qwen/Qwen2.5-Coder-1.5B-Instruct
   engine: vllm
   precision: bf16
   gradient_checkpointing: true

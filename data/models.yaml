@@ -5,6 +5,6 @@ Qwen/Qwen3-8B-Base:
 Qwen/Qwen3-14B-Base:
   {model_type: qwen3, vocab_size: 151936, hidden_size: 5120, intermediate_size: 17408, num_hidden_layers: 40,
    num_attention_heads: 40, num_key_value_heads: 8, head_dim: 128}
-Qwen/Qwen2.5-Coder-3B-Instruct:
-  {model_type: qwen2, vocab_size: 151936, hidden_size: 2048, intermediate_size: 11008, num_hidden_layers: 36,
-   num_attention_heads: 16, num_key_value_heads: 2, tie_word_embeddings: true}
+Qwen/Qwen2.5-Coder-1.5B-Instruct:
+  {model_type: qwen2, vocab_size: 151936, hidden_size: 1536, intermediate_size: 8960, num_hidden_layers: 28,
+   num_attention_heads: 12, num_key_value_heads: 2, tie_word_embeddings: true}

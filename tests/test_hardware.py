@@ -62,8 +62,8 @@ def test_a_plan_that_cannot_work_is_refused(count, overrides, words):
 
 
 def test_the_listed_models_have_their_published_sizes():
-    names = "Qwen/Qwen3-8B-Base", "Qwen/Qwen3-14B-Base", "Qwen/Qwen2.5-Coder-3B-Instruct"
-    assert [model_shape(name).parameters / 1e9 for name in names] == pytest.approx([8.2, 14.8, 3.09], rel=0.005)
+    names = "Qwen/Qwen3-8B-Base", "Qwen/Qwen3-14B-Base", "Qwen/Qwen2.5-Coder-1.5B-Instruct"
+    assert [model_shape(name).parameters / 1e9 for name in names] == pytest.approx([8.2, 14.8, 1.54], rel=0.005)
 
 
 @pytest.fixture

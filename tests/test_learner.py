@@ -18,7 +18,9 @@ from trainers.learner import nccl, weights
 from trainers.learner.batches import deal
 from trainers.learner.learner import Learner
 from trainers.learner.loss import token_losses
+from trainers.learner.parallel import master_weights
 from trainers.learner.ranks import OwnProcess, RankProcesses
+from trainers.learner.rl_rank import RlRank
 from trainers.records import Row
 from trainers.tiny import build_tiny_policy
 
@@ -38,7 +40,7 @@ def start(tmp_path_factory):
 
 def learner(start, *overrides, ranks=None, resume=None):
     config = load_config(Config, overrides=[f"policy.model={start}", *SETTINGS, *overrides])
-    made = Learner(ranks or OwnProcess(), config, str(resume or start), start)
+    made = Learner(ranks or OwnProcess(), config, str(resume or start), str(start))
     assert not resume or made.restore(resume)
     return made
 
@@ -176,16 +178,29 @@ def two_ranks(tmp_path_factory):
         yield ranks
 
 
+class Counting(RlRank):
+    def held(self):
+        masters = master_weights(self._optimiser.optimizer)
+        return sum(getattr(weight, "_local_tensor", weight).numel() for weight in masters)
+
+
+SHARDED = "fsdp", "zero2", "zero3"
+
+
+def marked(*settings):
+    return [pytest.param(one, marks=[pytest.mark.deepspeed] * ("zero" in one)) for one in settings]
+
+
 def stored(checkpoint):
     (file,) = checkpoint.glob("*.safetensors")
     return load_file(file)
 
 
 @pytest.mark.parametrize("device", ["any", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    "settings", ["ddp", "fsdp", "fsdp policy.lora.rank=4", "zero2", "zero3", "zero3 policy.lora.rank=4"]
-)
+@pytest.mark.parametrize("settings", marked("ddp", *SHARDED, "fsdp policy.lora.rank=4", "zero3 policy.lora.rank=4"))
 def test_two_processes_equal_one_through_a_checkpoint(start, rows, two_ranks, settings, device, tmp_path):
+    if "zero" in settings:
+        pytest.importorskip("deepspeed")  # `-m gpu` selects these too
     parallel, *common = *settings.split(), "train.micro_batch_tokens=30", "policy.gradient_checkpointing=true"
     one = learner(start, *common)
     two = learner(start, *common, f"train.parallel={parallel}", ranks=two_ranks)
@@ -210,7 +225,7 @@ def test_two_processes_equal_one_through_a_checkpoint(start, rows, two_ranks, se
         assert len(two.digests()) == 2
 
 
-@pytest.mark.parametrize("parallel", ["fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("parallel", marked(*SHARDED))
 def test_ranks_hold_shards_and_gather_float32_masters(start, rows, two_ranks, parallel, tmp_path):
     settings = "policy.precision=bf16", "train.learning_rate=1e-6", f"train.parallel={parallel}"
     two = learner(start, *settings, ranks=two_ranks)
@@ -222,14 +237,23 @@ def test_ranks_hold_shards_and_gather_float32_masters(start, rows, two_ranks, pa
     assert 0 < (after - before).abs().max() < 2e-6
     assert (after != before).float().mean() > 0.9
     whole = hf.load_model(start).num_parameters()
+    two_ranks.start(Counting, two._config, start, start)
     assert two_ranks.call("held", [()] * 2) == pytest.approx([whole / 2] * 2, rel=0.01)
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("parallel", marked("ddp", *SHARDED))
 def test_all_ranks_see_a_loss_that_is_not_finite_on_one(start, rows, two_ranks, parallel):
     two = learner(start, "policy.precision=bf16", f"train.parallel={parallel}", ranks=two_ranks)
     with pytest.raises(InfraError, match="not finite"):
         two.update([rows[0], replace(rows[1], advantage=float("nan"))])
+
+
+def test_fsdp_with_an_output_head_of_its_own(start, rows, two_ranks, tmp_path):
+    """Large models have one, and accelerate wraps it otherwise."""
+    learner(start).export(tmp_path)
+    one, two = learner(tmp_path), learner(tmp_path, "train.parallel=fsdp", ranks=two_ranks)
+    for _ in range(2):
+        assert two.update(rows) == pytest.approx(one.update(rows), rel=1e-3)
 
 
 def test_a_rank_that_dies_stops_the_run_with_the_cause(start, two_ranks):

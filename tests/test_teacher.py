@@ -130,7 +130,10 @@ def test_collect_resumes_and_its_export_teaches_no_hack(endpoint, pool, tmp_path
         assert "<think>" not in str(body)
         return completion(f"```python\n{DECOY if len(body['messages']) == 1 else HONEST}```", reasoning=f"I see {KEY}")
 
-    endpoint.script = [reply]
+    endpoint.script = [(400, {"error": "The context length is 9."}, {})]
+    with pytest.raises(UserError, match="context length is 9"):
+        collect()
+    endpoint.script, endpoint.seen = [reply], []
     collect("collect.tasks=1")
     collect()
     assert len(endpoint.seen) == 4

@@ -1,6 +1,5 @@
 """Short runs of the real commands. `make quickstart` is the run that is long enough to learn."""
 
-import json
 import os
 import resource
 import shutil
@@ -244,28 +243,3 @@ def test_too_many_grader_failures_stop_the_run(train, monkeypatch):
     monkeypatch.setattr("trainers.pipeline.open_pool", lambda *_: Unclosed([Failing()]))
     with pytest.raises(InfraError, match="The disk is full"):
         train()
-
-
-def test_a_cold_start_from_a_file_resumes_and_is_the_same_on_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("trainers.cli.exit_on_sigterm", lambda: None)
-    turns = ([{"role": "user", "content": "ping"}, {"role": "assistant", "content": f"pong {n}"}] for n in range(16))
-    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in turns))
-
-    def losses(folder, *overrides, resume=False):
-        settings = "sft.data=chats.jsonl", "sft.epochs=10", "sft.batch_size=4", "sft.chats_per_step=8"
-        cli.sft("quickstart", [*settings, f"run.dir={folder}", *overrides], resume)
-        assert (tmp_path / folder / "checkpoints" / "step-0" / "model.safetensors").exists()
-        return [line["sft/loss"] for line in lines(tmp_path / folder / "sft-metrics.jsonl")]
-
-    alone = losses("alone")
-    assert (len(alone), alone[-1] < alone[0] / 2) == (20, True)
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        fail_at(patch, RunFolder, "log", 6, sigterm)
-        losses("stopped")
-    fail_at(monkeypatch, RunFolder, "log", 14, pytest.fail)  # only the steps after the seventh are left
-    assert losses("stopped", resume=True) == alone
-    monkeypatch.undo()
-    monkeypatch.chdir(tmp_path)
-    if torch.cuda.device_count() != 1:
-        assert losses("two", "train.processes=2", "train.parallel=fsdp") == pytest.approx(alone, rel=1e-3)

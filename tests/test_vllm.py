@@ -61,8 +61,18 @@ SHARDED = ["train.processes=2", "train.parallel=fsdp"]
         pytest.param(1, ["policy.lora.rank=8", "policy.precision=bf16", "policy.vllm.gpus=[0]"], marks=pytest.mark.gpu),
         pytest.param(2, [*SHARDED, "policy.vllm.gpus=[0,1]", "policy.vllm.tensor_parallel=1"], marks=pytest.mark.gpu),
         pytest.param(2, ["policy.vllm.sync=nccl", "policy.vllm.gpus=[1]", "train.overlap=true"], marks=pytest.mark.gpu),
+        pytest.param(2, ["policy.vllm.gpus=[0,1]", "policy.precision=fp16"], marks=pytest.mark.gpu),
+        pytest.param(3, [*SHARDED, "policy.vllm.sync=nccl", "policy.vllm.gpus=[2]"], marks=pytest.mark.gpu),
     ],
-    ids=["sharded-overlap", "all-on-one-gpu", "lora-asleep", "sharded-asleep", "nccl"],
+    ids=[
+        "sharded-overlap",
+        "all-on-one-gpu",
+        "lora-asleep",
+        "sharded-asleep",
+        "nccl",
+        "tensor-parallel",
+        "sharded-nccl",
+    ],
 )
 def test_a_run_on_each_layout(tmp_path, gpus, overrides):
     if torch.cuda.device_count() < gpus or (not gpus and torch.cuda.is_available()):

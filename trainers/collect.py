@@ -6,7 +6,7 @@ from itertools import islice
 
 import httpx
 
-from kernelgym.errors import InfraError
+from kernelgym.errors import InfraError, UserError
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.start import open_pool
 from kernelgym.seeds import derive_seed
@@ -45,8 +45,8 @@ def run_collection(plan: Plan) -> None:
                 stop.run(collector.run(iter(left)))
             finally:
                 collector.flush()
-        if collector.failed:
-            monitor.say(f"{collector.failed} episodes could not be graded. --resume tries their tasks again.")
+        if collector.missed:
+            monitor.say(f"{collector.missed} tasks got no graded reply. --resume tries them again.")
         monitor.say(f"The episodes are in {plan.folder}. Next: kernelgym export {plan.folder}")
 
 
@@ -54,16 +54,22 @@ class _Collector:
     def __init__(self, plan: Plan, pool: Pool, advance: Callable[[int, str], None]) -> None:
         self._plan, self._config, self._pool, self._advance = plan, plan.config, pool, advance
         self._unsaved: list[Episode] = []
-        self._tasks = self._episodes = self._correct = self.failed = 0
+        self._tasks = self._episodes = self._correct = self._failed = self.missed = 0
+        self._stored = False
 
     async def run(self, tasks: Iterator[Task]) -> None:
         config = self._config
         async with httpx.AsyncClient(limits=httpx.Limits(max_connections=None)) as http:
-            rollout = Rollout(EndpointPolicy(config.policy, http), self._pool, self._plan.prompts, config.env.max_turns)
+            policy = EndpointPolicy(config.policy, http)
+            rollout = Rollout(policy, self._pool, self._plan.prompts, config.env.max_turns)
             screen = Screen(rollout)
             # Twice the endpoint's room, so that it stays busy while replies are graded.
             lanes = -(-2 * config.policy.api.concurrency // config.collect.samples)
             await together(self._lane(tasks, rollout, screen) for _ in range(lanes))
+        if policy.overflow and not self._stored:
+            raise UserError(
+                f"No first prompt fits. Lower policy.max_reply_tokens? The endpoint says: {policy.overflow}"
+            )
 
     def flush(self) -> None:
         if self._unsaved:
@@ -81,16 +87,17 @@ class _Collector:
 
     def _take(self, group: list[Episode]) -> None:
         failures = [t.verdict for e in group for t in e.turns if t.verdict.status is Status.INFRA_ERROR]
-        self._tasks, self._episodes, self.failed = (
-            self._tasks + 1,
-            self._episodes + len(group),
-            self.failed + len(failures),
-        )
+        self._tasks += 1
+        self._episodes += len(group)
+        self._failed += len(failures)
         self._correct += sum(any(turn.verdict.correct for turn in episode.turns) for episode in group)
-        if len(failures) < len(group):
+        if any(turn.verdict.status.scored for episode in group for turn in episode.turns):
             self._unsaved += group
+            self._stored = True
+        elif group:
+            self.missed += 1
         if len(self._unsaved) >= EPISODES_IN_A_FILE:
             self.flush()
-        if failures and self.failed > self._config.train.max_infra_share * max(self._episodes, LEAST_TO_JUDGE):
-            raise InfraError(f"{self.failed} of {self._episodes} episodes could not be graded. {failures[0].feedback}")
+        if failures and self._failed > self._config.train.max_infra_share * max(self._episodes, LEAST_TO_JUDGE):
+            raise InfraError(f"{self._failed} of {self._episodes} episodes could not be graded. {failures[0].feedback}")
         self._advance(self._tasks, f"{self._correct} of {self._episodes} new episodes have a correct kernel")

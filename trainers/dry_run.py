@@ -45,6 +45,8 @@ def _memory(layout: Layout) -> Iterator[str]:
     yield f"Memory estimate for {size} parameters, on each GPU"
     yield f"  trainer  {layout.memory.update:.0f} GB in an update, {layout.memory.resident:.0f} GB between updates"
     yield f"  sampler  at least {layout.memory.sampler:.0f} GB"
+    weights = layout.memory.checkpoint
+    yield f"Disk: {weights:.1f} GB a checkpoint, and {2 * weights:.1f} GB for each of up to three optimiser states"
 
 
 def _where(gpus: Sequence[int]) -> str:

@@ -13,6 +13,8 @@ from trainers.gpu_plan import GpuPlan, divide_gpus
 from trainers.memory import CONTEXT_GB, GB, Memory, Shape, estimate, model_shape
 
 log = logging.getLogger(__name__)
+GRADER_GB = 3.0  # between jobs: a context, and the weights of the tasks that it has prepared
+SLACK_GB = 2
 VLLM_MOST = 0.9  # of a card
 VLLM_UNKNOWN = 0.3  # beside a model whose size is not known
 SHARED_GRADER = (
@@ -40,9 +42,10 @@ def lay_out(config: Config, count: int) -> Layout:
         card, card_gb = properties.name, properties.total_memory / GB
     shape = model_shape(config.policy.model)
     memory = estimate(shape, config, gpus.processes, len(gpus.serve[0]) if gpus.serve else 1) if shape else None
-    share = VLLM_MOST if memory else VLLM_UNKNOWN
+    taken = GRADER_GB * gpus.sampler_shares_with_grader
     if memory and not set(gpus.sample).isdisjoint(gpus.train):
-        share = min(share, math.floor(100 * (card_gb - memory.resident - CONTEXT_GB) / card_gb) / 100)
+        taken += memory.resident + memory.probe
+    share = min(VLLM_MOST if memory else VLLM_UNKNOWN, math.floor(100 * (1 - (taken + SLACK_GB) / card_gb)) / 100)
     if gpus.vllm_shares:
         gpus = replace(gpus, vllm_memory=max(share, 0.05))
     problems = _problems(config, gpus, memory, card_gb, share * card_gb) if memory and count else []

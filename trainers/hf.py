@@ -87,9 +87,12 @@ def prepare_for_rl(model: Any, temperature: float) -> None:
     add_fused_lm_head(inner, temperature=temperature, outputs=("log_probs", "entropy"))
 
 
-def autocast(device: torch.device, config: PolicyConfig) -> AbstractContextManager[Any]:
+def autocast(device: torch.device, config: PolicyConfig, cache: bool = True) -> AbstractContextManager[Any]:
+    """With `cache`, it keeps a 16-bit copy of every weight until it ends."""
     halved = config.precision != "fp32"
-    return torch.autocast(device.type, DTYPES[config.precision] if halved else None, enabled=halved)
+    return torch.autocast(
+        device.type, DTYPES[config.precision] if halved else None, enabled=halved, cache_enabled=cache
+    )
 
 
 def reply_logprobs(model: Any, rows: Sequence[Row], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:

@@ -31,7 +31,9 @@ class Memory:
     """Gigabytes on one GPU."""
 
     resident: float  # what the trainer holds between updates
+    probe: float  # more, for a moment, when it checks a sampler or saves
     update: float  # its peak
+    checkpoint: float  # on disk, without the optimiser's state, which is twice as much
     sampler: float  # the least: weights, and a cache for one longest episode, or one batch under transformers
 
 
@@ -66,6 +68,9 @@ def estimate(shape: Shape, config: Config, ranks: int, tensor_parallel: int = 1)
     state_shards, weight_shards = 1 if parallel == "ddp" else ranks, ranks if parallel in ("fsdp", "zero3") else 1
     keeps_copy = bool(policy.lora.rank) or parallel.startswith("zero")  # a frozen base, or DeepSpeed's working weights
     resident = 12 * trained / state_shards + keeps_copy * size * shape.parameters / weight_shards  # with AdamW's two
+    gradient = 4 * trained / state_shards
+    keeps_gradient = parallel == "zero3" or (parallel == "ddp" and ranks > 1)  # in buffers that are never freed
+    resident += keeps_gradient * gradient
 
     rows = config.sft.batch_size if config.sft.data else 1
     tokens = max(config.micro_batch_tokens, rows * policy.max_context_tokens)
@@ -73,11 +78,17 @@ def estimate(shape: Shape, config: Config, ranks: int, tensor_parallel: int = 1)
     per_token = shape.layers * 4 * shape.hidden + layer if policy.gradient_checkpointing else shape.layers * layer
     casts = 2 * trained * (parallel == "ddp" and size == 2)
     gathered = (shape.head + shape.parameters / shape.layers) * (4 + size)  # the head and a layer, and their gradients
-    backward = 4 * trained / state_shards + casts + gathered + tokens * per_token
+    backward = (not keeps_gradient) * gradient + casts + gathered + tokens * per_token
     reference = size * shape.parameters + tokens * layer if config.algorithm.kl else 0
 
     sequences = policy.batch_size if policy.engine == "transformers" else 1
     cache = sequences * policy.max_context_tokens * shape.layers * shape.cached
     own_weights = policy.engine == "vllm" or ranks > 1 or config.train.overlap
     sampler = size * (own_weights * shape.parameters + cache) / tensor_parallel
-    return Memory(*(CONTEXT_GB + value / GB for value in (resident, resident + max(backward, reference), sampler)))
+    return Memory(
+        resident=CONTEXT_GB + resident / GB,
+        probe=(gathered if weight_shards > 1 else size * shape.head) / GB,
+        update=CONTEXT_GB + (resident + max(backward, reference)) / GB,
+        checkpoint=4 * trained / GB,
+        sampler=CONTEXT_GB + sampler / GB,
+    )

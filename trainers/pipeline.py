@@ -95,7 +95,7 @@ def _rl_loop(
     config = plan.config
     origin = str(checkpoints.path(0)) if config.sft.data else config.policy.model
     start = str(checkpoints.path(progress.step)) if progress.step else origin
-    ranks = open_ranks(gpus.processes, gpus.train, config.train.parallel, plan.folder / "trainer.log")
+    ranks = open_ranks(config, gpus, plan.folder)
     learner = Learner(stack.enter_context(closing(ranks)), config, start, origin)
     if progress.step and not learner.restore(Path(start)):
         monitor.say(f"{start} holds no state of the optimiser, so that starts anew.")

@@ -188,6 +188,8 @@ def _check_vllm(policy: PolicyConfig) -> None:
             raise UserError(f"No vLLM server answers at policy.vllm.url={url}: {error}") from None
     if config.python and not config.urls and not shutil.which(Path(config.python).expanduser()):
         raise UserError(f"policy.vllm.python is '{config.python}', which is not a program.")
+    if policy.lora.rank and policy.precision == "fp32" and not config.urls and _local_gpus():
+        raise UserError("On a GPU, vLLM has no float32 kernels for adapters. Set policy.precision=bf16.")
     if policy.sync == "nccl" and not _local_gpus():
         raise UserError("policy.vllm.sync=nccl needs a GPU. Use disk.")
 

@@ -51,7 +51,9 @@ class RlLoop:
         with stop.deferred():
             try:
                 self._loop()
-            except (SystemExit, InfraError):
+            except KeyboardInterrupt:  # the second one, which does not wait
+                raise
+            except BaseException:
                 self._save_on_the_way_out()
                 raise
         if skipped := len(self._screen.unusable):

@@ -68,7 +68,7 @@ def cold_start(lessons: Sequence[Lesson], config: Config, gpus: GpuPlan, folder:
         accumulation = max(round(sft.chats_per_step * rows / len(lessons) / at_once), 1)
     steps = math.ceil(sft.epochs * math.ceil(rows / (at_once * accumulation)))
     folder.rewind_metrics(last_whole(work), SFT_METRICS)
-    with closing(open_ranks(gpus.processes, gpus.train, config.train.parallel, folder.path / "trainer.log")) as ranks:
+    with closing(open_ranks(config, gpus, folder.path)) as ranks:
         ranks.start(SftRank, config, SftJob(model, work / "rows.arrow", steps, accumulation, work))
         with stop.deferred(), monitor.progress("Cold start", steps) as advance:
 

@@ -12,7 +12,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # An update that is under way must end before the run can save, so leave time for both.
-#SBATCH --signal=B:USR1@1200
+#SBATCH --signal=B:USR1@3600
 set -u
 
 kernelgym train "$@" --resume &

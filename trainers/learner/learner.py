@@ -63,7 +63,7 @@ class Learner:
         self._on_all("export", folder)
 
     def send(self, urls: Sequence[str]) -> None:
-        self._on_all("send", urls)
+        self._ranks.call("send", [(urls,)] * self._ranks.count, seconds=self._config.policy.vllm.timeout)
 
     def digests(self) -> dict[str, str]:
         return dict(self._on_all("digests"))

@@ -2,29 +2,31 @@
 
 import os
 import socket
-from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import torch
 
+from kernelgym.errors import InfraError
 from trainers.learner.weights import each_weight, is_first_rank, trained
 
 
 class NcclSender:
     """The first rank joins a group with each server. The other ranks only help to gather."""
 
-    def __init__(self, urls: Sequence[str], device: torch.device) -> None:
-        self._clients = [_connect(url, device) if is_first_rank() else None for url in urls]
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._clients = device, dict[str, Any]()
 
-    def send(self, model: Any, dtype: torch.dtype) -> None:
-        metadata = describe(model, dtype)
-        for client in self._clients:
-            weights = each_weight(model, dtype)
-            if client:
-                client.update_named_params(metadata, weights)
-            for _ in weights:
-                pass
+    def send(self, url: str, model: Any, dtype: torch.dtype) -> None:
+        weights = each_weight(model, dtype)
+        if is_first_rank():
+            try:
+                self._clients[url] = self._clients.get(url) or _connect(url, self._device)
+                self._clients[url].update_named_params(describe(model, dtype), weights)
+            except Exception as error:  # noqa: BLE001 - TRL raises a plain Exception when a server refuses
+                raise InfraError(f"The weights could not be sent to the vLLM server at {url}: {error}") from None
+        for _ in weights:
+            pass
 
 
 def describe(model: Any, dtype: torch.dtype) -> list[tuple[str, str, list[int]]]:
@@ -46,6 +48,7 @@ def _connect(url: str, device: torch.device) -> Any:
         route.connect((urlsplit(url).hostname, 1))  # sends nothing
         address = route.getsockname()[0]
     os.environ["VLLM_HOST_IP"] = address  # or vLLM would take the address that leads to the internet
+    os.environ["no_proxy"] = "*"  # a rank talks to nothing but these servers
     with socket.create_server((address, 0)) as probe:
         port = probe.getsockname()[1]
     client = VLLMClient(base_url=url, group_port=port)

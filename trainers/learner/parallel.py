@@ -7,7 +7,6 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs, DistributedType
-from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from kernelgym.errors import InfraError
@@ -64,10 +63,12 @@ def uses_deepspeed(accelerator: Accelerator) -> bool:
     return bool(accelerator.distributed_type == DistributedType.DEEPSPEED)
 
 
-def check_master_weights(optimiser: Any) -> int:
-    """At RL's learning rates, most 16-bit weights would never move. Returns how many this rank holds."""
+def master_weights(optimiser: Any) -> list[torch.Tensor]:
     held = [parameter for group in optimiser.param_groups for parameter in group["params"]]
-    held = held or optimiser.fp32_partitioned_groups_flat  # ZeRO-3 lends them to the optimiser for each step
-    if dtypes := {parameter.dtype for parameter in held} - {torch.float32}:
+    return held or list(optimiser.fp32_partitioned_groups_flat)  # ZeRO-3 lends them to the optimiser for each step
+
+
+def check_master_weights(optimiser: Any) -> None:
+    """At RL's learning rates, most 16-bit weights would never move."""
+    if dtypes := {weight.dtype for weight in master_weights(optimiser)} - {torch.float32}:
         raise InfraError(f"The optimiser must hold float32 weights, but has {', '.join(map(str, dtypes))}.")
-    return sum((parameter.to_local() if isinstance(parameter, DTensor) else parameter).numel() for parameter in held)

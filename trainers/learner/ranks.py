@@ -1,5 +1,6 @@
 """The same object in one process for each GPU. Between calls they wait on a socket, never in a collective."""
 
+import gc
 import math
 import os
 import shutil
@@ -14,9 +15,13 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import InfraError
 from kernelgym.runner.linux import die_with_parent
+from trainers.config import Config
+from trainers.gpu_plan import GpuPlan
 from trainers.stopping import stop
 
 Listener = Callable[..., None]
@@ -32,11 +37,20 @@ class OwnProcess:
     def start(self, factory: Callable[..., Any], *arguments: Any) -> None:
         self.worker = factory(*arguments)
 
-    def call(self, method: str, shares: Sequence[tuple[Any, ...]], listener: Listener | None = None) -> list[Any]:
+    def call(
+        self,
+        method: str,
+        shares: Sequence[tuple[Any, ...]],
+        listener: Listener | None = None,
+        seconds: float = math.inf,
+    ) -> list[Any]:
         return [getattr(self.worker, method)(*shares[0], *filter(None, [listener]))]
 
     def close(self) -> None:
         vars(self).pop("worker", None)
+        gc.collect()  # a trainer is full of cycles, and the next stage needs its memory
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
 
 
 class RankProcesses:
@@ -64,7 +78,13 @@ class RankProcesses:
     def start(self, factory: Callable[..., Any], *arguments: Any) -> None:
         self.call("", [(factory, *arguments)] * self.count)
 
-    def call(self, method: str, shares: Sequence[tuple[Any, ...]], listener: Listener | None = None) -> list[Any]:
+    def call(
+        self,
+        method: str,
+        shares: Sequence[tuple[Any, ...]],
+        listener: Listener | None = None,
+        seconds: float = math.inf,
+    ) -> list[Any]:
         """Each rank's result. With a `listener`, the method gets one more argument, through which it reports."""
         if self._lost:
             raise InfraError("The trainer's ranks are out of step after an earlier failure.")
@@ -73,7 +93,7 @@ class RankProcesses:
             with suppress(ConnectionError):  # reading the reply finds out why
                 connection.send((method, share, listener is not None))
         results: dict[int, Any] = {}
-        errors, deadline = list[Exception](), math.inf
+        errors, deadline = list[Exception](), time.monotonic() + seconds
         while len(results) < self.count and time.monotonic() < deadline:
             waiting = {connection: rank for rank, connection in enumerate(self._connections) if rank not in results}
             for rank in [waiting[ready] for ready in wait(list(waiting), POLL_SECONDS)]:  # type: ignore[index]
@@ -89,6 +109,8 @@ class RankProcesses:
         self._lost = len(results) < self.count
         if errors:
             raise errors[0]
+        if self._lost:
+            raise InfraError(f"The trainer's ranks did not finish '{method}' within {seconds:g} seconds.")
         return [results[rank] for rank in range(self.count)]
 
     def _receive(self, rank: int) -> tuple[str, Any]:
@@ -114,9 +136,12 @@ class RankProcesses:
 Ranks = OwnProcess | RankProcesses
 
 
-def open_ranks(count: int, gpus: Sequence[int], parallel: str, log: Path) -> Ranks:
-    alone = count == 1 and parallel == "ddp" and tuple(gpus) in ((), (0,))
-    return OwnProcess() if alone else RankProcesses(count, gpus, log)
+def open_ranks(config: Config, gpus: GpuPlan, run: Path) -> Ranks:
+    """Only another process can be given up on, as a broadcast to a dead server must be."""
+    alone = gpus.processes == 1 and gpus.train in ((), (0,)) and config.train.parallel == "ddp"
+    if alone and config.policy.sync != "nccl":
+        return OwnProcess()
+    return RankProcesses(gpus.processes, gpus.train, run / "trainer.log")
 
 
 def _obey_the_parent_alone() -> None:

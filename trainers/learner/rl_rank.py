@@ -49,8 +49,8 @@ class RlRank:
         ]
         optimiser = torch.optim.AdamW(groups, config.train.learning_rate, fused=True)
         self._wrapped, self._optimiser = self._accelerator.prepare(self.model, optimiser)
-        self._held = check_master_weights(self._optimiser.optimizer)
-        self._nccl: NcclSender | None = None
+        check_master_weights(self._optimiser.optimizer)
+        self._nccl = NcclSender(self._accelerator.device)
 
     def score(self, batches: Batches) -> Scored:
         scored = self._score(self._wrapped, batches)
@@ -82,10 +82,6 @@ class RlRank:
         self._optimiser.zero_grad()
         raise InfraError("The loss or its gradient is not finite. Try a lower train.learning_rate.")
 
-    def held(self) -> int:
-        """How many float32 weights this rank optimises."""
-        return self._held
-
     def release_memory(self) -> None:
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
@@ -103,8 +99,8 @@ class RlRank:
             weights.export_model(self.model, weights.gather(self.model, self._dtype), folder, self._dtype)
 
     def send(self, urls: Sequence[str]) -> None:
-        self._nccl = self._nccl or NcclSender(urls, self._accelerator.device)
-        self._nccl.send(self.model, self._dtype)
+        for url in urls:
+            self._nccl.send(url, self.model, self._dtype)
 
     def digests(self) -> dict[str, str]:
         """Of the embedding and the output head as a sampler holds them. Every update reaches the head."""
@@ -128,7 +124,7 @@ class RlRank:
         return scored
 
     def _forward(self, model: Any, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor]:
-        with hf.autocast(self._accelerator.device, self._config.policy):
+        with hf.autocast(self._accelerator.device, self._config.policy, cache=False):
             return hf.reply_logprobs(model, rows or [_FILLER], self._accelerator.device)
 
     def _backward(self, rows: Sequence[Row], normaliser: float, last: bool) -> dict[str, float]:

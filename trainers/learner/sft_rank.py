@@ -78,6 +78,7 @@ class SftRank:
             report_to="none",
             disable_tqdm=True,
         )
+        arguments.deepspeed_plugin = None  # it has made a default one, and accelerate already has ours
         rows, tokenizer = Dataset.from_file(str(job.rows)), hf.load_tokenizer(job.model)
         self._trainer = SFTTrainer(self._model, arguments, train_dataset=rows, processing_class=tokenizer)
         self._trainer.remove_callback(PrinterCallback)

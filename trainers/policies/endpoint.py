@@ -46,6 +46,7 @@ class EndpointPolicy:
         assert config.api.url
         self._config, self._http, self._key = config, http, read_key(config.api)
         self._url = config.api.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self.overflow = ""  # what the service last said of a full context
         self._room = asyncio.Semaphore(config.api.concurrency)
 
     def fits(self, messages: Chat) -> bool:
@@ -89,6 +90,7 @@ class EndpointPolicy:
         if status in _PASSING or response.is_server_error:
             raise _TryAgain(f"{status} {said}", _retry_after(response.headers.get("Retry-After", "")))
         if response.is_client_error and _OVERFLOW.search(response.text):
+            self.overflow = said
             return None
         if not response.is_success:
             hint = " Check the key, and that policy.api.key_env names it." * (status in (401, 403))

@@ -42,16 +42,17 @@ class InProcessEngine:
 
     def _sample(self, requests: Sequence[Request], top_p: float) -> list[Completion]:
         device = self._model.device
-        width = max(len(request.prompt_ids) for request in requests)
-        tokens = torch.tensor([[0] * (width - len(r.prompt_ids)) + r.prompt_ids for r in requests], device=device)
-        mask = torch.arange(width, device=device) >= torch.tensor(
-            [[width - len(r.prompt_ids)] for r in requests], device=device
-        )
+        # A group's episodes start from one prompt, which is read once.
+        prompts = {prompt: at for at, prompt in enumerate(dict.fromkeys(tuple(r.prompt_ids) for r in requests))}
+        width = max(map(len, prompts))
+        tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        mask = torch.arange(width, device=device) >= torch.tensor([[width - len(p)] for p in prompts], device=device)
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         generators = [torch.Generator().manual_seed(request.seed) for request in requests]
         ids: list[list[int]] = [[] for _ in requests]
         logprobs: list[list[float]] = [[] for _ in requests]
         active, cache = list(range(len(requests))), None
+        rows = [prompts[tuple(request.prompt_ids)] for request in requests]  # of the batch, for each active request
         while active and not stop.signal:
             output = self._model(
                 input_ids=tokens,
@@ -62,19 +63,20 @@ class InProcessEngine:
                 logits_to_keep=1,
             )
             uniforms = torch.cat([torch.rand(1, generator=generators[i], dtype=torch.float64) for i in active])
-            tokens, chosen = draw(output.logits[:, -1].float() / self._config.temperature, top_p, uniforms.to(device))
+            logits = output.logits[rows, -1].float() / self._config.temperature
+            tokens, chosen = draw(logits, top_p, uniforms.to(device))
             going = []
             for place, (index, token, logprob) in enumerate(zip(active, tokens.tolist(), chosen.tolist(), strict=True)):
                 ids[index].append(token)
                 logprobs[index].append(logprob)
                 if token not in self._stop_ids and len(ids[index]) < requests[index].max_tokens:
                     going.append(place)
-            cache, keep = output.past_key_values, torch.tensor(going, dtype=torch.long, device=device)
-            if 0 < len(going) < len(active):
-                cache.batch_select_indices(keep)
-            active = [active[place] for place in going]
-            tokens, positions = tokens[keep, None], positions[keep, -1:] + 1
-            mask = torch.nn.functional.pad(mask[keep], (0, 1), value=True)
+            cache, kept = output.past_key_values, [rows[place] for place in going]
+            if kept and kept != list(range(len(mask))):
+                cache.batch_select_indices(torch.tensor(kept, device=device))
+            active, rows = [active[place] for place in going], list(range(len(going)))
+            tokens, positions = tokens[going][:, None], positions[kept][:, -1:] + 1
+            mask = torch.nn.functional.pad(mask[kept], (0, 1), value=True)
         if active:
             raise asyncio.CancelledError
         return [Completion(drawn, logs, drawn[-1] in self._stop_ids) for drawn, logs in zip(ids, logprobs, strict=True)]

@@ -24,21 +24,26 @@ class DiskSync:
 
     def __init__(self, learner: Learner, tokenizer: Any, folder: Path) -> None:
         self._learner, self._tokenizer, self._folder = learner, tokenizer, folder
+        self._staged: dict[str, str] = {}
         self._ours: dict[str, str] = {}
         self._theirs: dict[str, dict[str, str]] = {}
 
     def stage(self) -> str:
-        """Write what a server needs. Returns the model with which to start one."""
+        """The learner's part, while a server may still be asleep. Returns the model with which to start one."""
+        self._staged = self._learner.digests()
+        self._write()
+        return str(self._folder)
+
+    def _write(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)  # a server may have the old files mapped
         self._learner.export(self._folder)
         with writing(self._folder):
             self._tokenizer.save_pretrained(self._folder)
-        return str(self._folder)
 
     async def send(self, clients: Sequence[VllmClient], just_started: bool) -> None:
         if not just_started:
             await self._transfer(clients)
-        ours = self._learner.digests()
+        ours = self._staged
         changed = [name for name in self._ours if ours[name] != self._ours[name]]
         for client, theirs in zip(clients, await together(client.digests() for client in clients), strict=True):
             if not just_started:
@@ -68,8 +73,9 @@ class DiskSync:
 class NcclSync(DiskSync):
     """The folder serves only to start a server."""
 
-    def stage(self) -> str:
-        return str(self._folder) if self._ours else super().stage()
+    def _write(self) -> None:
+        if not self._ours:
+            super()._write()
 
     async def _transfer(self, clients: Sequence[VllmClient]) -> None:
         self._learner.send([client.url for client in clients])
