@@ -85,6 +85,13 @@ def prepare_for_rl(model: Any, temperature: float) -> None:
     disable_dropout_in_model(model)
     inner = model.get_base_model() if isinstance(model, PeftModel) else model
     add_fused_lm_head(inner, temperature=temperature, outputs=("log_probs", "entropy"))
+    inner.base_model.register_forward_hook(_keep_replies, with_kwargs=True)
+
+
+def _keep_replies(backbone: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    """Without a GPU, TRL's head would work out logits at prompts and padding too."""
+    if (replies := kwargs.get("reply_positions")) is not None:
+        output.last_hidden_state = output.last_hidden_state[replies][None]
 
 
 def autocast(device: torch.device, config: PolicyConfig, cache: bool = True) -> AbstractContextManager[Any]:
@@ -99,12 +106,12 @@ def reply_logprobs(model: Any, rows: Sequence[Row], device: torch.device) -> tup
     """The log-probability and entropy at all reply tokens, row after row, without ever holding the full logits."""
     # Padded on the right, where a causal model needs no attention mask.
     input_ids = torch.zeros(len(rows), max(row.tokens for row in rows), dtype=torch.long)
-    labels = torch.full_like(input_ids, IGNORED)
+    replies = torch.zeros_like(input_ids, dtype=torch.bool)  # the positions that predict a reply's token
     for index, row in enumerate(rows):
-        reply = slice(len(row.prompt_ids), row.tokens)
         input_ids[index, : row.tokens] = torch.tensor([*row.prompt_ids, *row.reply_ids])
-        labels[index, reply] = input_ids[index, reply]
-    labels = labels.to(device)
-    output = model(input_ids=input_ids.to(device), labels=labels, fused_lm_head=True)
-    replies = labels[:, 1:] != IGNORED
-    return output.log_probs[replies].float(), output.entropy[replies].float()
+        replies[index, len(row.prompt_ids) - 1 : row.tokens - 1] = True
+    targets = torch.tensor([[token for row in rows for token in row.reply_ids]], device=device)
+    output = model(
+        input_ids=input_ids.to(device), shift_labels=targets, reply_positions=replies.to(device), fused_lm_head=True
+    )
+    return output.log_probs[0].float(), output.entropy[0].float()
