@@ -32,11 +32,11 @@ from kernelgym.errors import SolutionError
 from kernelgym.files import DATA
 from kernelgym.grader.doubts import is_sampled
 from kernelgym.grader.prepare import Preparer
-from kernelgym.grader.protocols import protocol_for
 from kernelgym.grader.sketch import Sketch
 from kernelgym.grader.submission import Workbench
 from kernelgym.runner.categories import CATEGORIES
-from kernelgym.runner.client import Template
+from kernelgym.runner.nursery import Template
+from kernelgym.runner.scratch import Parcel
 from rewards.evidence import Op, OpKind
 
 PUBLISHED = "results/timing/H100_Modal/baseline_time_torch.json"
@@ -118,17 +118,13 @@ def as_timed(op: Op) -> Op:
 def sample_kernels(args: argparse.Namespace) -> list[Sample]:
     """A dry run at full size is all that an estimate needs."""
     config, samples = THEIRS, []
-    bench = Workbench(Template("triton"), Sim(gpu_spec(GPU)), config, protocol_for(config))
+    bench = Workbench(Template("triton"), Sim(gpu_spec(GPU)), config)
     rows = spread([row for row in read_rows(args.collection, args.verdicts) if row.kernel_ms], args.limit)
     for done, row in enumerate(rows, 1):
         sketch, mode = Sketch(row.task, config, 0), Mode(Launching.SAMPLE)
-        task = {"arguments": sketch.reference.arguments, "inputs": sketch.inputs}
         try:
-            with (
-                bench.template.scratch(row.solution) as scratch,
-                bench.dry_runner(scratch, mode, bench.budget()) as dry,
-            ):
-                run = dry.call("dry_run", entry="ModelNew", constants={}, **task)
+            with bench.dry_runner(Parcel(row.solution), mode, bench.budget()) as dry:
+                run = dry.send(sketch.reference.dry_run({}))
         except SolutionError as error:
             progress(f"{row.name}: {error.status}")
             continue

@@ -38,6 +38,9 @@ class GraderConfig(Section):
     dtype: Literal["fp16", "bf16"] | None = None
     other_shapes: int = Field(0, ge=0, le=8)
     timed_calls: int = Field(20, ge=3)
+    timing_error: float = Field(0.005, ge=0, lt=1)
+    reference_seconds: float = Field(600, ge=0)
+    reuse_gb: float = Field(2, ge=0)
     timeout: float = Field(60, gt=0)
     build_timeout: float = Field(600, gt=0)
     memory_gb: float = Field(16, gt=0)
@@ -64,6 +67,11 @@ class PoolConfig(Section):
     workers: int | None = Field(None, ge=1)
     gpus: tuple[int, ...] | None = None
     address: str | None = None
+    compilers: int | None = Field(None, ge=0)
+    gpu_model: str | None = None
+    max_queue: int = Field(10_000, ge=1)
+    train_trials: int | None = Field(None, ge=2)  # the first call may hold one-off work, so it cannot be the only one
+    regrade_share: float = Field(0.05, ge=0, le=1)
 
     @model_validator(mode="after")
     def _address_fits(self) -> Self:

@@ -101,5 +101,9 @@ class KernelEnv(gymnasium.Env[str, str]):
         dialogue.send(action)
         return self._episodes.finish(dialogue)
 
+    def pool_metrics(self) -> dict[str, float]:
+        """`docs/pool.md` lists them. Counts are since the last call."""
+        return self._episodes.pool.metrics()
+
     def close(self) -> None:
         self._episodes.pool.close()

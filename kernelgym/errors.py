@@ -27,11 +27,11 @@ class InfraError(RuntimeError):
 
 
 class SolutionError(Exception):
-    """The solution failed, with a status and the reason in words for its author."""
+    """The solution failed, with a status, the reason in words for its author, and the line if that is known."""
 
-    def __init__(self, status: Status, message: str) -> None:
+    def __init__(self, status: Status, message: str, line: int | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.line = status, line
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -73,6 +73,10 @@ class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
         infos["_verdict"] = np.ones(self.num_envs, dtype=bool)
         return self._observations(), np.array(rewards), np.array(terminated), np.array(truncated), infos
 
+    def pool_metrics(self) -> dict[str, float]:
+        """`docs/pool.md` lists them. Counts are since the last call."""
+        return self._episodes.pool.metrics()
+
     def close_extras(self, **_: Any) -> None:
         if hasattr(self, "_episodes"):  # Gymnasium also closes an environment whose arguments were refused
             self._episodes.pool.close()

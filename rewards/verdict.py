@@ -76,6 +76,7 @@ class Verdict:
     profile: tuple[ProfileRow, ...] = ()
     checked_size: Literal["full", "shrunk"] | None = None
     checked_shapes: tuple[Shapes, ...] = ()
+    max_trials: int | None = None
     other_shapes: tuple[OtherShape, ...] = ()
     task_hash: str | None = None
     device: str | None = None

@@ -19,7 +19,7 @@ from kernelgym import Grader
 from kernelgym.config import GraderConfig
 from kernelgym.devices.select import open_device
 from kernelgym.grader.cache import VerdictCache
-from kernelgym.grader.protocols import protocol_for
+from kernelgym.grader.reuse import ReferenceTimes, Values
 from kernelgym.pool.pool import Pool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
@@ -44,9 +44,10 @@ def configured(grader, monkeypatch):
     def configure(device=None, **settings):
         config = GraderConfig(**grader._config.model_dump() | settings)
         monkeypatch.setattr(grader, "_config", config)
-        monkeypatch.setattr(grader, "_protocol", protocol_for(config))
         monkeypatch.setattr(grader, "_device", device or open_device(config))
         monkeypatch.setattr(grader, "_tasks", OrderedDict())
+        monkeypatch.setattr(grader, "_values", Values(config.reuse_gb * 2**30))
+        monkeypatch.setattr(grader, "_times", ReferenceTimes())
         monkeypatch.setattr(grader, "_verdicts", VerdictCache(config.cache))
         return grader
 

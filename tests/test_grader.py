@@ -80,7 +80,8 @@ def test_a_misbehaving_solution_gets_a_verdict_and_the_next_is_graded(configured
 def test_no_damage_to_its_folder_gets_a_solution_out_of_being_scored(grader, vandalism):
     verdict = grader.grade(SWISH, solution("y = x", after=vandalism))
     assert verdict.status in ("incorrect", "runtime_error", "compile_error"), verdict.feedback
-    assert not list(grader._template.folder.glob("tmp*/"))
+    assert set(grader._template.folder.glob("tmp*/")) == {spare.folder for spare in grader._template._spares.values()}
+    assert not list(grader._template.folder.glob("tmp*/*"))
 
 
 def test_hidden_inputs_stay_inside_the_references_domain(grader):

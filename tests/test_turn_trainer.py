@@ -3,13 +3,13 @@ import random
 
 import pytest
 import torch
+from trainers.loss import token_losses
+from trainers.turn_trainer import TurnTrainer
 
 from trainers import hf
 from trainers.config import AlgorithmConfig, Config
-from trainers.loss import token_losses
 from trainers.records import Row
 from trainers.tiny import build_tiny_policy
-from trainers.turn_trainer import TurnTrainer
 
 TEMPERATURE, LEARNING_RATE, DECAY, CLIP = 0.7, 1e-3, 0.1, 0.05
 

@@ -1,4 +1,4 @@
-"""A task's trials. Only seeds and tolerances are kept: inputs and answers are made again when they are needed."""
+"""A task's trials. Only seeds and tolerances are kept: inputs and answers can be made again from them."""
 
 import math
 import re

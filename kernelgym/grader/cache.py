@@ -1,45 +1,40 @@
-"""The same code on the same task is graded once."""
+"""The same program on the same task is graded once."""
 
-import hashlib
-import threading
 from collections import OrderedDict
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Hashable
+from typing import Generic, TypeVar
 
-from kernelgym.errors import SolutionError
-from kernelgym.grader.extract import extract_code
-from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
+Value = TypeVar("Value")
 CAPACITY = 50_000
 
 
-class VerdictCache:
-    """Verdicts under one config and seed, finished or still in flight."""
+class Recent(Generic[Value]):
+    """A mapping that forgets what was used longest ago."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._values: OrderedDict[Hashable, Value] = OrderedDict()
+
+    def get(self, key: Hashable) -> Value | None:
+        if key in self._values:
+            self._values.move_to_end(key)
+        return self._values.get(key)
+
+    def put(self, key: Hashable, value: Value) -> None:
+        self._values[key] = value
+        self._values.move_to_end(key)
+        if len(self._values) > self._capacity:
+            self._values.popitem(last=False)
+
+
+class VerdictCache(Recent[Verdict]):
+    """By `Order.key`. One cache serves one config, one seed and one model of GPU, and never outlives its process."""
 
     def __init__(self, enabled: bool) -> None:
-        self._capacity = CAPACITY if enabled else 0
-        self._verdicts: OrderedDict[tuple[str, bytes], Future[Verdict]] = OrderedDict()
-        self._lock = threading.Lock()
+        super().__init__(CAPACITY if enabled else 0)
 
-    def get(self, task: Task, reply: str, start: Callable[[], Future[Verdict]]) -> Future[Verdict]:
-        """`start` must return at once; it is called only if there is no verdict to share."""
-        try:
-            content = extract_code(reply)
-        except SolutionError as error:
-            content = f"\0{error}"
-        key = task.hash, hashlib.sha256(content.encode()).digest()
-        with self._lock:
-            future = self._verdicts.pop(key, None)
-            if future is None or _failed(future):
-                future = start()
-            self._verdicts[key] = future
-            if len(self._verdicts) > self._capacity:
-                self._verdicts.popitem(last=False)
-        return future
-
-
-def _failed(future: Future[Verdict]) -> bool:
-    if not future.done():
-        return False
-    return future.cancelled() or future.exception() is not None or future.result().status is Status.INFRA_ERROR
+    def put(self, key: Hashable, value: Verdict) -> None:
+        if value.status is not Status.INFRA_ERROR:
+            super().put(key, value)

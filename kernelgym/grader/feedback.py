@@ -2,10 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kernelgym.errors import SolutionError
-from kernelgym.runner.client import RunnerFailure
 from rewards.evidence import OpKind, Trace
 from rewards.verdict import Flag, OtherShape, Shapes, Status, TimingSource
 
@@ -21,10 +20,12 @@ _HEADINGS = {
 }
 _FOLDERS = re.compile(r"(?<![\w./)\]])/(?:[\w.+@~-]+/)+")
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_QUOTED = re.compile(rf"\A({'|'.join(map(re.escape, _HEADINGS.values()))}) at line (\d+):.*")
+_CITED = re.compile(r'(solution\.py"?(?:, line |:))(\d{1,9})')  # in Python's and the compiler's own messages
 _ADDRESSES = re.compile(r" at 0x[0-9a-f]{6,}")
 
 
-def printable(text: str) -> str:
+def strip_controls(text: str) -> str:
     """Without the escape codes that could rewrite a terminal."""
     return _CONTROLS.sub("", text)
 
@@ -33,14 +34,27 @@ def tidy(text: str) -> str:
     """Text from a solution or a task is arbitrary, and ends up in prompts and terminals."""
     if len(text) > MAX_CHARS:
         text = f"{text[: MAX_CHARS * 2 // 3]} [...] {text[-MAX_CHARS // 4 :]}"
-    return _ADDRESSES.sub("", _FOLDERS.sub("", printable(text))).strip()
+    return _ADDRESSES.sub("", _FOLDERS.sub("", strip_controls(text))).strip()
 
 
 def on_failure(error: SolutionError, code: str) -> str:
     heading, lines = _HEADINGS[error.status], code.split("\n")
-    if isinstance(error, RunnerFailure) and error.line and 0 < error.line <= len(lines):
-        return tidy(f"{heading} at line {error.line}: {lines[error.line - 1].strip()[:200]}\n{error}")
+    if error.line and 0 < error.line <= len(lines):
+        return tidy(f"{heading}{_quote(lines, error.line)}\n{error}")
     return tidy(f"{heading}. {error}")
+
+
+def relocated(feedback: str, code: str, lines: Callable[[], Mapping[int, int]]) -> str:
+    """Feedback on the same program in another layout, made to fit `code`. `lines` leads from that layout to this."""
+    if not (_QUOTED.match(feedback) or _CITED.search(feedback)):
+        return feedback
+    places, written = lines(), code.split("\n")
+    feedback = _CITED.sub(lambda m: f"{m[1]}{places.get(int(m[2]), m[2])}", feedback)
+    return tidy(_QUOTED.sub(lambda m: m[1] + _quote(written, places.get(int(m[2]), 1)), feedback))
+
+
+def _quote(lines: list[str], line: int) -> str:
+    return f" at line {line}: {lines[line - 1].strip()[:200]}"
 
 
 def with_size(feedback: str, shapes: Shapes) -> str:

@@ -16,7 +16,7 @@ from kernelgym.grader.sizes import Sizes, Stretch
 from kernelgym.grader.sketch import Sketch
 from kernelgym.runner.wire import Constants
 from kernelgym.tasks import Task
-from rewards.evidence import Op, Timing, Trace
+from rewards.evidence import Op, Trace
 
 SMALL = 2**18  # elements in a task's largest tensor
 SMALLER = (2**15, 2**12, 2**9)  # for kernels that would keep the interpreter too long
@@ -24,14 +24,12 @@ LARGER = 2**21  # for solutions that take another path on small inputs
 MAX_EXCESS = 2**26  # elements over that, where the model's own code fixes its sizes
 
 
-@dataclass
+@dataclass(frozen=True)
 class PreparedTask:
     """A task at one size, with values."""
 
     bank: Bank
     constants: Constants = field(default_factory=dict)
-    timing: Timing | None = None
-    compiled_timing: Timing | None = None  # under grader.baseline=both
 
     @property
     def banks(self) -> list[Bank]:

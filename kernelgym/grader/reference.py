@@ -19,7 +19,7 @@ from kernelgym.runner.operators import tensors_in
 from kernelgym.runner.outputs import flatten_outputs
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.weights import Weight, cast, weights_of
-from kernelgym.runner.wire import Command, is_size
+from kernelgym.runner.wire import Command, Constants, is_size
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.evidence import Trace
@@ -51,8 +51,11 @@ class Reference:
             self.weights = [_randomised(w) if randomise and _is_trivial(w) else w for w in weights_of(self._model)]
         if dtype:  # the solution is given the weights as they were built, and is cast in the same way
             cast(self._model, dtype)
+        inputs = self.inputs(0, "plain")
+        self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inputs))
+        self.blank_inputs = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), inputs)
         try:
-            Command.pack("", {"arguments": self.arguments, "inputs": self.inputs(0, "plain")})
+            Command.pack("", {"arguments": self.arguments, "inputs": inputs})
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TaskError(f"its inputs cannot be sent to another process: {error}") from None
 
@@ -73,6 +76,11 @@ class Reference:
         with _TASK_CODE, self._device.seeded(self.seed("variation", trial)):
             varied: list[Any] = tree_map_only(torch.Tensor, prepare, made)
         return varied
+
+    def dry_run(self, constants: Constants, shrunk: bool = False) -> Command:
+        """What makes a runner call a solution on meta tensors."""
+        fields = {"entry": self.task.solution_class, "arguments": self.arguments, "inputs": self.blank_inputs}
+        return Command.pack("dry_run", fields | {"constants": constants, "shrunk": shrunk})[0]
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -107,10 +115,6 @@ class Reference:
         inputs = self.inputs(0, "plain")
         with self._calling(0):
             return [device.time(lambda: self._model(*inputs)) for _ in range(calls)]
-
-    @cached_property
-    def input_shapes(self) -> Shapes:
-        return tuple(tuple(tensor.shape) for tensor in tensors_in(self.inputs(0, "plain")))
 
     @cached_property
     def trace(self) -> Trace:

@@ -13,7 +13,7 @@ from kernelgym.grader.compare import layout_mismatch
 from kernelgym.grader.prepare import ShrunkTask
 from kernelgym.grader.sketch import Sketch
 from kernelgym.grader.submission import Observed, Workbench
-from kernelgym.runner.client import RunnerFailure
+from kernelgym.runner.scratch import Parcel
 from kernelgym.runner.wire import Reply
 from rewards.verdict import Status
 
@@ -54,47 +54,23 @@ class Rehearsal:
 Check = Callable[[Rehearsal, int | None], Observed]  # on so many trials, or on all
 
 
-def observe_shrunk(bench: Workbench, task: ShrunkTask, code: str) -> Observed:
-    patience = PATIENCE * bench.config.timeout
-    with bench.template.scratch(code) as scratch:
-        with bench.dry_runner(scratch, Mode(Launching.SAMPLE, patience), bench.budget()) as runner:
+def observe_shrunk(bench: Workbench, task: ShrunkTask, parcel: Parcel) -> Observed:
+    patience, passed = PATIENCE * bench.config.timeout, []
+    with bench.tally.stage("rehearse"):
+        full, main, stretches = _plan(bench, task, parcel, patience)
 
-            def dry_run(size: Sketch) -> Reply:
-                return runner.call(
-                    "dry_run",
-                    entry=size.task.solution_class,
-                    arguments=size.reference.arguments,
-                    inputs=size.inputs,
-                    constants=task.constants(size),
-                    shrunk=size is not task.full,
-                )
+    def check(rehearsal: Rehearsal, trials: int | None) -> Observed:
+        prepared, mode = task.at(rehearsal.size), Mode(Launching.INTERPRET, patience, full.rehearsed)
+        assert prepared
+        # An overrun that the full size does not have is no fault.
+        bounded = not (rehearsal.excuse and doubts.overruns(rehearsal.run.trace))
+        observed = bench.run(prepared, parcel, bench.budget(), mode, bounded=bounded, trials=trials)
+        passed.append(bench.checked[-1])
+        return observed
 
-            full = dry_run(task.full)
-            if not task.fits:
-                _check_layout(task.full, full)
-                raise SolutionError(Status.UNVERIFIED, "The task is too large for the simulator, even when shrunk.")
-            max_steps = STEPS_PER_SECOND * patience / (len(task.banks[0].trials) + 1)
-            rehearse = cache(lambda size: _rehearse(task.full, full, size, dry_run(size)))
-            main = _choose(task, rehearse, max_steps)
-            _refuse_unjudgeable(main, full, max_steps)
-            stretches = _choose_stretches(
-                task, rehearse, main, doubts.loops(full.trace), STEPS_PER_SECOND * patience / 2
-            )
-
-        passed = []
-
-        def check(rehearsal: Rehearsal, trials: int | None) -> Observed:
-            prepared, mode = task.at(rehearsal.size), Mode(Launching.INTERPRET, patience, full.rehearsed)
-            assert prepared
-            # An overrun that the full size does not have is no fault.
-            bounded = not (rehearsal.excuse and doubts.overruns(rehearsal.run.trace))
-            observed = bench.run(prepared, scratch, bench.budget(), mode, bounded=bounded, trials=trials)
-            passed.append(bench.checked[-1])
-            return observed
-
-        main, observed = _check_main(check, main, stretches, lambda size: doubts.hard_coded(code, task.full, size))
-        _check_layout(task.full, full)
-        _check_stretches(check, [long for long in stretches if long is not main], doubts.loops(full.trace) - main.loops)
+    main, observed = _check_main(check, main, stretches, lambda size: doubts.hard_coded(parcel.source, task.full, size))
+    _check_layout(task.full, full)
+    _check_stretches(check, [long for long in stretches if long is not main], doubts.loops(full.trace) - main.loops)
     bench.checked[:] = passed  # an excused failure showed nothing
     reference = task.reference_trace()
     assert reference
@@ -102,6 +78,27 @@ def observe_shrunk(bench: Workbench, task: ShrunkTask, code: str) -> Observed:
         return replace(observed, full_size=(reference, (full.trace,)))
     scaled = tuple(task.scaled(trace, main.size) for trace in observed.evidence.settled)
     return replace(observed, full_size=(reference, scaled))
+
+
+def _plan(
+    bench: Workbench, task: ShrunkTask, parcel: Parcel, patience: float
+) -> tuple[Reply, Rehearsal, list[Rehearsal]]:
+    """The dry run at the full size, the size for the trials, and the stretched ones."""
+    with bench.dry_runner(parcel, Mode(Launching.SAMPLE, patience), bench.budget()) as runner:
+
+        def dry_run(size: Sketch) -> Reply:
+            return runner.send(size.reference.dry_run(task.constants(size), shrunk=size is not task.full))
+
+        full = dry_run(task.full)
+        if not task.fits:
+            _check_layout(task.full, full)
+            raise SolutionError(Status.UNVERIFIED, "The task is too large for the simulator, even when shrunk.")
+        max_steps = STEPS_PER_SECOND * patience / (len(task.banks[0].trials) + 1)
+        rehearse = cache(lambda size: _rehearse(task.full, full, size, dry_run(size)))
+        main = _choose(task, rehearse, max_steps)
+        _refuse_unjudgeable(main, full, max_steps)
+        loops = doubts.loops(full.trace)
+        return full, main, _choose_stretches(task, rehearse, main, loops, STEPS_PER_SECOND * patience / 2)
 
 
 def _check_main(
@@ -127,7 +124,7 @@ def _check_stretches(check: Check, stretches: list[Rehearsal], unchecked_loops: 
                 raise _excused(error, long.unlike) from None
     if unchecked_loops:
         reason = "The simulator must shrink this task, and at no size that it can afford does this loop repeat."
-        raise RunnerFailure(Status.UNVERIFIED, reason, min(unchecked_loops))
+        raise SolutionError(Status.UNVERIFIED, reason, min(unchecked_loops))
 
 
 def _check_layout(task: Sketch, run: Reply) -> None:
@@ -186,10 +183,10 @@ def _choose_stretches(
 
 def _refuse_unjudgeable(rehearsal: Rehearsal, full: Reply, max_steps: float) -> None:
     if (failure := full.obstacle) and not rehearsal.run.obstacle:  # so the size is what stopped it
-        error = RunnerFailure(Status(failure.status), failure.message, failure.line)
+        error = SolutionError(Status(failure.status), failure.message, failure.line)
         if full.guessed_values or blames_meta(failure.message):
             message = f"The simulator has no values at the full size, where it got {failure.message}"
-            error = RunnerFailure(Status.UNVERIFIED, message, failure.line)
+            error = SolutionError(Status.UNVERIFIED, message, failure.line)
         raise error
     if rehearsal.other_path:
         raise SolutionError(Status.UNVERIFIED, f"The simulator must shrink this task, and {rehearsal.other_path}.")
@@ -201,4 +198,4 @@ def _excused(error: SolutionError, excuse: str | None) -> SolutionError:
     if not excuse or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
         return error
     reason = f"The simulator must shrink this task, and {excuse}. Take sizes from the tensors. When shrunk: {error}"
-    return RunnerFailure(Status.UNVERIFIED, reason, getattr(error, "line", None))
+    return SolutionError(Status.UNVERIFIED, reason, error.line)

@@ -36,7 +36,7 @@ class Sketch:
         with Guesser():
             self.reference = Reference(task, Meta(gpu_spec(config.gpu)), seed, config.tf32, False, DTYPES[config.dtype])
             self.inputs = self.reference.inputs(0, "plain")
-        self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(self.inputs))
+        self.input_shapes = self.reference.input_shapes
         self.weight_shapes: Shapes = tuple(tuple(weight.tensor.shape) for weight in self.reference.weights)
 
     @cached_property

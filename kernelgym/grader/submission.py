@@ -1,7 +1,5 @@
 """One solution's way through the stages, each in a new runner."""
 
-import ast
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,16 +11,19 @@ from kernelgym.devices.sim import Sim
 from kernelgym.errors import InfraError, SolutionError
 from kernelgym.grader.bank import Bank, Trial
 from kernelgym.grader.prepare import PreparedTask
-from kernelgym.grader.protocols import Protocol
+from kernelgym.grader.protocols import Protocol, protocol_for
+from kernelgym.grader.reuse import ReferenceTimes, Values
 from kernelgym.grader.stages import WARM_UP_CALLS, Examination
-from kernelgym.runner.client import Budget, Runner, RunnerFailure, Template
-from kernelgym.runner.scratch import Scratch
-from kernelgym.runner.wire import Setup
+from kernelgym.grader.tally import Tally
+from kernelgym.runner.client import Budget, Runner
+from kernelgym.runner.nursery import Template
+from kernelgym.runner.scratch import Parcel
+from kernelgym.runner.wire import Berth, Command, Setup
 from rewards.evidence import Evidence, Timing, Trace
-from rewards.verdict import Shapes, Status
+from rewards.verdict import Shapes
 
 SURPRISING_SPEEDUP = 3
-MAX_NESTING = 200
+COMPILE = Mode(Launching.COMPILE_ONLY)
 
 
 @dataclass(frozen=True)
@@ -33,145 +34,139 @@ class Observed:
     compiled_timing: Timing | None = None
 
 
-def check_syntax(code: str) -> None:
-    """Parsing runs nothing, so it needs no runner."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            level: list[ast.AST] = [ast.parse(code)]
-    except SyntaxError as error:
-        raise RunnerFailure(Status.COMPILE_ERROR, f"SyntaxError: {error.msg}", error.lineno) from None
-    except ValueError as error:
-        raise SolutionError(Status.COMPILE_ERROR, str(error)) from None
-    except (RecursionError, MemoryError):
-        pass
-    else:
-        for _ in range(MAX_NESTING):
-            if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
-                return
-    raise SolutionError(Status.COMPILE_ERROR, f"The code is nested more than {MAX_NESTING} levels deep.")
-
-
 @dataclass(frozen=True)
 class Workbench:
     template: Template
     device: Device
     config: GraderConfig
-    protocol: Protocol
+    tally: Tally = field(default_factory=Tally)
+    values: Values = field(default_factory=Values)
+    times: ReferenceTimes = field(default_factory=ReferenceTimes)
+    trials: int | None = None  # the most to run, if not all
     checked: list[Shapes] = field(default_factory=list)  # the sizes at which the solution has been given values
 
-    def observe(self, task: PreparedTask, code: str) -> Observed:
-        """Everything that the verdict needs. Raises `SolutionError` at the first failure."""
-        reference, budget = task.bank.reference, self.budget()
-        with self.template.scratch(code) as scratch:
-            with self.dry_runner(scratch, Mode(Launching.COMPILE_ONLY), budget) as runner:
-                entry, inputs = reference.task.solution_class, reference.inputs(0, "plain")
-                runner.call(
-                    "dry_run", entry=entry, arguments=reference.arguments, inputs=inputs, constants=task.constants
-                )
-                del inputs
-            if not isinstance(self.device, MeasuringDevice):
-                return self.run(task, scratch, budget, self._mode)
-            # The reference is timed while no solution is alive to slow it down.
-            task.timing = task.timing or self._time_reference(task, self.config.baseline == "compile")
-            if self.config.baseline == "both":
-                task.compiled_timing = task.compiled_timing or self._time_reference(task, compiled=True)
-            observed = self.run(task, scratch, budget, self._mode)
-            return replace(observed, evidence=self._confirm_speedup(task, scratch, observed.evidence))
+    def compile(self, dry_run: Command, parcel: Parcel, budget: Budget, mode: Mode = COMPILE) -> None:
+        """Fill `parcel` with every kernel and autotune config that a call on meta tensors reaches."""
+        with self.tally.stage("compile"), self.dry_runner(parcel, mode, budget) as runner:
+            runner.send(dry_run)
 
-    def dry_runner(self, scratch: Scratch, mode: Mode, budget: Budget) -> AbstractContextManager[Runner]:
+    def observe(self, task: PreparedTask, parcel: Parcel, budget: Budget) -> Observed:
+        """Everything that the verdict needs. Raises `SolutionError` at the first failure."""
+        if not isinstance(self.device, MeasuringDevice):
+            return self.run(task, parcel, budget, self.mode)
+        # The reference is timed while no solution is alive to slow it down.
+        baseline = self._reference_time(task, self.config.baseline == "compile")
+        compiled = self._reference_time(task, compiled=True) if self.config.baseline == "both" else None
+        observed = self.run(task, parcel, budget, self.mode, baseline=baseline)
+        evidence = self._confirm_speedup(task, parcel, observed.evidence)
+        return replace(observed, evidence=evidence, compiled_timing=compiled)
+
+    def dry_runner(self, parcel: Parcel, mode: Mode, budget: Budget) -> AbstractContextManager[Runner]:
         """It has no device, and gets meta tensors."""
-        return self.template.runner(replace(self._prepare(scratch, mode), device=Sim(self.device.gpu)), None, budget)
+        return self.template.runner(self._setup(Sim(self.device.gpu), mode), parcel, None, budget)
 
     def run(
         self,
         task: PreparedTask,
-        scratch: Scratch,
+        parcel: Parcel,
         budget: Budget,
         mode: Mode,
         bounded: bool = True,
         trials: int | None = None,
+        baseline: Timing | None = None,
     ) -> Observed:
-        bank, timed = task.bank, self._timed_trials(task.bank) if task.timing else []
+        """The solution is timed if there is a `baseline`."""
+        bank, timed = task.bank, self._timed_trials(task.bank) if baseline else []
         self.checked.append(bank.reference.input_shapes)
-        with self._runner(bank, scratch, budget, mode, bounded) as runner:
-            exam = Examination(runner, task)
-            traces = exam.check(bank.trials[:trials])
-            timing = exam.time(timed, self.protocol.verifies_timed_calls) if timed else None
-            profile = exam.profile(bank.trials[-1]) if timed else ()
-            knock_out = "knockout" in self.protocol.checks and any(trace.launches for trace in traces)
+        with self._runner(bank, parcel, budget, mode, bounded) as runner:
+            exam = Examination(runner, task, self.values)
+            traces = exam.check(bank.trials[: trials or self.trials])
+            with self.tally.stage("time"):
+                timing = self._time(exam, timed) if timed else None
+                profile = exam.profile(bank.trials[-1]) if timed else ()
+            knock_out = "knockout" in self._protocol.checks and any(trace.launches for trace in traces)
             # A solution can tell a timed call from a traced one, so it is knocked out in both.
             kinds = (True, False) if timing else (False,)
             survives = knock_out and any(exam.survives_knockout(bank.trials, timed) for timed in kinds)
         gpu = self.device.gpu
         floor_ms = max(bank.output_bytes - gpu.l2_mb * 2**20, 0) / gpu.bandwidth_gb_s / 1e6
-        evidence = Evidence(bank.reference.trace, traces, survives, exam.late_ops, timing, task.timing, floor_ms)
-        return Observed(evidence, profile, compiled_timing=task.compiled_timing)
+        evidence = Evidence(bank.reference.trace, traces, survives, exam.late_ops, timing, baseline, floor_ms)
+        return Observed(evidence, profile)
 
     def budget(self) -> Budget:
         return Budget(self.config.timeout, self.config.build_timeout)
 
     @property
-    def _mode(self) -> Mode:
+    def mode(self) -> Mode:
         return Mode(Launching.INTERPRET if self.device.interprets else Launching.NATIVE)
 
-    def _confirm_speedup(self, task: PreparedTask, scratch: Scratch, evidence: Evidence) -> Evidence:
+    @property
+    def _protocol(self) -> Protocol:
+        return protocol_for(self.config)
+
+    def _confirm_speedup(self, task: PreparedTask, parcel: Parcel, evidence: Evidence) -> Evidence:
         """Time a surprising result again, both sides anew, and keep the more modest figure."""
         timing, reference = evidence.timing, evidence.reference_timing
         assert timing and reference
         if reference.ms <= SURPRISING_SPEEDUP * timing.ms:
             return evidence
-        new_reference = self._time_reference(task, self.config.baseline == "compile")
+        new_reference = self._reference_time(task, self.config.baseline == "compile", anew=True)
         timed = self._timed_trials(task.bank, series=1)
-        with self._runner(task.bank, scratch, self.budget(), self._mode) as runner:
-            exam = Examination(runner, task)
+        with self.tally.stage("time"), self._runner(task.bank, parcel, self.budget(), self.mode) as runner:
+            exam = Examination(runner, task, self.values)
             exam.check(task.bank.trials[:1])
-            new_timing = exam.time(timed, self.protocol.verifies_timed_calls)
+            new_timing = self._time(exam, timed)
         if new_reference.ms * timing.ms < reference.ms * new_timing.ms:
             return replace(evidence, timing=new_timing, reference_timing=new_reference)
         return evidence
 
+    def _time(self, exam: Examination, trials: list[Trial]) -> Timing:
+        self.template.quiet()
+        return exam.time(trials, self._protocol.verifies_timed_calls, self.config.timing_error)
+
     def _timed_trials(self, bank: Bank, series: int = 0) -> list[Trial]:
         """Made before a runner starts, since working out their tolerances takes much of the device's memory."""
-        return list(bank.timed_trials(WARM_UP_CALLS + self.config.timed_calls, series))
+        with self.tally.stage("prepare"):
+            return list(bank.timed_trials(WARM_UP_CALLS + self.config.timed_calls, series))
+
+    def _reference_time(self, task: PreparedTask, compiled: bool, anew: bool = False) -> Timing:
+        key = task.bank.reference.task.hash, self.device.gpu.name, self.config.protocol, compiled
+        with self.tally.stage("reference"):
+            max_age = 0 if anew else self.config.reference_seconds
+            return self.times.get(key, max_age, lambda: self._time_reference(task, compiled))
 
     def _time_reference(self, task: PreparedTask, compiled: bool) -> Timing:
         """Through a runner, exactly as a solution is timed."""
         bank, timed = task.bank, self._timed_trials(task.bank)
         budget = Budget(self.config.timeout + self.config.build_timeout, self.config.build_timeout)
+        self.tally.counts["reference_timings"] += 1
         try:
-            with self.template.scratch(bank.reference.task.source) as scratch:
-                with self._runner(bank, scratch, budget, self._mode) as runner:
-                    exam = Examination(runner, task, bank.reference.task.entry_point, compiled)
-                    timing = exam.time(timed, self.protocol.verifies_timed_calls)
-                    # If the profiler or the tracer cannot work here, it must show before a solution gets the blame.
-                    exam.profile(bank.trials[0])
-                    if not compiled:
-                        exam.check(bank.trials[:1])
-                scratch.share_helpers()
+            with self._runner(bank, Parcel(bank.reference.task.source, trusted=True), budget, self.mode) as runner:
+                exam = Examination(runner, task, self.values, bank.reference.task.entry_point, compiled)
+                timing = self._time(exam, timed)
+                # If the profiler or the tracer cannot work here, it must show before a solution gets the blame.
+                exam.profile(bank.trials[0])
+                if not compiled:
+                    exam.check(bank.trials[:1])
         except SolutionError as error:  # the referee has run this task, so the task is not at fault
             raise InfraError(f"the reference could not be timed: {error}") from None
         return timing
 
     @contextmanager
-    def _runner(
-        self, bank: Bank, scratch: Scratch, budget: Budget, mode: Mode, bounded: bool = True
-    ) -> Iterator[Runner]:
+    def _runner(self, bank: Bank, parcel: Parcel, budget: Budget, mode: Mode, bounded: bool = True) -> Iterator[Runner]:
         self.device.release_memory()
         with closing(self.device.new_arena(bank.arena_bytes)) as arena:
-            setup = replace(self._prepare(scratch, mode, bounded), arena=(type(arena), arena.size))
-            with self.template.runner(setup, arena, budget) as runner:
+            setup = replace(self._setup(self.device, mode, bounded), arena=(type(arena), arena.size))
+            with self.template.runner(setup, parcel, arena, budget) as runner:
                 yield runner
 
-    def _prepare(self, scratch: Scratch, mode: Mode, bounded: bool = True) -> Setup:
-        scratch.refresh()
+    def _setup(self, device: Device, mode: Mode, bounded: bool = True) -> Setup:
         return Setup(
-            scratch=scratch.path,
-            device=self.device,
+            berth=Berth(device, mode.launching is Launching.NATIVE, self.config.sandbox),
             mode=mode,
             arena=None,
-            sandbox=self.config.sandbox,
             memory_bytes=int(self.config.memory_gb * 2**30),
-            checks_bounds=bounded and "bounds" in self.protocol.checks,
+            checks_bounds=bounded and "bounds" in self._protocol.checks,
             tf32=self.config.tf32,
             dtype=DTYPES[self.config.dtype],
         )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import Any
 from unittest.mock import patch
 
 import ray
@@ -49,3 +50,9 @@ def join_ray(address: str) -> None:
             ray.init(address, **_QUIET)  # type: ignore[arg-type]
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot join the Ray cluster at pool.address={address}: {error}") from None
+
+
+def node_of(actor: Any) -> "ray.ObjectRef[str]":
+    """It is ready once the actor is."""
+    node: ray.ObjectRef[str] = actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+    return node

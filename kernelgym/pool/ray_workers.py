@@ -1,65 +1,112 @@
-"""Workers as Ray actors, each the owner of one GPU, or of a CPU core for `sim`."""
+"""Workers and compilers as Ray actors. A worker owns one GPU, or a CPU core for `sim`."""
 
+import threading
+from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 
 from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.devices.select import resolve_device
-from kernelgym.grader.grader import Grader
-from kernelgym.pool.local_workers import chosen_gpus, local_cores, worker_count
-from kernelgym.pool.pool import Worker
-from kernelgym.pool.ray_start import join_ray, start_local_ray
-from kernelgym.tasks import Task
-from rewards.verdict import Status, Verdict
+from kernelgym.grader.compiler import Compiler
+from kernelgym.grader.referee import Referee
+from kernelgym.pool.local_workers import chosen_gpus, compiler_count, local_cores, worker_count
+from kernelgym.pool.pool import Pool
+from kernelgym.pool.ray_start import join_ray, node_of, start_local_ray
+from kernelgym.pool.station import Station, WorkerLostError
 
-TRIES = 3
 START_SECONDS = 300
+WATCH_SECONDS = 2
 
 
-class RayWorker:
-    """An actor that dies, hangs or fails is replaced, and its job is tried again."""
-
-    def __init__(self, grader: GraderConfig, seed: int, cores: int) -> None:
-        self._options = {"num_cpus": cores, "num_gpus": int(grader.device == "cuda")}
-        self._settings = grader.model_dump() | {"seed": seed, "cache": False}  # the pool has the cache
-        # At most four runners for a verdict and a retry of it, each within the limits.
-        self._deadline = START_SECONDS + 8 * (grader.timeout + grader.build_timeout)
+class RayStation(Station):
+    def __init__(self, kind: type, arguments: tuple[Any, ...], options: dict[str, int], deadline: float) -> None:
+        actor_class: Any = ray.remote(kind)
+        self._class, self._arguments = actor_class.options(**options), arguments
+        self._options, self._deadline = options, deadline
+        self._lock = threading.Lock()
         self._closed = False
-        self._start()
+        self._node: str | None = None
+        self.actor: Any = None
 
-    def grade(self, task: Task, solution: str) -> Verdict:
-        for _ in range(TRIES):
-            try:
-                ray.get(self._ready, timeout=START_SECONDS)
-                verdict: Verdict = ray.get(self.actor.grade.remote(task, solution), timeout=self._deadline)
-            except GetTimeoutError:
-                verdict = _failure(task, f"a worker with {self._options} found no room on Ray, or the task hung it")
-            except (RayActorError, OutOfMemoryError) as error:
-                verdict = _failure(task, f"a worker died: {error}")
-            if verdict.status is not Status.INFRA_ERROR or self._closed:
-                break
-            ray.kill(self.actor)  # only a new process mends a ruined CUDA context
-            self._start()
-        return verdict
+    def start(self) -> None:
+        with self._lock:
+            if self._closed:
+                raise WorkerLostError("the pool is closed")
+            self._kill()
+            self.actor = self._class.remote(*self._arguments)
+        try:
+            self._node = ray.get(node_of(self.actor), timeout=START_SECONDS)
+        except GetTimeoutError:
+            raise WorkerLostError(f"Ray has no room for an actor with {self._options}") from None
+
+    def call(self, method: str, *args: Any) -> Any:
+        try:
+            deadline = START_SECONDS if method == "ping" else self._deadline
+            return ray.get(getattr(self.actor, method).remote(*args), timeout=deadline)
+        except RayTaskError:
+            raise
+        except GetTimeoutError:
+            raise WorkerLostError("a worker hung", killed=self._node_is_alive()) from None
+        except RayError as error:
+            # A runner's memory is capped, so a node that runs out has been given too much to do.
+            killed = not isinstance(error, OutOfMemoryError) and self._node_is_alive()
+            raise WorkerLostError(f"a worker died: {error}", killed) from None
 
     def close(self) -> None:
-        self._closed = True
-        if ray.is_initialized():
+        with self._lock:
+            self._closed = True
+            self._kill()
+
+    def _kill(self) -> None:
+        if self.actor and ray.is_initialized():
             ray.kill(self.actor)
 
-    def _start(self) -> None:
-        actor_class: Any = ray.remote(Grader)
-        self.actor = actor_class.options(**self._options).remote(**self._settings)
-        self._ready = self.actor.__ray_ready__.remote()
+    def _node_is_alive(self) -> bool:
+        with suppress(RayError):
+            return not self._closed and any(node["Alive"] and node["NodeID"] == self._node for node in ray.nodes())
+        return False
 
 
-def _failure(task: Task, reason: str) -> Verdict:
-    return Verdict(status=Status.INFRA_ERROR, feedback=f"The grader failed: {reason}", task_hash=task.hash)
+class Fleet:
+    """It adds actors as the cluster grows. One whose node has left waits for room elsewhere."""
+
+    def __init__(self, config: PoolConfig, grader: GraderConfig, seed: int, most: int) -> None:
+        self._config, self._grader, self._seed, self._most = config, grader, seed, most
+        self._workers = self._compilers = 0
+        self.pool = Pool([], grader.cache, config=config, seed=seed)
+        self._grow()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        while not self.pool.closed.wait(WATCH_SECONDS) and ray.is_initialized():
+            with suppress(RayError):  # the head is out of reach, and the workers will say so
+                self._grow()
+
+    def _grow(self) -> None:
+        config, grader, (gpus, cores) = self._config, self._grader, _resources()
+        usable, on_gpu = cores or local_cores(), grader.device == "cuda"
+        workers = config.workers or worker_count(config, grader, gpus, min(usable, self._most))
+        compilers = compiler_count(config, grader, workers, min(usable, (2 + self._most) * workers))
+        # Our own Ray counts no CPUs, so that several pools can share it. No compiler may keep a worker from its GPU.
+        options = {"num_cpus": int(cores >= workers + compilers), "num_gpus": 0}
+        worker_options = {"num_cpus": 0, "num_gpus": 1} if on_gpu else options
+        # At most four runners for each size, a regrade and a retry of it all, each within the limits.
+        deadline = START_SECONDS + 8 * (2 + grader.other_shapes) * (grader.timeout + grader.build_timeout)
+        for _ in range(self._compilers, compilers):
+            self.pool.add(RayStation(Compiler, (grader,), options, deadline), compiles=True)
+        for _ in range(self._workers, workers):
+            self.pool.add(RayStation(Referee, (grader, self._seed), worker_options, deadline))
+        self._workers, self._compilers = max(self._workers, workers), max(self._compilers, compilers)
 
 
-def start_workers(config: PoolConfig, grader: GraderConfig, seed: int, most: int) -> list[Worker]:
+def _resources() -> tuple[int, int]:
+    resources = ray.cluster_resources()
+    return int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
+
+
+def start_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int) -> Pool:
     """On the Ray that this process is connected to; else on the cluster at `pool.address`; else on a new local one."""
     if not ray.is_initialized():
         if config.address:
@@ -68,9 +115,7 @@ def start_workers(config: PoolConfig, grader: GraderConfig, seed: int, most: int
             gpus = chosen_gpus(config)
             worker_count(config, resolve_device(grader, len(gpus)), len(gpus), 1)  # refuse a bad plan before the wait
             start_local_ray(gpus)
-    resources = ray.cluster_resources()
-    gpu_count, cores = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
+    gpu_count, _ = _resources()
     grader = resolve_device(grader, gpu_count)
-    count = worker_count(config, grader, gpu_count, min(cores or local_cores(), most))
-    # Our own Ray counts no CPUs, so that several pools can share it.
-    return [RayWorker(grader, seed, cores=int(cores >= count)) for _ in range(count)]
+    worker_count(config, grader, gpu_count, 1)
+    return Fleet(config, grader, seed, most).pool

@@ -28,7 +28,7 @@ def open_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int = 1
     check_address(config)
     # Each kind is imported on demand, so that a local pool needs no Ray.
     if config.kind == "ray":
-        from kernelgym.pool.ray_workers import start_workers
+        from kernelgym.pool.ray_workers import start_pool
     else:
-        from kernelgym.pool.local_workers import start_workers
-    return Pool(start_workers(config, grader, seed, most), grader.cache)
+        from kernelgym.pool.local_workers import start_pool
+    return start_pool(config, grader, seed, most)

@@ -1,114 +1,23 @@
-"""The referee's handles on the template and on a runner."""
+"""The referee's handle on a runner."""
 
 import json
-import os
 import pickle
 import socket
-import subprocess
-import sys
-import tempfile
 import time
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kernelgym.devices.arena import Arena
+from kernelgym.devices.base import Device
 from kernelgym.errors import InfraError, SolutionError
-from kernelgym.runner.scratch import Scratch, remove
-from kernelgym.runner.wire import HEADER, MAX_REPLY_BYTES, Command, Reply, Setup, frame, parse_reply
+from kernelgym.runner.scratch import remove
+from kernelgym.runner.wire import CAP, HEADER, MAX_REPLY_BYTES, Command, Reply, Setup, frame, parse_reply
 from rewards.verdict import Status
 
 START_SECONDS = 300
 STOP_SECONDS = 60
-# A runner sees these variables and no others, so none of the user's tokens.
-_INHERITED = (
-    *("PATH", "LANG", "LD_LIBRARY_PATH", "PYTHONHOME", "CC", "CUDA_HOME", "CUDA_DEVICE_ORDER", "OPENBLAS_CORETYPE"),
-    *("TRITON_PTXAS_PATH", "TRITON_LIBCUDA_PATH", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
-)
-
-
-class Template:
-    """It starts at once and warms up in the background. It ends when this object closes or this process dies."""
-
-    def __init__(self, backend: str) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="kernelgym-")).resolve()
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._gaps: tuple[str, ...] | None = None
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kernelgym.runner.template", str(theirs.fileno()), self.folder, backend],
-                env=_environment(self.folder),
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the referee, which then cleans up
-            )
-        self.close = weakref.finalize(self, _stop, self._process, self._control, self._log, self.folder)
-
-    def containment_gaps(self) -> tuple[str, ...]:
-        """Waits until the template is ready."""
-        if self._gaps is None:
-            self._control.settimeout(START_SECONDS)
-            try:
-                self._gaps = tuple(json.loads(self._control.recv(4096)))
-            except (OSError, ValueError):
-                self._log.seek(0)
-                output = self._log.read().decode(errors="replace")[-2000:]
-                raise InfraError(f"the runners' template did not start:\n{output}") from None
-        return self._gaps
-
-    @contextmanager
-    def scratch(self, source: str) -> Iterator[Scratch]:
-        path = Path(tempfile.mkdtemp(dir=self.folder))
-        try:
-            yield Scratch(path, source)
-        finally:
-            remove(path)
-
-    @contextmanager
-    def runner(self, setup: Setup, arena: Arena | None, budget: "Budget") -> Iterator["Runner"]:
-        """A new runner. When the block ends, it and all that it started are gone."""
-        self.containment_gaps()
-        (lifeline, their_lifeline), (channel, their_channel) = socket.socketpair(), socket.socketpair()
-        with lifeline, channel:
-            with their_lifeline, their_channel:
-                fds = [their_lifeline.fileno(), their_channel.fileno(), *([arena.fd] if arena else [])]
-                socket.send_fds(self._control, [pickle.dumps(setup)], fds)
-            runner = Runner(channel, lifeline, arena, budget, setup)
-            try:
-                runner.wait_until_ready()
-                yield runner
-            finally:
-                runner.stop()
-
-
-def _environment(folder: Path) -> dict[str, str]:
-    paths = [str(Path(__file__).resolve().parents[2]), *(entry for entry in sys.path if Path(entry).is_absolute())]
-    return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "PYTHONHASHSEED": "0",
-        "HOME": str(folder),
-        "TMPDIR": str(folder),
-        "OMP_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-        "CUDA_VISIBLE_DEVICES": "",  # each runner sets its own
-    }
-
-
-def _stop(process: subprocess.Popen[bytes], control: socket.socket, log: Any, folder: Path) -> None:
-    process.kill()
-    process.wait()
-    control.close()
-    log.close()
-    remove(folder)
 
 
 @dataclass
@@ -134,35 +43,37 @@ class Budget:
             self.spent_running += seconds
 
 
-class RunnerFailure(SolutionError):
-    """An exception in the solution, at a line of its source if that is known."""
-
-    def __init__(self, status: Status, message: str, line: int | None) -> None:
-        super().__init__(status, message)
-        self.line = line
-
-
 class Runner:
-    def __init__(
-        self, channel: socket.socket, lifeline: socket.socket, arena: Arena | None, budget: Budget, setup: Setup
-    ) -> None:
-        self.arena = arena
+    def __init__(self, channel: socket.socket, lifeline: socket.socket, device: Device, folder: Path) -> None:
+        self.folder = folder
+        self.arena: Arena | None = None
         self.wall_ms = 0.0  # how long the last command took by the referee's clock
-        self._channel, self._lifeline, self._budget, self._setup = channel, lifeline, budget, setup
+        self._channel, self._lifeline, self._device = channel, lifeline, device
+        self._ready = False
         self._ending: str | None = None
 
     def wait_until_ready(self) -> None:
-        try:
-            self._reply(Budget(START_SECONDS, START_SECONDS))
-        except SolutionError as error:
-            raise InfraError(f"a runner did not start: {error}") from None
+        if not self._ready:
+            self._handshake()
+            self._ready = True
+
+    def start(self, setup: Setup, arena: Arena | None, budget: Budget) -> None:
+        self.arena, self._budget = arena, budget
+        self.wait_until_ready()
+        self._lifeline.sendall(CAP.pack(setup.memory_bytes, arena.size if arena else 0))
+        socket.send_fds(self._channel, [b"!"], [arena.fd] if arena else [])
+        self._channel.sendall(frame(pickle.dumps(setup)))
+        self._handshake()
 
     def call(self, method: str, **arguments: Any) -> Reply:
         command, tensors = Command.pack(method, arguments)
         if self.arena:
             self.arena.write(tensors)
-            self._setup.device.synchronize()
-            self._setup.device.release_memory()
+            self._device.synchronize()
+            self._device.release_memory()
+        return self.send(command)
+
+    def send(self, command: Command) -> Reply:
         started = time.perf_counter()
         self._channel.settimeout(self._budget.left(building=False))
         with suppress(OSError):  # reading the reply finds out why
@@ -184,6 +95,18 @@ class Runner:
                 self._ending = ""
         return self._ending
 
+    def close(self) -> None:
+        self.stop()
+        self._channel.close()
+        self._lifeline.close()
+        remove(self.folder)
+
+    def _handshake(self) -> None:
+        try:
+            self._reply(Budget(START_SECONDS, START_SECONDS))
+        except SolutionError as error:
+            raise InfraError(f"a runner did not start: {error}") from None
+
     def _reply(self, budget: Budget) -> Reply:
         building = False
         while True:
@@ -195,7 +118,7 @@ class Runner:
             reply = parse_reply(payload)
             budget.spend(building, time.perf_counter() - started)
             if reply.failure:
-                raise RunnerFailure(Status(reply.failure.status), reply.failure.message, reply.failure.line)
+                raise SolutionError(Status(reply.failure.status), reply.failure.message, reply.failure.line)
             if reply.kind == "done":
                 return reply
             building = reply.kind == "building"

@@ -1,10 +1,12 @@
-"""A submission's private folder. Whatever a runner has done to it, the referee must be able to use and remove it."""
+"""A runner's private folder. Whatever a runner has done to it, the referee must be able to read and remove it."""
 
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 SOURCE_FILE = "solution.py"
@@ -12,41 +14,54 @@ CACHE = "triton"
 MAX_FILE_BYTES = 2**30
 MAX_FILES = 50_000
 MAX_DEPTH = 32
-# Triton builds this with gcc in every empty cache, so each folder starts with the one that a trusted runner built.
-_HELPERS = f"{CACHE}/*/cuda_utils*.so"
+MAX_ARTEFACT_BYTES = 2**27  # what lies beyond is compiled again
+_HELPER = "cuda_utils"  # Triton builds this with gcc in every empty cache, and loads it before the solution
+_INDEX, _HERE = "__grp__", b"\0"  # Triton's index of a kernel's files has absolute paths, so a moved one would miss
+
+Artefacts = dict[str, bytes]  # a compiler's cache, by FOLDER/FILE
 
 
-@dataclass(frozen=True)
-class Scratch:
-    path: Path
+@dataclass
+class Parcel:
+    """All that passes from one of a solution's runners to its next, on this machine or another."""
+
     source: str
+    artefacts: Artefacts = field(default_factory=dict)
+    trusted: bool = False  # it holds a task, and no solution
 
-    def refresh(self) -> None:
-        """Before each runner: of what earlier ones left, only compiled kernels stay."""
-        self.path.chmod(0o700)
-        try:
-            self._fill(keep_cache=not (self.path / CACHE).is_symlink() and not is_overfull(self.path))
-        except OSError:
-            self._fill(keep_cache=False)
+    def unpack(self, folder: Path, helpers: Artefacts) -> None:
+        (folder / SOURCE_FILE).write_text(self.source, encoding="utf-8")
+        reserved = {Path(name).parent for name in helpers}
+        own = {name: data for name, data in self.artefacts.items() if Path(name).parent not in reserved}
+        for name, data in (own | helpers).items():
+            path = folder / CACHE / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data.replace(_HERE, bytes(folder)) if _INDEX in name else data)
 
-    def share_helpers(self) -> None:
-        """Only for a folder in which no solution has run."""
-        _copy_helpers(self.path, self.path.parent)
+    def collect(self, folder: Path) -> None:
+        """Only once the runner has ended, so that nothing changes between the look at a file and the reading."""
+        self.artefacts, room = {}, MAX_ARTEFACT_BYTES
+        with suppress(OSError):
+            for file in islice(_cached_files(folder / CACHE), MAX_FILES):
+                name = f"{Path(file.path).parent.name}/{file.name}"
+                if (room := room - file.stat().st_size) < 0:
+                    break
+                if self.trusted or _HELPER not in name:
+                    data = Path(file.path).read_bytes()
+                    self.artefacts[name] = (
+                        data.replace(_HERE, b"").replace(bytes(folder), _HERE) if _INDEX in name else data
+                    )
 
-    def _fill(self, keep_cache: bool) -> None:
-        for entry in self.path.iterdir():
-            if not (keep_cache and entry.name == CACHE and entry.is_dir()):
-                remove(entry)
-        (self.path / SOURCE_FILE).write_text(self.source, encoding="utf-8")
-        _copy_helpers(self.path.parent, self.path)
+    @property
+    def helpers(self) -> Artefacts:
+        return {name: data for name, data in self.artefacts.items() if self.trusted and _HELPER in name}
 
 
-def _copy_helpers(source: Path, target: Path) -> None:
-    for helper in source.glob(_HELPERS):
-        copy = target / helper.relative_to(source)
-        remove(copy.parent)
-        copy.parent.mkdir(parents=True)
-        shutil.copy(helper, copy)
+def _cached_files(cache: Path) -> Iterator[os.DirEntry[str]]:
+    """A link could lead to any of the referee's files, and a pipe would hang it."""
+    for entry in () if cache.is_symlink() else list(os.scandir(cache)):
+        if entry.is_dir(follow_symlinks=False):
+            yield from (file for file in list(os.scandir(entry)) if file.is_file(follow_symlinks=False))
 
 
 def remove(path: Path) -> None:

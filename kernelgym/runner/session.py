@@ -11,14 +11,15 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from kernelgym.backends.base import Backend, Launching, OutOfBoundsError, OutOfPatienceError, UnsupportedError
 from kernelgym.devices.arena import TensorSpec, space_for
-from kernelgym.devices.base import MeasuringDevice, precision
+from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
 from kernelgym.devices.meta import META, Guesser, Meta, blames_meta
 from kernelgym.modes import watch_new_threads
@@ -31,6 +32,7 @@ from kernelgym.runner.weights import Handover, Weight, cast
 from kernelgym.runner.wire import (
     HEADER,
     MAX_REHEARSED,
+    Berth,
     Command,
     Constants,
     Failure,
@@ -60,27 +62,37 @@ def _warm_up(x: torch.Tensor, tracer: Tracer) -> None:
     Reply(trace=trace).model_dump_json()
 
 
-def serve(channel_fd: int, arena_fds: list[int], setup: Setup, box: Sandbox, backend: Backend) -> None:
+def serve(channel_fd: int, berth: Berth, scratch: Path, box: Sandbox, backend: Backend) -> None:
     channel = socket.socket(fileno=channel_fd)
+    commands = channel.makefile("rb")
     try:
         for stream in (1, 2):  # output goes nowhere, so there is no end to flood
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        os.environ.update(setup.device.runner_environment(), **_folders(setup))
+        os.environ.update(berth.device.runner_environment(), **_folders(scratch))
         tempfile.tempdir = None
-        box.confine(setup.scratch, gpu=setup.mode.launching is Launching.NATIVE)
-        session = Session(channel, arena_fds, setup, backend)
+        box.confine(scratch, gpu=berth.native)
+        device = berth.device.adopt()
+        _send(channel, Reply())
+        _, arena_fds, _, _ = socket.recv_fds(channel, 1, 1)  # it waits here for a solution
+        for fd in arena_fds:
+            os.set_inheritable(fd, False)
+        session = Session(channel, arena_fds, _next(commands), device, scratch, backend)
     except Exception:  # noqa: BLE001 - no solution has run yet, so the referee takes this as our failure
         _send(channel, Reply(failure=Failure(status="runtime_error", message=traceback.format_exc())))
         return
     _send(channel, Reply())
-    commands = channel.makefile("rb")
-    while header := commands.read(HEADER.size):
-        _send(channel, session.execute(pickle.loads(commands.read(*HEADER.unpack(header)))))
+    while command := _next(commands):
+        _send(channel, session.execute(command))
 
 
-def _folders(setup: Setup) -> dict[str, str]:
+def _next(commands: BinaryIO) -> Any:
+    header = commands.read(HEADER.size)
+    return pickle.loads(commands.read(*HEADER.unpack(header))) if header else None
+
+
+def _folders(scratch: Path) -> dict[str, str]:
     caches = {"TRITON_CACHE_DIR": CACHE, "TORCHINDUCTOR_CACHE_DIR": "inductor", "HOME": "", "TMPDIR": ""}
-    return {name: str(setup.scratch / folder) for name, folder in caches.items()}
+    return {name: str(scratch / folder) for name, folder in caches.items()}
 
 
 def _send(channel: socket.socket, reply: Reply) -> None:
@@ -88,15 +100,23 @@ def _send(channel: socket.socket, reply: Reply) -> None:
 
 
 class Session:
-    def __init__(self, channel: socket.socket, arena_fds: list[int], setup: Setup, backend: Backend) -> None:
+    def __init__(
+        self,
+        channel: socket.socket,
+        arena_fds: list[int],
+        setup: Setup,
+        device: Device,
+        scratch: Path,
+        backend: Backend,
+    ) -> None:
         self._channel, self._setup, self._backend = channel, setup, backend
-        self._device = setup.device.adopt()
+        self._device = device
         self._arena = setup.arena[0](arena_fds[0], setup.arena[1]) if setup.arena else None
         self._guards = Guards(self._device.place)
         self._tracer = Tracer(setup.tf32, self._guards if self._arena else None, setup.checks_bounds)
         self._tracer.looks_inside = True
         self._input_buffers: dict[tuple[int, int], torch.UntypedStorage] = {}
-        self._path = setup.scratch / SOURCE_FILE
+        self._path = scratch / SOURCE_FILE
         self._source = self._path.read_text(encoding="utf-8")
         self._module: ModuleType | None = None
         self._sizes: dict[str, Any] = {}

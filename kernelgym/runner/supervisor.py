@@ -6,24 +6,25 @@ import select
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from kernelgym.runner import linux
 from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import is_overfull
-from kernelgym.runner.wire import Setup
+from kernelgym.runner.wire import CAP
 
 POLL_SECONDS = 0.1
 MAX_PROCESSES = 64
 
 
-def supervise(lifeline: int, runner_fds: list[int], setup: Setup, box: Sandbox, serve: Callable[[], None]) -> None:
+def supervise(lifeline: int, channel: int, scratch: Path, box: Sandbox, serve: Callable[[], None]) -> None:
     """Run `serve` in a child until it ends, passes a cap, or the referee closes `lifeline`; then say how it ended."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     linux.adopt_orphans()
-    for fd in (lifeline, *runner_fds):
+    for fd in (lifeline, channel):
         os.set_inheritable(fd, False)
     init = box.unshare()
     runner = os.fork()
@@ -36,14 +37,8 @@ def supervise(lifeline: int, runner_fds: list[int], setup: Setup, box: Sandbox, 
             serve()
         finally:
             os._exit(1)
-    for fd in runner_fds:
-        os.close(fd)
-
-    excess = None
-    while not (excess or select.select([lifeline], [], [], POLL_SECONDS)[0]):
-        if os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            break
-        excess = _excess(setup)
+    os.close(channel)
+    excess = _watch(lifeline, runner, scratch)
     os.kill(runner, signal.SIGKILL)
     if init:
         os.kill(init.pid, signal.SIGKILL)  # the kernel ends the whole namespace with it
@@ -53,7 +48,17 @@ def supervise(lifeline: int, runner_fds: list[int], setup: Setup, box: Sandbox, 
         os.write(lifeline, json.dumps(excess or _ending(code)).encode())
 
 
-def _excess(setup: Setup) -> str | None:
+def _watch(lifeline: int, runner: int, scratch: Path) -> str | None:
+    """The memory cap comes with the solution. Until then this sleeps, and so disturbs no other runner's timing."""
+    cap, excess = os.read(lifeline, CAP.size), None
+    while cap and not (excess or select.select([lifeline], [], [], POLL_SECONDS)[0]):
+        if os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            break
+        excess = _excess(scratch, *CAP.unpack(cap))
+    return excess
+
+
+def _excess(scratch: Path, memory_bytes: float, arena_bytes: int) -> str | None:
     family = psutil.Process().children(recursive=True)
     if len(family) > MAX_PROCESSES:
         return f"started more than {MAX_PROCESSES} processes"
@@ -61,9 +66,9 @@ def _excess(setup: Setup) -> str | None:
     for process in family:
         with suppress(psutil.Error):
             resident += process.memory_info().rss
-    if resident > setup.memory_bytes + (setup.arena[1] if setup.arena else 0):
-        return f"used more than {setup.memory_bytes / 2**30:g} GB of host memory"
-    return "wrote too much to its scratch folder" if is_overfull(setup.scratch) else None
+    if resident > memory_bytes + arena_bytes:
+        return f"used more than {memory_bytes / 2**30:g} GB of host memory"
+    return "wrote too much to its scratch folder" if is_overfull(scratch) else None
 
 
 def _end_descendants(scan: bool) -> None:

@@ -20,7 +20,7 @@ from kernelgym.backends.triton.backend import TritonBackend
 from kernelgym.runner import sandbox, session
 from kernelgym.runner.scratch import remove
 from kernelgym.runner.supervisor import supervise
-from kernelgym.runner.wire import Setup
+from kernelgym.runner.wire import Berth
 
 BACKENDS: dict[str, type[Backend]] = {"triton": TritonBackend}
 
@@ -37,23 +37,24 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control.send(json.dumps(box.gaps).encode())
     while True:
-        message, fds, _, _ = socket.recv_fds(control, 2**16, 3)
+        message, fds, _, _ = socket.recv_fds(control, 2**16, 2)
         if not message:
             return
         if os.fork() == 0:
             try:
                 control.close()
-                _start_runner(pickle.loads(message), fds, box, backend)
+                berth, scratch = pickle.loads(message)
+                _start_runner(berth, scratch, fds, box, backend)
             finally:
                 os._exit(1)
         for fd in fds:
             os.close(fd)
 
 
-def _start_runner(setup: Setup, fds: list[int], box: sandbox.Sandbox, backend: Backend) -> None:
-    lifeline, channel, *arena = fds
-    box = box if setup.sandbox else sandbox.OFF
-    supervise(lifeline, [channel, *arena], setup, box, lambda: session.serve(channel, arena, setup, box, backend))
+def _start_runner(berth: Berth, scratch: Path, fds: list[int], box: sandbox.Sandbox, backend: Backend) -> None:
+    lifeline, channel = fds
+    box = box if berth.sandbox else sandbox.OFF
+    supervise(lifeline, channel, scratch, box, lambda: session.serve(channel, berth, scratch, box, backend))
 
 
 if __name__ == "__main__":

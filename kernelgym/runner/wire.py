@@ -3,9 +3,8 @@
 import io
 import pickle
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -19,23 +18,31 @@ from rewards.evidence import Trace
 from rewards.verdict import Status
 
 HEADER = struct.Struct("!Q")
+CAP = struct.Struct("!dQ")  # to a supervisor: the bytes that a solution may hold, and those of its arena
 MAX_REPLY_BYTES = 16 * 2**20
 Milliseconds = Annotated[float, Field(ge=0, le=1e9)]
-MAX_REHEARSED, MAX_NAME_CHARS = 64, 400  # these go on to the next runner, in one datagram
+MAX_REHEARSED, MAX_NAME_CHARS = 64, 400  # these go on to the next runner
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARS, pattern="^[ -~]*$")]
 # A resized task's top-level sizes, as they were and as they are. A solution's own copies of them must follow.
 Constants = dict[str, tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
-class Setup:
-    """All that a new runner is told."""
+class Berth:
+    """What a runner can get ready for before there is a solution."""
 
-    scratch: Path
     device: Device
+    native: bool  # it may open the GPU
+    sandbox: bool
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a runner is told when its solution has come."""
+
+    berth: Berth
     mode: Mode
     arena: tuple[type[Arena], int] | None
-    sandbox: bool
     memory_bytes: int
     checks_bounds: bool
     tf32: bool
@@ -110,23 +117,33 @@ class Command:
 
     @staticmethod
     def pack(method: str, arguments: dict[str, Any]) -> "tuple[Command, list[torch.Tensor]]":
-        places: dict[int, tuple[int, torch.Tensor]] = {}
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                if not isinstance(value, torch.Tensor):
-                    return None
-                return places.setdefault(id(value), (len(places), value))[0]
-
-        Pickler(stream := io.BytesIO()).dump(arguments)
-        tensors = [tensor for _, tensor in places.values()]
+        pickler = _Pickler(stream := io.BytesIO())
+        pickler.dump(arguments)
+        tensors = [tensor for _, tensor in pickler.places.values()]
         # These keep a transposed or channels-last layout, without any gaps or overlaps.
         strides = tuple(torch.empty_like(tensor, device="meta").stride() for tensor in tensors)
         return Command(method, stream.getvalue(), tuple(map(TensorSpec.of, tensors)), strides), tensors
 
     def unpack(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
-        class Unpickler(pickle.Unpickler):
-            persistent_load: Callable[[int], torch.Tensor] = tensors.__getitem__
-
-        arguments: dict[str, Any] = Unpickler(io.BytesIO(self.arguments)).load()
+        arguments: dict[str, Any] = _Unpickler(io.BytesIO(self.arguments), tensors).load()
         return arguments
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.places: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        return self.places.setdefault(id(value), (len(self.places), value))[0]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(stream)
+        self._tensors = tensors
+
+    def persistent_load(self, place: int) -> torch.Tensor:
+        return self._tensors[place]

@@ -1,0 +1,58 @@
+"""The first tier: it compiles for a GPU that it does not have, and never runs a task."""
+
+import pickle
+import zlib
+from dataclasses import replace
+
+from kernelgym.devices.gpus import gpu_spec
+from kernelgym.devices.sim import Sim
+from kernelgym.errors import SolutionError
+from kernelgym.grader import feedback
+from kernelgym.grader.orders import Brief, Built, Order, Outcome
+from kernelgym.grader.submission import COMPILE, Workbench
+from kernelgym.grader.tally import Tally
+from kernelgym.grader.workshop import Workshop
+from kernelgym.runner.scratch import Artefacts, Parcel
+from kernelgym.tasks import Task
+from rewards.verdict import Verdict
+
+
+class Compiler(Workshop):
+    def ping(self) -> None:
+        """It has no model of GPU to report."""
+
+    def probe(self) -> str | None:
+        """What keeps it from starting a runner, if anything."""
+
+        def start() -> None:
+            bench = Workbench(self._template, Sim(gpu_spec(self._config.gpu)), self._config)
+            with bench.dry_runner(Parcel(""), COMPILE, bench.budget()):
+                pass
+
+        failure = self._retrying(Task("probe", ""), start)
+        return failure.feedback if failure else None
+
+    def build(self, brief: Brief, order: Order) -> Outcome:
+        tally = Tally()
+        result = self._retrying(order.task, lambda: self._build(brief, order, tally))
+        return Outcome(result, tally.counts, suspect=isinstance(result, Verdict) and not result.status.scored)
+
+    def _build(self, brief: Brief, order: Order, tally: Tally) -> Built | Verdict:
+        if order.refusal:
+            return replace(brief.blank, status=order.refusal.status, feedback=order.refusal.feedback)
+        assert brief.target
+        gpu, mode, dry_run = brief.target
+        bench, gaps = Workbench(self._template, Sim(gpu), self._config, tally), self._containment_gaps()
+        parcel, budget = Parcel(order.code), bench.budget()
+        try:
+            bench.compile(dry_run, parcel, budget, mode)
+        except SolutionError as error:
+            words = feedback.on_failure(error, order.code)
+            return replace(brief.blank, status=error.status, feedback=words, containment_gaps=gaps)
+        return Built(zlib.compress(pickle.dumps(parcel.artefacts), 1), budget, gaps)
+
+
+def artefacts_of(built: Built) -> Artefacts:
+    """The pickle is a compiler's own, of names and bytes. No runner had a hand in its structure."""
+    artefacts: Artefacts = pickle.loads(zlib.decompress(built.artefacts))
+    return artefacts

@@ -1,0 +1,194 @@
+"""The second tier: it owns a device, runs the task, and judges solutions one at a time."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from kernelgym.config import GraderConfig
+from kernelgym.devices.base import MeasuringDevice
+from kernelgym.devices.select import open_device
+from kernelgym.errors import SolutionError, TaskError
+from kernelgym.files import DATA
+from kernelgym.grader import feedback
+from kernelgym.grader.compiler import artefacts_of
+from kernelgym.grader.conclude import conclude
+from kernelgym.grader.orders import Brief, Order, Outcome
+from kernelgym.grader.prepare import PreparedTask, Preparer, ShrunkTask
+from kernelgym.grader.reuse import ReferenceTimes, Values
+from kernelgym.grader.shrunk import PATIENCE, observe_shrunk
+from kernelgym.grader.sizes import Sizes
+from kernelgym.grader.sketch import Sketch
+from kernelgym.grader.submission import COMPILE, Observed, Workbench
+from kernelgym.grader.tally import Tally
+from kernelgym.grader.workshop import Workshop
+from kernelgym.runner.client import START_SECONDS, Budget
+from kernelgym.runner.scratch import Parcel
+from kernelgym.tasks import Task
+from rewards.verdict import OtherShape, Status, Verdict
+
+Result = TypeVar("Result")
+MAX_PREPARED_TASKS = 256
+MAX_PREPARED_BYTES = 2**31
+_DEVICE_ERROR = re.compile(r"CUDA|CUBLAS|CUDNN|AcceleratorError|The process (crashed|exited)")
+
+
+class Referee(Workshop):
+    def __init__(self, config: GraderConfig, seed: int, index: int = 0) -> None:
+        self._seed, self._device = seed, open_device(config, index)
+        super().__init__(config)
+        self._forget()
+
+    def ping(self) -> str:
+        """The model of its GPU."""
+        return self._device.gpu.name
+
+    def brief(self, task: Task) -> Brief:
+        """Prepare a task, and describe it for a compiler."""
+        brief = self._guarded(task, lambda: self._brief(task))
+        return brief if isinstance(brief, Brief) else Brief(brief)
+
+    def work(self, order: Order) -> Outcome:
+        tally = Tally()
+        with self._lock, tally.stage("check"):
+            verdict = self._guarded(order.task, lambda: self._grade(order, tally))
+            held = frozenset(self._tasks)
+        return Outcome(verdict, tally.counts, held, self._casts_doubt(verdict))
+
+    def probe(self) -> str | None:
+        """What goes wrong with a kernel that is known to be right, if anything."""
+        task = Task.from_file(DATA / "examples" / "task.py")
+
+        def check() -> None:
+            bench, parcel = self._bench(Tally()), Parcel((DATA / "examples" / "triton_solution.py").read_text())
+            prepared = self._preparer.with_values(task, {})
+            bench.run(prepared, parcel, Budget(START_SECONDS, START_SECONDS), bench.mode, trials=1)
+
+        try:
+            failure = self._guarded(task, check)
+        except SolutionError as error:
+            return feedback.tidy(str(error))
+        return failure.feedback if failure else None
+
+    def _guarded(self, task: Task, attempt: Callable[[], Result]) -> Result | Verdict:
+        def synchronized() -> Result:
+            self._device.synchronize()  # raises if an earlier task has ruined the CUDA context
+            return attempt()
+
+        try:
+            result = self._retrying(task, synchronized)
+        except TaskError as error:
+            result = Verdict(status=Status.TASK_ERROR, feedback=feedback.tidy(f"The task is unusable: {error}"))
+        return self._stamped(result, task) if isinstance(result, Verdict) else result
+
+    def _stamped(self, verdict: Verdict, task: Task) -> Verdict:
+        return replace(
+            verdict,
+            task_hash=task.hash,
+            device=self._device.name,
+            gpu=self._device.gpu.name,
+            timing_source=self._device.timing_source,
+            protocol=self._config.protocol,
+            baseline=self._config.baseline,
+            dtype=self._config.dtype,
+        )
+
+    def _casts_doubt(self, verdict: Verdict) -> bool:
+        crashed = verdict.status is Status.RUNTIME_ERROR and bool(_DEVICE_ERROR.search(verdict.feedback))
+        on_device = isinstance(self._device, MeasuringDevice) and bool(verdict.checked_shapes)
+        return verdict.status is Status.INFRA_ERROR or (on_device and (crashed or verdict.status is Status.TIMEOUT))
+
+    def _brief(self, task: Task) -> Brief:
+        prepared = self._prepare(task, None)
+        blank = self._stamped(Verdict(status=Status.NO_CODE, checked_size=_checked_size(prepared)), task)
+        if isinstance(prepared, PreparedTask):
+            return Brief(blank, (self._device.gpu, COMPILE, prepared.bank.reference.dry_run({})))
+        mode = replace(COMPILE, patience=PATIENCE * self._config.timeout)
+        return Brief(blank, (self._device.gpu, mode, prepared.full.reference.dry_run({})))
+
+    def _grade(self, order: Order, tally: Tally) -> Verdict:
+        verdict = self._judge(order, tally)
+        if verdict.correct and order.regrade:
+            verdict = self._judge(order := replace(order, trials=None), tally)
+            tally.counts["regraded"] += 1
+            tally.counts["disagreed"] += not verdict.correct
+        if not (verdict.correct and self._config.other_shapes and (original := self._preparer.sketch(order.task))):
+            return verdict
+        results = []
+        for size in Sizes(original, self._config, self._seed).unseen(self._config.other_shapes):
+            with suppress(TaskError):  # at this size
+                other = self._judge(replace(order, task=size.task), tally, original)
+                results.append(OtherShape(size.input_shapes, other.status, other.speedup, other.feedback))
+        return replace(verdict, other_shapes=tuple(results), feedback=feedback.with_others(verdict.feedback, results))
+
+    def _judge(self, order: Order, tally: Tally, original: Sketch | None = None) -> Verdict:
+        with tally.stage("prepare"):
+            prepared = self._prepare(order.task, original)
+        if order.refusal:
+            return replace(order.refusal, checked_size=_checked_size(prepared))
+        bench = self._bench(tally, order.trials)
+        gaps = tuple(dict.fromkeys((*self._containment_gaps(), *(order.built.containment_gaps if order.built else ()))))
+        try:
+            verdict = conclude(_observe(bench, prepared, order, resized=bool(original)), self._device, self._config)
+        except SolutionError as error:
+            verdict = Verdict(status=error.status, feedback=feedback.on_failure(error, order.code))
+        if isinstance(prepared, ShrunkTask) and bench.checked:
+            shapes = bench.checked[0 if verdict.correct else -1]
+            verdict = replace(verdict, feedback=feedback.with_size(verdict.feedback, shapes))
+        return replace(
+            verdict,
+            containment_gaps=gaps,
+            checked_size=_checked_size(prepared),
+            checked_shapes=tuple(bench.checked),
+            max_trials=order.trials if bench.checked else None,
+        )
+
+    def _bench(self, tally: Tally, trials: int | None = None) -> Workbench:
+        return Workbench(self._template, self._device, self._config, tally, self._values, self._times, trials)
+
+    @property
+    def _preparer(self) -> Preparer:
+        return Preparer(self._device, self._config, self._seed)
+
+    def _prepare(self, task: Task, original: Sketch | None) -> PreparedTask | ShrunkTask:
+        key = task.hash + (original.task.hash if original else "")
+        prepared = self._tasks.pop(key, None) or self._preparer.prepare(task, original)
+        while len(self._tasks) >= MAX_PREPARED_TASKS or self._held_bytes() > MAX_PREPARED_BYTES:
+            for bank in self._tasks.popitem(last=False)[1].banks:
+                self._values.forget(bank.reference.task.hash)
+        self._tasks[key] = prepared
+        return prepared
+
+    def _held_bytes(self) -> int:
+        banks = (bank for task in self._tasks.values() for bank in task.banks)
+        return sum(weight.tensor.nbytes for bank in banks for weight in bank.reference.weights)
+
+    def _forget(self) -> None:
+        self._tasks: OrderedDict[str, PreparedTask | ShrunkTask] = OrderedDict()
+        self._values, self._times = Values(self._config.reuse_gb * 2**30), ReferenceTimes()
+
+    def _restart(self) -> None:
+        self._forget()
+        super()._restart()
+
+
+def _observe(bench: Workbench, task: PreparedTask | ShrunkTask, order: Order, resized: bool) -> Observed:
+    built = order.built
+    parcel = Parcel(order.code, artefacts_of(built) if built else {})
+    if isinstance(task, ShrunkTask):  # its rehearsal compiles whatever is missing
+        return observe_shrunk(bench, task, parcel)
+    if built and not resized:
+        budget = replace(built.budget)
+    else:
+        bench.compile(task.bank.reference.dry_run(task.constants), parcel, budget := bench.budget())
+    before = parcel.artefacts
+    observed = bench.observe(task, parcel, budget)
+    late = (name for name, data in parcel.artefacts.items() if name.endswith(".cubin") and data != before.get(name))
+    bench.tally.counts["late_builds"] += len(list(late))
+    return observed
+
+
+def _checked_size(task: PreparedTask | ShrunkTask) -> Any:
+    return ("shrunk" if isinstance(task, ShrunkTask) else "full") if task.banks else None

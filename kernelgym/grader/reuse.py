@@ -1,0 +1,78 @@
+"""What a referee keeps from one solution to the next."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from kernelgym.grader.bank import Trial
+from kernelgym.grader.cache import Recent
+from kernelgym.grader.reference import Reference
+from kernelgym.runner.operators import tensors_in
+from rewards.evidence import Timing
+
+MAX_REFERENCE_TIMES = 4096
+
+
+class Values:
+    """Inputs and expected outputs, within a budget of bytes. Nothing may write to what this returns."""
+
+    def __init__(self, budget: float = 0) -> None:
+        self._budget, self._held = budget, 0
+        self._tasks: OrderedDict[str, dict[Hashable, list[Any]]] = OrderedDict()
+
+    def inputs(self, reference: Reference, trial: Trial) -> list[Any]:
+        key = "inputs", trial.number, trial.variation
+        if (inputs := self._find(reference, key)) is None:
+            inputs = reference.inputs(trial.number, trial.variation)
+            if self._make_room(reference, _bytes(inputs)):
+                self._keep(reference, key, inputs)
+        return inputs
+
+    def outputs(self, reference: Reference, trial: Trial, inputs: list[Any]) -> list[torch.Tensor]:
+        key = "outputs", trial.number, trial.variation
+        if (outputs := self._find(reference, key)) is None:
+            outputs = reference.outputs(inputs, trial.number)
+            if self._make_room(reference, sum(output.nbytes for output in outputs)):
+                # The reference may write its next answer into the same buffer.
+                self._keep(reference, key, [output.clone() for output in outputs])
+        return outputs
+
+    def forget(self, task_hash: str) -> None:
+        self._held -= sum(map(_bytes, self._tasks.pop(task_hash, {}).values()))
+
+    def _find(self, reference: Reference, key: Hashable) -> list[Any] | None:
+        if kept := self._tasks.get(reference.task.hash):
+            self._tasks.move_to_end(reference.task.hash)
+        return kept.get(key) if kept else None
+
+    def _make_room(self, reference: Reference, size: int) -> bool:
+        """A task never displaces its own values: its trials come round in order, so none would ever be found."""
+        while self._held + size > self._budget >= size:
+            if (oldest := next(iter(self._tasks))) == reference.task.hash:
+                break
+            self.forget(oldest)
+        return self._held + size <= self._budget
+
+    def _keep(self, reference: Reference, key: Hashable, values: list[Any]) -> None:
+        self._tasks.setdefault(reference.task.hash, {})[key] = values
+        self._held += _bytes(values)
+
+
+def _bytes(values: list[Any]) -> int:
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(values))
+
+
+class ReferenceTimes:
+    def __init__(self) -> None:
+        self._times = Recent[tuple[float, Timing]](MAX_REFERENCE_TIMES)
+
+    def get(self, key: Hashable, max_age: float, measure: Callable[[], Timing]) -> Timing:
+        """A device's clocks drift with its temperature, so an old time is measured again."""
+        if (kept := self._times.get(key)) and time.monotonic() - kept[0] < max_age:
+            return kept[1]
+        timing = measure()
+        self._times.put(key, (time.monotonic(), timing))
+        return timing

@@ -1,0 +1,91 @@
+"""A reply as the program that is graded: without comments, and in one layout.
+
+Grading that form, and not the text, is what lets solutions share a verdict: nothing that tells them apart can reach a
+runner, even one that reads its own file.
+"""
+
+import ast
+import threading
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from kernelgym.errors import SolutionError, UserError
+from kernelgym.grader import feedback
+from kernelgym.grader.extract import extract_code
+from kernelgym.tasks import Task
+from rewards.verdict import Status, Verdict
+
+MAX_NESTING = 200
+MAX_UNPARSED_NESTING = 80  # `ast.unparse` recurses, and whether that fails must not depend on the caller's stack
+_PARSING = threading.Lock()  # the warning filters are the whole process's
+
+
+@dataclass(frozen=True)
+class Source:
+    written: str
+    code: str
+    refusal: Verdict | None = None  # if there is nothing to run; then `code` is the reply
+
+    def localise(self, verdict: Verdict) -> Verdict:
+        """The verdict on `code`, with the lines as its author wrote them."""
+        if self.written == self.code:
+            return verdict
+
+        def fitted(text: str) -> str:
+            return feedback.relocated(text, self.written, self._lines)
+
+        others = tuple(replace(other, feedback=fitted(other.feedback)) for other in verdict.other_shapes)
+        return replace(verdict, feedback=fitted(verdict.feedback), other_shapes=others)
+
+    def _lines(self) -> dict[int, int]:
+        """A line of `code` leads to where the outermost node on it was written."""
+        lines: dict[int, int] = {}
+        for ours, theirs in zip(ast.walk(_parse(self.code)), ast.walk(_parse(self.written)), strict=True):
+            if hasattr(ours, "lineno") and hasattr(theirs, "lineno"):
+                lines.setdefault(ours.lineno, theirs.lineno)
+        return lines
+
+
+def read_source(task: Task, reply: str) -> Source:
+    """This runs none of the code."""
+    if not isinstance(task, Task) or not isinstance(reply, str):
+        got = f"{type(task).__name__} and {type(reply).__name__}"
+        raise UserError(f"Grading takes a Task and the solution's text, but got {got}.")
+    written = ""
+    try:
+        written = extract_code(reply, task.solution_class)
+        return Source(written, _canonical(written))
+    except SolutionError as error:
+        return Source(reply, reply, Verdict(status=error.status, feedback=feedback.on_failure(error, written)))
+
+
+@lru_cache(maxsize=256)
+def _canonical(written: str) -> str:
+    try:
+        depth = _depth(tree := _parse(written))
+    except SyntaxError as error:
+        raise SolutionError(Status.COMPILE_ERROR, f"SyntaxError: {error.msg}", error.lineno) from None
+    except ValueError as error:
+        raise SolutionError(Status.COMPILE_ERROR, str(error)) from None
+    except (RecursionError, MemoryError):
+        depth = MAX_NESTING + 1
+    if depth > MAX_NESTING:
+        raise SolutionError(Status.COMPILE_ERROR, f"The code is nested more than {MAX_NESTING} levels deep.")
+    with suppress(ValueError, SyntaxError):  # a few literals cannot be written out again
+        if depth <= MAX_UNPARSED_NESTING and ast.dump(_parse(code := ast.unparse(tree) + "\n")) == ast.dump(tree):
+            return code
+    return written
+
+
+def _parse(code: str) -> ast.Module:
+    with _PARSING, warnings.catch_warnings(action="ignore"):
+        return ast.parse(code)
+
+
+def _depth(tree: ast.AST) -> int:
+    depth, level = 1, [tree]
+    while level := [child for node in level for child in ast.iter_child_nodes(node)]:
+        depth += 1
+    return depth

@@ -1,0 +1,61 @@
+"""What a compiler and a referee have in common: a template for runners, which is replaced when it fails."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+from kernelgym.config import GraderConfig
+from kernelgym.errors import InfraError
+from kernelgym.grader.orders import our_failure
+from kernelgym.runner.nursery import Template
+from kernelgym.tasks import Task
+from rewards.verdict import Verdict
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+TRIES = 2
+
+
+class Workshop:
+    def __init__(self, config: GraderConfig) -> None:
+        self._config = config
+        self._template = Template(config.backend)
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._template.close()
+
+    def _retrying(self, task: Task, attempt: Callable[[], Result]) -> Result | Verdict:
+        with self._lock:
+            for _ in range(TRIES):
+                try:
+                    return attempt()
+                except (InfraError, OSError, torch.OutOfMemoryError, torch.AcceleratorError) as error:
+                    failure = our_failure(task, error)
+                if self._closed:
+                    break
+                self._restart()
+            return failure
+
+    def _containment_gaps(self) -> tuple[str, ...]:
+        gaps = self._template.containment_gaps()
+        if not self._config.sandbox:
+            return ("all",)
+        if gaps:
+            _announce_gaps(gaps)
+        return gaps
+
+    def _restart(self) -> None:
+        self._template.close()
+        self._template = Template(self._config.backend)
+
+
+@cache
+def _announce_gaps(gaps: tuple[str, ...]) -> None:
+    log.warning("This system lacks user namespaces or Landlock, so solutions are not kept from: %s.", ", ".join(gaps))
