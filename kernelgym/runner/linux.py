@@ -10,6 +10,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 NEW_MOUNTS, NEW_IPC, NEW_USER, NEW_PID, NEW_NETWORK = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC, REMOUNT, BIND, RECURSIVE, PRIVATE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 18
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
+_COLLAPSE = 25
 _CAPABILITY_VERSION_3 = 0x20080522
 
 
@@ -33,6 +34,15 @@ def unshare(flags: int) -> None:
 def mount(source: str | Path, target: str | Path, flags: int = 0, filesystem: str | None = None) -> None:
     kind = filesystem.encode() if filesystem else None
     _call("mount", os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), None)
+
+
+def gather_huge_pages() -> None:
+    """A fork copies an entry for each page, so with 2 MB pages it takes a quarter of the time. Linux 6.1 has this."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, access, _, _, _, *name = line.split()
+        if access == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in span.split("-"))
+            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _COLLAPSE)
 
 
 def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:

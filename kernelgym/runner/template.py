@@ -17,7 +17,7 @@ import torch
 
 from kernelgym.backends.base import Backend
 from kernelgym.backends.triton.backend import TritonBackend
-from kernelgym.runner import sandbox, session
+from kernelgym.runner import linux, sandbox, session
 from kernelgym.runner.scratch import remove
 from kernelgym.runner.supervisor import supervise
 from kernelgym.runner.wire import Berth
@@ -34,6 +34,7 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
         raise RuntimeError("CUDA was initialised in the template, so no runner could use it")
     box = sandbox.probe(folder)
     gc.freeze()  # a collection in a child would touch, and so copy, every page
+    linux.gather_huge_pages()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control.send(json.dumps(box.gaps).encode())
     while True:

@@ -19,6 +19,7 @@ from kernelgym.backends.triton.builder import Builder, in_float32
 from kernelgym.backends.triton.memory import Memory
 from kernelgym.backends.triton.meter import Meter
 from kernelgym.backends.triton.rewrite import rewrite, static_range, tensor_range
+from kernelgym.backends.triton.shortcuts import shortcuts
 from kernelgym.modes import tree_leaves
 
 _ABSENT = object()
@@ -35,7 +36,7 @@ class Interpreter:
         stock.ReduceScanOpInterface.apply = in_float32(stock.ReduceScanOpInterface.apply)
         self._functions: dict[int, tuple[Any, Callable[..., Any]]] = {}
         self._lock = threading.Lock()
-        self._patches = [*_stock_patches(), *_libdevice_patches(), *self._call_patches()]
+        self._patches = [*_stock_patches(), *_libdevice_patches(), *self._call_patches(), *shortcuts()]
         self._patches += [(tl, "range", tensor_range), (tl, "static_range", static_range)]
         self._originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._patches]
         # For `from triton.language import load`, which no patch of a module can reach.
