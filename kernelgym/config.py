@@ -45,6 +45,7 @@ class GraderConfig(Section):
     build_timeout: float = Field(600, gt=0)
     memory_gb: float = Field(16, gt=0)
     sandbox: bool = True
+    spare_runner: bool = True
     transport: Literal["device", "host"] = "device"
     cache: bool = True
 

@@ -15,8 +15,9 @@ from rewards.verdict import Status
 
 _ADVICE = """\
 On a GPU, try each of these alone to find the part that fails here:
-  grader.transport=host   copy tensors through the host, and not through shared GPU memory
-  grader.sandbox=false    run solutions without namespaces or Landlock
+  grader.transport=host       copy tensors through the host, and not through shared GPU memory
+  grader.sandbox=false        run solutions without namespaces or Landlock
+  grader.spare_runner=false   start each runner only when it is needed
 The referee and a runner each need a CUDA context, so the GPU must not be in exclusive-process mode."""
 
 

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from kernelgym import Grader, Task, load_tasks
+from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.devices import cuda_arena
 from kernelgym.devices.cuda import Cuda, describe
 from kernelgym.devices.gpus import gpu_spec
+from kernelgym.pool.start import open_pool
 from tests.helpers import CASES, HONEST, ROOT, SWISH, WRONG, kernelgym, solution, task
 
 LARGE = task(inputs="torch.randn(8192, 8192)")
@@ -83,6 +85,18 @@ def test_cases(gpu, case):
 def test_builtin_solutions(gpu, builtin):
     verdict = gpu.grade(builtin, (ROOT / "tests" / "solutions" / f"{builtin.name}.py").read_text())
     assert verdict.correct, verdict.feedback
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["local", "ray"])
+def test_a_gpu_runs_what_a_cpu_compiled_and_is_probed_after_a_fault(kind):
+    stray = HONEST.replace("out_ptr + i", "out_ptr + 2**40 + i")
+    with open_pool(PoolConfig(kind=kind, workers=1), GraderConfig(device="cuda"), 0) as pool:
+        statuses = [pool.submit(LARGE, code).result().status for code in (stray, HONEST, solution("y = tl.tanh(x)"))]
+        metrics = pool.metrics()
+    assert statuses == ["runtime_error", "correct", "compile_error"]
+    counts = {"late_builds": 0, "probes": 1, "restarts": 0, "stopped_early": 1, "reference_timings": 1}
+    assert {name: metrics[name] for name in counts} == counts
 
 
 @pytest.mark.gpu

@@ -88,6 +88,7 @@ def test_the_vector_env_resets_in_the_same_step():
     assert observations == prompts
     assert list(infos["final_obs"]) == [feedback[1], feedback[0], feedback[2]]
     assert infos["verdict"][1]["status"] == "correct"
+    assert [envs.pool_metrics()["cache_hits"] for _ in range(2)] == [3, 0]
     with pytest.raises(UserError, match="Expected 3 actions"):
         envs.step("abc")
     envs.close()

@@ -1,10 +1,15 @@
 """The stages that only a measuring device reaches. No test here depends on how fast anything is."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from kernelgym.devices.arena import HostArena
 from kernelgym.devices.gpus import gpu_spec
-from kernelgym.grader.stages import Examination
-from tests.helpers import HONEST, SWISH, HostClock, solution, task
+from kernelgym.grader.orders import Order
+from kernelgym.grader.stages import WARM_UP_CALLS, Examination
+from kernelgym.runner.wire import Reply
+from tests.helpers import HONEST, SWISH, WRONG, HostClock, solution, task
 
 TIMED = "not x.is_meta and not torch._C._len_torch_dispatch_stack()"
 
@@ -59,3 +64,39 @@ def test_a_surprising_speedup_is_measured_again_and_the_lower_figure_stands(meas
     monkeypatch.setattr(Examination, "time", scripted)
     assert measuring.grade(task(), HONEST).speedup == 2
     assert next(times, None) is None
+
+
+@pytest.mark.parametrize(("noise", "error", "calls"), [(0.001, 0.005, 8), (0.5, 0.005, 12), (0, 0, 12)])
+def test_timing_stops_once_it_is_tight(noise, error, calls):
+    exam, made = Examination.__new__(Examination), []
+    exam._runner = SimpleNamespace(wall_ms=2.0)
+    exam._call = lambda *_: made.append(1) or Reply(ms=1 + noise * (len(made) % 2))
+    assert exam.time([None] * (WARM_UP_CALLS + 12), True, error).ms == pytest.approx(1 + noise / 2)
+    assert len(made) == WARM_UP_CALLS + calls
+
+
+@pytest.mark.parametrize(("seconds", "timings"), [(600, [1, 0]), (0, [1, 1])])
+def test_the_references_time_is_kept_until_it_is_old(configured, seconds, timings):
+    grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, reference_seconds=seconds)
+    assert [grader.work(Order(SWISH, WRONG)).counts["reference_timings"] for _ in range(2)] == timings
+
+
+def test_no_runner_is_starting_while_another_is_timed(measuring, monkeypatch):
+    time, states = Examination.time, []
+
+    def watched(*args):
+        states.extend(spare._ready for spare in measuring._template._spares.values())
+        return time(*args)
+
+    monkeypatch.setattr(Examination, "time", watched)
+    if measuring.grade(SWISH, HONEST).containment_gaps:
+        pytest.skip("this system cannot guard a spare runner")
+    assert set(states) == {True}
+
+
+def test_a_crash_on_a_device_calls_for_a_probe_which_a_broken_device_fails(measuring, monkeypatch):
+    codes = [solution(after=f"if not x.is_meta: {action}") for action in ("os.abort()", "1 / 0")]
+    assert [measuring.work(Order(SWISH, code)).suspect for code in codes] == [True, False]
+    assert measuring.probe() is None
+    monkeypatch.setattr(HostArena, "write", lambda *_: None)  # the inputs never arrive
+    assert "is wrong in" in measuring.probe()

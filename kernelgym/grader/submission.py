@@ -169,4 +169,5 @@ class Workbench:
             checks_bounds=bounded and "bounds" in self._protocol.checks,
             tf32=self.config.tf32,
             dtype=DTYPES[self.config.dtype],
+            spare=self.config.spare_runner,
         )

@@ -72,10 +72,11 @@ class Template:
     def runner(self, setup: Setup, parcel: Parcel, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
         """A new runner in a new folder. When the block ends, it and all that it started are gone."""
         berth, gaps = setup.berth, self.containment_gaps()
-        with closing(self._spares.pop(berth, None) or self._fork(berth)) as runner:
+        with closing(self._take_spare(berth) or self._fork(berth)) as runner:
             parcel.unpack(runner.folder, self._helpers)
             runner.start(setup, arena, budget)
-            if berth.sandbox and not {"signals", "write_files"}.intersection(gaps):  # or this one could get at the next
+            guarded = berth.sandbox and not {"signals", "write_files"}.intersection(gaps)
+            if setup.spare and guarded:  # or this runner could get at the next
                 self._spares[berth] = self._fork(berth)
                 _dismiss(self._spares, MAX_SPARES)
             yield runner
@@ -85,8 +86,19 @@ class Template:
 
     def quiet(self) -> None:
         """Wait until the spare runners have finished starting. They then sleep, and a timing may begin."""
-        for spare in list(self._spares.values()):
-            spare.wait_until_ready()
+        for berth in list(self._spares):
+            if spare := self._take_spare(berth):
+                self._spares[berth] = spare
+
+    def _take_spare(self, berth: Berth) -> Runner | None:
+        """A solution that fills the GPU keeps a spare from starting, and must not escape its score by that."""
+        if spare := self._spares.pop(berth, None):
+            try:
+                spare.wait_until_ready()
+            except InfraError:
+                spare.close()
+                return None
+        return spare
 
     def _fork(self, berth: Berth) -> Runner:
         folder = Path(tempfile.mkdtemp(dir=self.folder))

@@ -74,6 +74,7 @@ def serve(channel_fd: int, berth: Berth, scratch: Path, box: Sandbox, backend: B
         device = berth.device.adopt()
         _send(channel, Reply())
         _, arena_fds, _, _ = socket.recv_fds(channel, 1, 1)  # it waits here for a solution
+        device.synchronize()  # if the GPU has failed meanwhile, it must show before the solution loads
         for fd in arena_fds:
             os.set_inheritable(fd, False)
         session = Session(channel, arena_fds, _next(commands), device, scratch, backend)

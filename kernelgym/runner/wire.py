@@ -47,6 +47,7 @@ class Setup:
     checks_bounds: bool
     tf32: bool
     dtype: torch.dtype | None
+    spare: bool  # whether the next runner starts meanwhile
 
 
 class Failure(BaseModel):

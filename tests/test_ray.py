@@ -1,0 +1,103 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.helpers import ROOT
+
+
+def in_private_network(script, *wrapper, codes=(0,)):
+    """Run where loopback is the only interface, so that nothing can leave whatever Ray tries."""
+    enter = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if not shutil.which("unshare") or subprocess.run([*enter, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare, ip and user namespaces")
+    command = [*enter, *wrapper, sys.executable, "-c", PRELUDE + script]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert result.returncode in codes, result.stdout + result.stderr
+
+
+PRELUDE = """
+import os, psutil, ray
+from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.pool.start import open_pool
+from tests.helpers import *
+SIM = GraderConfig(device="sim")
+"""
+
+
+def test_a_short_soak_on_two_nodes():
+    arguments = "--submissions 50 --rounds 3 --actors 1 --kills 1".split()  # noqa: SIM905
+    in_private_network(f"import sys, benchmarks.soak; sys.argv[1:] = {arguments}; benchmarks.soak.main()")
+
+
+def test_our_ray_contacts_no_other_host_and_ends_with_a_killed_driver(tmp_path):
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    log = tmp_path / "calls"
+    script = """
+with open_pool(PoolConfig(workers=1), SIM, 0) as pool:
+    pool.submit(SWISH, solution(preamble="open('begun', 'w'); time.sleep(3600)"))
+    assert eventually(lambda: list(Path(os.environ["TMPDIR"]).glob("kernelgym-*/*/begun")), 200)
+    family = psutil.Process().children(recursive=True)
+    listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
+    assert listening and all(ip.endswith("127.0.0.1") or ip == "::1" for ip in listening), listening
+    os.kill(os.getpid(), 9)
+"""
+    # strace returns only when every process that descends from the driver has ended.
+    strace = "strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", log
+    in_private_network(script, "env", f"TMPDIR={tmp_path}", "RAY_TMPDIR=/tmp", *strace, codes=(-9, 137))
+    assert not list(tmp_path.glob("kernelgym-*"))
+    calls = [line for line in log.read_text().splitlines() if "sa_family=AF_INET" in line]
+    assert calls
+    assert [call for call in calls if "127.0.0.1" not in call and '"::1"' not in call] == []
+
+
+def test_workers_join_as_the_cluster_grows():
+    in_private_network("""
+from benchmarks.soak import Cluster, NODE, loopback_only
+from kernelgym.pool.ray_workers import RayStation
+RayStation.start = lambda _: time.sleep(600)  # the soak has real actors move to a new node
+with loopback_only():
+    cluster = Cluster(initialize_head=True, connect=True, head_node_args={"num_cpus": 1, **NODE})
+    try:
+        pool = open_pool(PoolConfig(), SIM, 0)
+        assert pool.metrics()["workers_starting"] == 1
+        cluster.add_node(num_cpus=2, **NODE)
+        assert eventually(lambda: pool.metrics()["workers_starting"] == 3)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+""")
+
+
+def test_joining_a_cluster_gives_each_actor_one_gpu():
+    # The GPUs are made up, so the actors cannot start. What matters is what they ask for, and whose fault that is.
+    in_private_network(
+        f"""
+import subprocess, sys
+head = subprocess.Popen([sys.executable, "-c", '''
+import ray, sys
+from kernelgym.pool.ray_start import start_local_ray
+start_local_ray([0, 1])
+print(ray.get_runtime_context().gcs_address, flush=True)
+sys.stdin.read()
+'''], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+try:
+    address = head.stdout.readline().strip()
+    with open_pool(PoolConfig(address=address, workers=1), SIM, 0) as pool:
+        assert pool.submit(SWISH, HONEST).result().correct
+    if {not torch.cuda.is_available()}:
+        with open_pool(PoolConfig(address=address, compilers=0), GraderConfig(), 0) as pool:
+            assert pool.metrics()["workers_starting"] == 2
+            assert eventually(lambda: not ray.available_resources().get("GPU"))
+            assert pool.submit(SWISH, HONEST).result().status == "infra_error"
+            assert pool.metrics()["workers_aside"] == 2
+finally:
+    ray.shutdown()
+    head.communicate()
+""",
+        "env",
+        "RAY_AUTH_MODE=disabled",
+    )
