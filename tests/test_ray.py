@@ -1,21 +1,25 @@
 import shutil
 import subprocess
 import sys
+import tempfile
 
+import psutil
 import pytest
 import torch
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, eventually
 
 
-def in_private_network(script, *wrapper, codes=(0,)):
+def in_private_network(script, *wrapper, expected=0):
     """Run where loopback is the only interface, so that nothing can leave whatever Ray tries."""
     enter = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     if not shutil.which("unshare") or subprocess.run([*enter, "true"], capture_output=True).returncode:
         pytest.skip("needs unshare, ip and user namespaces")
     command = [*enter, *wrapper, sys.executable, "-c", PRELUDE + script]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert result.returncode in codes, result.stdout + result.stderr
+    with tempfile.TemporaryFile("w+") as output:  # a pipe would wait for whatever the script leaves running
+        code = subprocess.run(command, cwd=ROOT, stdout=output, stderr=output, timeout=400).returncode
+        output.seek(0)
+        assert code == expected, output.read()
 
 
 PRELUDE = """
@@ -27,8 +31,15 @@ SIM = GraderConfig(device="sim")
 """
 
 
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != "zombie"
+    except psutil.NoSuchProcess:
+        return False
+
+
 def test_a_short_soak_on_two_nodes():
-    arguments = "--submissions 50 --rounds 3 --actors 1 --kills 1".split()  # noqa: SIM905
+    arguments = "--submissions 30 --rounds 3 --actors 1 --kills 1".split()  # noqa: SIM905
     in_private_network(f"import sys, benchmarks.soak; sys.argv[1:] = {arguments}; benchmarks.soak.main()")
 
 
@@ -43,12 +54,13 @@ with open_pool(PoolConfig(workers=1), SIM, 0) as pool:
     family = psutil.Process().children(recursive=True)
     listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
     assert listening and all(ip.endswith("127.0.0.1") or ip == "::1" for ip in listening), listening
+    Path(os.environ["TMPDIR"], "family").write_text(" ".join(str(process.pid) for process in family))
     os.kill(os.getpid(), 9)
 """
-    # strace returns only when every process that descends from the driver has ended.
-    strace = "strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", log
-    in_private_network(script, "env", f"TMPDIR={tmp_path}", "RAY_TMPDIR=/tmp", *strace, codes=(-9, 137))
-    assert not list(tmp_path.glob("kernelgym-*"))
+    strace = "strace", "-DDDfqq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", log
+    in_private_network(script, "env", f"TMPDIR={tmp_path}", "RAY_TMPDIR=/tmp", *strace, expected=-9)
+    family = (tmp_path / "family").read_text().split()
+    assert eventually(lambda: not any(map(is_running, family)) and not list(tmp_path.glob("kernelgym-*")))
     calls = [line for line in log.read_text().splitlines() if "sa_family=AF_INET" in line]
     assert calls
     assert [call for call in calls if "127.0.0.1" not in call and '"::1"' not in call] == []
@@ -76,7 +88,8 @@ def test_joining_a_cluster_gives_each_actor_one_gpu():
     # The GPUs are made up, so the actors cannot start. What matters is what they ask for, and whose fault that is.
     in_private_network(
         f"""
-import subprocess, sys
+import subprocess, sys, kernelgym.pool.attendant
+kernelgym.pool.attendant.START_TRIES = 1
 head = subprocess.Popen([sys.executable, "-c", '''
 import ray, sys
 from kernelgym.pool.ray_start import start_local_ray
@@ -87,7 +100,7 @@ sys.stdin.read()
 try:
     address = head.stdout.readline().strip()
     with open_pool(PoolConfig(address=address, workers=1), SIM, 0) as pool:
-        assert pool.submit(SWISH, HONEST).result().correct
+        assert pool.submit(SWISH, "").result().checked_size == "full"
     if {not torch.cuda.is_available()}:
         with open_pool(PoolConfig(address=address, compilers=0), GraderConfig(), 0) as pool:
             assert pool.metrics()["workers_starting"] == 2

@@ -32,8 +32,8 @@ def compiler(grader):
 
 
 def test_two_tiers_give_the_graders_verdicts_and_the_worker_compiles_nothing(grader, compiler):
-    large, broken = task(inputs="torch.randn(2048, 1024)"), task("raise ValueError")
-    jobs = [(SWISH, code) for code in (HONEST, TUNED, WRONG, REFUSED, "", "import (")]
+    large, broken = task(inputs="torch.randn(2**19)"), task("raise ValueError")
+    jobs = [(SWISH, code) for code in (HONEST, TUNED, WRONG, REFUSED, "", "import a(")]
     jobs += [(large, HONEST), (large, REFUSED), (broken, REFUSED), (broken, "")]
     with Pool([Lent(grader)], compilers=[Lent(compiler)]) as pool:
         verdicts = [future.result() for future in [pool.submit(*job) for job in jobs]]

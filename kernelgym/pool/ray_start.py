@@ -2,11 +2,16 @@
 
 import logging
 import os
+import subprocess
+import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
@@ -18,6 +23,14 @@ _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 # Declaring no TPUs keeps Ray from asking a metadata server about them.
 NODE: dict[str, Any] = {"resources": {"TPU": 0}, "include_dashboard": False, "object_store_memory": 2**27}
+_KILLER = """
+import contextlib, signal, sys
+sys.stdin.read()
+for fd in sys.argv[1:]:
+    with contextlib.suppress(OSError):
+        signal.pidfd_send_signal(int(fd), signal.SIGKILL)
+"""
+_killers: list["subprocess.Popen[bytes]"] = []  # each waits for its input to close
 
 
 @contextmanager
@@ -42,6 +55,18 @@ def start_local_ray(gpus: list[int]) -> None:
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(visible_id, gpus))} if gpus else {}
     with loopback_only(), patch.dict(os.environ, visible):
         ray.init("local", num_cpus=0, num_gpus=len(gpus), **NODE, **_QUIET)
+    _end_agents_with_us()
+
+
+def _end_agents_with_us() -> None:
+    """Ray's agents would outlive a killed driver by a minute. Unlike an id, a descriptor is never reused."""
+    with suppress(OSError, psutil.Error):  # Linux has these descriptors from 5.3 on
+        raylets = (child for child in psutil.Process().children() if child.name() == "raylet")
+        fds = [os.pidfd_open(agent.pid) for raylet in raylets for agent in raylet.children()]
+        command = [sys.executable, "-IS", "-c", _KILLER, *map(str, fds)]
+        _killers.append(subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=fds, start_new_session=True))
+        for fd in fds:
+            os.close(fd)
 
 
 def join_ray(address: str) -> None:
@@ -52,7 +77,19 @@ def join_ray(address: str) -> None:
         raise UserError(f"Cannot join the Ray cluster at pool.address={address}: {error}") from None
 
 
-def node_of(actor: Any) -> "ray.ObjectRef[str]":
-    """It is ready once the actor is."""
-    node: ray.ObjectRef[str] = actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+def settle_in(actor: Any) -> "ray.ObjectRef[str]":
+    """Tie an actor's life to its node's, and get that node's id once the actor is ready."""
+    node: ray.ObjectRef[str] = actor.__ray_call__.remote(_settle_in)
     return node
+
+
+def _settle_in(_: object) -> str:
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def _end_with(raylet: int) -> None:
+    """Left to Ray, an actor whose node is gone holds its GPU for minutes."""
+    while os.getppid() == raylet:
+        time.sleep(0.5)
+    os._exit(1)

@@ -13,7 +13,7 @@ from kernelgym.grader.compiler import Compiler
 from kernelgym.grader.referee import Referee
 from kernelgym.pool.local_workers import chosen_gpus, compiler_count, local_cores, worker_count
 from kernelgym.pool.pool import Pool
-from kernelgym.pool.ray_start import join_ray, node_of, start_local_ray
+from kernelgym.pool.ray_start import join_ray, settle_in, start_local_ray
 from kernelgym.pool.station import Station, WorkerLostError
 
 START_SECONDS = 300
@@ -37,7 +37,7 @@ class RayStation(Station):
             self._kill()
             self.actor = self._class.remote(*self._arguments)
         try:
-            self._node = ray.get(node_of(self.actor), timeout=START_SECONDS)
+            self._node = ray.get(settle_in(self.actor), timeout=START_SECONDS)
         except GetTimeoutError:
             raise WorkerLostError(f"Ray has no room for an actor with {self._options}") from None
 
