@@ -2,22 +2,40 @@
 
 import logging
 import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 from unittest.mock import patch
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import UserError
-from kernelgym.pool.reaper import reaping
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
-_QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+# Declaring no TPUs keeps Ray from asking a metadata server about them.
+NODE: dict[str, Any] = {"resources": {"TPU": 0}, "include_dashboard": False, "object_store_memory": 2**27}
+_KILLER = """
+import contextlib, signal, sys
+sys.stdin.read()
+for fd in sys.argv[1:]:
+    with contextlib.suppress(OSError):
+        signal.pidfd_send_signal(int(fd), signal.SIGKILL)
+"""
+_killers: list["subprocess.Popen[bytes]"] = []  # each waits for its input to close
 
 
-def start_local_ray(gpus: list[int]) -> None:
-    """A Ray that listens on loopback alone and contacts no other host.
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """A Ray node that starts inside listens on loopback alone and contacts no other host.
 
     Turning off usage statistics and the dashboard is not enough: the API server's process probes cloud metadata
     addresses before it reads that flag, so it must not start. And unless clusters are switched off, Ray swaps
@@ -25,29 +43,53 @@ def start_local_ray(gpus: list[int]) -> None:
     """
     environment = _NO_REPORTS | {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
     environment["RAY_worker_niceness"] = "0"  # at Ray's default of 15, any busy process would disturb a timing
-    if gpus:
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_id, gpus))
     with (
-        reaping(),  # two of Ray's agents would spend a minute trying to report its death
         patch.dict(os.environ, environment),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(Node, "start_api_server", lambda *_, **__: None),
     ):
-        # Declaring no TPUs keeps Ray from asking a metadata server about them.
-        ray.init(
-            "local",
-            num_cpus=0,
-            num_gpus=len(gpus),
-            resources={"TPU": 0},
-            include_dashboard=False,
-            object_store_memory=2**27,
-            **_QUIET,  # type: ignore[arg-type]
-        )
+        yield
+
+
+def start_local_ray(gpus: list[int]) -> None:
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(visible_id, gpus))} if gpus else {}
+    with loopback_only(), patch.dict(os.environ, visible):
+        ray.init("local", num_cpus=0, num_gpus=len(gpus), **NODE, **_QUIET)
+    _end_agents_with_us()
+
+
+def _end_agents_with_us() -> None:
+    """Ray's agents would outlive a killed driver by a minute. Unlike an id, a descriptor is never reused."""
+    with suppress(OSError, psutil.Error):  # Linux has these descriptors from 5.3 on
+        raylets = (child for child in psutil.Process().children() if child.name() == "raylet")
+        fds = [os.pidfd_open(agent.pid) for raylet in raylets for agent in raylet.children()]
+        command = [sys.executable, "-IS", "-c", _KILLER, *map(str, fds)]
+        _killers.append(subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=fds, start_new_session=True))
+        for fd in fds:
+            os.close(fd)
 
 
 def join_ray(address: str) -> None:
     try:
         with patch.dict(os.environ, _NO_REPORTS):
-            ray.init(address, **_QUIET)  # type: ignore[arg-type]
+            ray.init(address, **_QUIET)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot join the Ray cluster at pool.address={address}: {error}") from None
+
+
+def settle_in(actor: Any) -> "ray.ObjectRef[str]":
+    """Tie an actor's life to its node's, and get that node's id once the actor is ready."""
+    node: ray.ObjectRef[str] = actor.__ray_call__.remote(_settle_in)
+    return node
+
+
+def _settle_in(_: object) -> str:
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def _end_with(raylet: int) -> None:
+    """Left to Ray, an actor whose node is gone holds its GPU for minutes."""
+    while os.getppid() == raylet:
+        time.sleep(0.5)
+    os._exit(1)
