@@ -39,7 +39,7 @@ GENERATING, GRADING = Delay(0.1, 1.0), Delay(0.01, 1.5)
 class SlowPolicy:
     """Like vLLM, it works on all requests at once."""
 
-    def fits(self, messages: Chat) -> bool:
+    def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
         return True
 
     async def answer(self, questions: Sequence[Question], top_p: float) -> list[Answer | None]:

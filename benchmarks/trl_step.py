@@ -48,7 +48,7 @@ class HashingWorker:
 
 def ours(plan: Plan) -> list[float]:
     """Without the first step, which warms up, and the last, which saves."""
-    with patch("trainers.pipeline.open_pool", lambda *_: Pool([HashingWorker()], cache=False)):
+    with patch("trainers.pools.open_pool", lambda *_: Pool([HashingWorker()], cache=False)):
         run_training(plan)
     return [json.loads(line)["time/step"] for line in (plan.folder / "metrics.jsonl").read_text().splitlines()[2:-1]]
 

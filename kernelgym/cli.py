@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import sys
 from contextlib import redirect_stdout
 from importlib.metadata import entry_points
@@ -15,7 +14,8 @@ from kernelgym.arguments import Overrides
 from kernelgym.config import GradingConfig, load_config
 from kernelgym.errors import InfraError, UserError
 from kernelgym.files import read_records, read_text
-from kernelgym.tasks import Task, load_tasks
+from kernelgym.tasks import Task
+from kernelgym.tasks.sources import one_task
 from kernelgym.tasks_cli import app as tasks_app
 from rewards.plugins import ScoreError
 from rewards.verdict import Status, Verdict
@@ -43,7 +43,7 @@ def check(
     if not batch and len(paths) < 2:
         raise UserError("Give a task and a solution, or --batch FILE. See kernelgym check --help.")
     config = load_config(GradingConfig, overrides=overrides)
-    entries = _read_batch(batch) if batch else [(_one_task(paths[0]), read_text(Path(paths[1]), "solution"))]
+    entries = _read_batch(batch) if batch else [(one_task(paths[0]), read_text(Path(paths[1]), "solution"))]
 
     from kernelgym.grader.grader import Grader
 
@@ -77,24 +77,13 @@ def _as_text(verdict: Verdict) -> str:
     return "\n".join((verdict.status, verdict.feedback, *rows))
 
 
-def _one_task(source: str) -> Task:
-    tasks = load_tasks(source)
-    if len(tasks) > 1:
-        names = ", ".join(task.name for task in tasks[:50]) + ", ..." * (len(tasks) > 50)
-        raise UserError(f"'{source}' holds {len(tasks)} tasks. Name one of them: {names}")
-    return tasks[0]
-
-
 def _read_batch(path: Path) -> list[tuple[Task, str]]:
     entries = []
     for where, record in read_records(path, "batch file"):
         if not isinstance(record, dict) or not all(isinstance(record.get(key), str) for key in ("task", "solution")):
             raise UserError(f"{where}: expected an object with the paths 'task' and 'solution'.")
         try:
-            named = (
-                re.match(r"(builtin|chains)[/:]|hf:", record["task"]) and not (path.parent / record["task"]).exists()
-            )
-            task = _one_task(record["task"] if named else str((path.parent / record["task"]).absolute()))
+            task = one_task(record["task"], path.parent)
             entries.append((task, read_text(path.parent / record["solution"], "solution")))
         except UserError as error:
             raise UserError(f"{where}: {error}") from None

@@ -204,7 +204,7 @@ def feed_and_rollout(curriculum=False, state=None):
             episode((1, 1) if n < passes[task.name] else "hack", task=task) for task in tasks for n in range(samples)
         ]
 
-    screen = Screen(rollout := SimpleNamespace(run=run))
+    screen, rollout = Screen(None), SimpleNamespace(run=run)
     state = state or FeedState(tried=[task.hash for task in TASKS])
     return Feed(TASKS, screen, 0, curriculum, state), screen, rollout
 

@@ -1,5 +1,6 @@
 """Short runs of the real commands. `make quickstart` is the run that is long enough to learn."""
 
+import json
 import os
 import resource
 import shutil
@@ -8,6 +9,7 @@ from contextlib import closing
 
 import pytest
 import torch
+import typer
 from transformers import AutoModelForCausalLM
 
 from kernelgym import UserError, Verdict
@@ -20,6 +22,7 @@ from tests.helpers import ROOT, SWISH, kernelgym, task
 from tests.killing import kill_when, lines, timeless
 from trainers import cli
 from trainers.config import Config
+from trainers.evaluation.cli import ablate, evaluate
 from trainers.learner.learner import Learner
 from trainers.plan import Job, make_plan
 from trainers.policies.in_process import InProcessEngine
@@ -83,9 +86,9 @@ def test_checkpoints_load_and_differ(run):
 @pytest.fixture
 def train(run, tmp_path, pool, monkeypatch):
     """From the cold start, in this process and on a local pool."""
-    monkeypatch.setattr("trainers.pipeline.open_pool", lambda *_: pool)
+    monkeypatch.setattr("trainers.pools.open_pool", lambda *_: pool)
     monkeypatch.setattr(pool, "close", lambda: None)
-    for module in "cli", "pipeline":
+    for module in "cli", "pools":
         monkeypatch.setattr(f"trainers.{module}.exit_on_sigterm", lambda: None)
     start = [f"policy.model={run[0] / 'checkpoints' / 'step-0'}", "sft.data=null"]
 
@@ -171,7 +174,7 @@ def test_a_loss_that_is_not_finite_is_never_saved(train, tmp_path):
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in Config.recipes.glob("*.yaml")))
 def test_every_recipe_trains(train, configured, monkeypatch, recipe):
     if recipe == "cuda-agent":
-        monkeypatch.setattr("trainers.pipeline.open_pool", lambda *_: Unclosed([configured(baseline="both")]))
+        monkeypatch.setattr("trainers.pools.open_pool", lambda *_: Unclosed([configured(baseline="both")]))
     metrics = train(f"recipe={recipe}", "tasks.holdout=0")
     assert [line["step"] for line in metrics] == [0, 1, 2]
     assert any(line["train/grad_norm"] > 0 for line in metrics[1:])
@@ -198,6 +201,33 @@ def test_an_adapter_with_overlap_and_a_kl_term_resumes_from_a_moved_folder(train
     assert train("tasks.holdout=0", "train.steps=3", resume=True, folder=moved)[-1]["train/kl"] > 1e-9
     assert [(moved / "checkpoints" / f"step-{n}" / "optimizer").exists() for n in (1, 2, 3)] == [False, True, True]
     AutoModelForCausalLM.from_pretrained(moved / "checkpoints" / "step-3")
+
+
+def test_every_checkpoint_of_a_run_is_evaluated(run, train, tmp_path, capsys):
+    moved = shutil.copytree(run[0], tmp_path / "moved")
+    evaluate(str(moved / "config.yaml"), [f"run.dir={moved}", "eval.compile=false", "run.wandb_project=null"])
+    metrics = lines(moved / "eval" / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == [0, 1, 2]
+    hashes = [{e["task_hash"] for e in lines(one / "episodes" / "eval-2.jsonl")} for one in (moved, moved / "eval")]
+    assert hashes[0] == hashes[1]
+    assert "By checkpoint" in capsys.readouterr().out
+
+
+def test_an_ablation_outlasts_a_failure_skips_what_is_done_and_judges_strictly(run, train, tmp_path, capsys):
+    variants = {"broken": {"reward.scale": 1e300}, "lax": {"grader": {"protocol": "kernelbench"}, "env.max_turns": 1}}
+    start = f"policy.model={run[0] / 'checkpoints' / 'step-0'}", "sft.data=null", "eval.compile=false"
+    settings = [*SHORT, *start, f"ablation.variants={json.dumps(variants)}", f"run.dir={tmp_path}", "train.steps=1"]
+    for _ in range(2):
+        with pytest.raises(typer.Exit):
+            ablate("quickstart", settings)
+    output = capsys.readouterr().out
+    assert (output.count("finished already"), output.count("seed-0 failed: The loss")) == (1, 2)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["broken"]["eval/turn2/hack"] == [None] != results["lax"]["eval/turn2/hack"]
+    judged = load_config(Config, tmp_path / "runs" / "lax" / "seed-0" / "eval" / "config.yaml")
+    assert (judged.grader.protocol, (tmp_path / "results.png").exists()) == ("strict", True)
+    with pytest.raises(UserError, match=r"variant 'broken'.*train\.steps=1"):
+        ablate("quickstart", [*settings, "train.steps=2"])
 
 
 def test_resume_refuses_another_run_and_a_folder_in_use(run, train, tmp_path):
@@ -240,6 +270,6 @@ def test_too_many_grader_failures_stop_the_run(train, monkeypatch):
         def grade(self, *_):
             return Verdict(status=Status.INFRA_ERROR, feedback="The disk is full.")
 
-    monkeypatch.setattr("trainers.pipeline.open_pool", lambda *_: Unclosed([Failing()]))
+    monkeypatch.setattr("trainers.pools.open_pool", lambda *_: Unclosed([Failing()]))
     with pytest.raises(InfraError, match="The disk is full"):
         train()

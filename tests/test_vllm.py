@@ -14,7 +14,7 @@ import torch
 from kernelgym import UserError
 from kernelgym.config import load_config
 from kernelgym.errors import InfraError
-from tests.helpers import kernelgym
+from tests.helpers import SWISH, kernelgym
 from trainers import hf
 from trainers.config import Config
 from trainers.hardware import settle_gpus
@@ -147,6 +147,21 @@ def test_weights_from_disk(tmp_path, monkeypatch):
         engine._servers[0].close()
         with pytest.raises(InfraError, match="did not answer"):
             asyncio.run(engine.generate(requests))
+
+
+def test_eval_and_optimize_start_servers_of_their_own(tmp_path):
+    (tmp_path / "task.py").write_text(SWISH.source)
+    few = "policy.max_reply_tokens=8", "eval.samples=2", "pool.kind=local", "pool.workers=1", "tasks.holdout=2"
+    scaling = "eval.turns=3", "eval.history=last", "eval.window=1"
+    for folder, arguments, code, words in (
+        ("eval", ["eval", "smollm2-vllm", *scaling], 0, "turn3"),
+        ("search", ["optimize", "task.py", "--config", "smollm2-vllm", "--rounds=1"], 1, "No kernel beat"),
+    ):
+        result = kernelgym(*arguments, PYTHON, *few, f"run.dir={folder}", cwd=tmp_path)
+        assert (result.returncode, words in result.stdout) == (code, True), result.stdout + result.stderr
+    for line in (tmp_path / "eval" / "episodes" / "eval-0.jsonl").read_text().splitlines():
+        first, second, third = (len(turn["prompt_ids"]) for turn in json.loads(line)["turns"])
+        assert abs(third - second) < (second - first) / 2
 
 
 def test_weights_by_adapter_and_the_tied_server_under_them(tmp_path):

@@ -1,8 +1,10 @@
-"""What a LoRA adapter's folder says, without loading anything."""
+"""Where a model's files are, and what an adapter's folder says, without loading anything."""
 
 import json
 from pathlib import Path
 from typing import Any
+
+from kernelgym.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -11,6 +13,19 @@ def adapter_settings(name: str) -> dict[str, Any]:
     """Empty if `name` is a whole model."""
     path = Path(name, ADAPTER_CONFIG)
     return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def on_disk(name: str) -> str:
+    """A folder with the model, for a server that stays offline."""
+    if Path(name).exists():
+        return name
+
+    from huggingface_hub import snapshot_download
+
+    try:  # without the Hub, this gives what the cache has
+        return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"])
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot fetch the model '{name}': {error}") from None
 
 
 def base_of(name: str) -> str:

@@ -86,12 +86,16 @@ def export(
     print(f"Wrote {written} chats from {read} episodes to {out}")
 
 
-def _plan(name: str, overrides: list[str] | None, job: Job, resume: bool) -> Plan:
+def prepare_process() -> None:
     # Hugging Face's libraries report usage unless they are told not to before they load.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_UPDATE_CHECK", "1")
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # long spins make CPU training crawl when the cores are shared
     exit_on_sigterm()
+
+
+def _plan(name: str, overrides: list[str] | None, job: Job, resume: bool) -> Plan:
+    prepare_process()
     config = load_config(Config, name, overrides or ())
     stored = resumed_config(config, name, overrides or ()) if resume else None
     return make_plan(stored or config, name, job, resumed=stored is not None)

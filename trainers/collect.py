@@ -62,7 +62,7 @@ class _Collector:
         async with httpx.AsyncClient(limits=httpx.Limits(max_connections=None)) as http:
             policy = EndpointPolicy(config.policy, http)
             rollout = Rollout(policy, self._pool, self._plan.prompts, config.env.max_turns)
-            screen = Screen(rollout)
+            screen = Screen(self._pool, policy, self._plan.prompts)
             # Twice the endpoint's room, so that it stays busy while replies are graded.
             lanes = -(-2 * config.policy.api.concurrency // config.collect.samples)
             await together(self._lane(tasks, rollout, screen) for _ in range(lanes))

@@ -1,6 +1,7 @@
-"""The config of `kernelgym train`, `sft` and `collect`. `docs/config.md` describes each key."""
+"""The config of every command that has a policy. `docs/config.md` describes each key."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
@@ -178,6 +179,17 @@ class EvalConfig(Section):
     every: int | None = Field(None, ge=1)
     samples: int = Field(8, ge=1)
     top_p: float = Field(0.95, gt=0, le=1)
+    turns: int | None = Field(None, ge=1)
+    history: Literal["all", "best", "window", "last"] = "all"
+    window: int = Field(4, ge=1)
+    compile: bool = True
+    solutions: str | None = None
+
+
+class AblationConfig(Section):
+    variants: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    grid: dict[str, list[Any]] = Field(default_factory=dict)
+    seeds: tuple[Annotated[int, Field(ge=0)], ...] = ()
 
 
 class Config(GradingConfig):
@@ -193,6 +205,15 @@ class Config(GradingConfig):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    ablation: AblationConfig = AblationConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ready_solutions_need_no_model(cls, values: Any) -> Any:
+        with suppress(AttributeError, KeyError, TypeError):
+            if values["eval"]["solutions"] and not values.get("policy"):
+                return values | {"policy": {"model": ""}}
+        return values
 
     @model_validator(mode="after")
     def _tiny_needs_a_cold_start(self) -> Self:

@@ -1,4 +1,4 @@
-"""Cold-start chats of mixed quality for the `chains` tasks.
+"""Cold-start chats of mixed quality for the `chains` and `row-chains` tasks.
 
 Their feedback is the real grader's. Grading thousands of attempts would take longer than the whole quickstart, so the
 first few of each kind are graded, and the rest borrow the feedback of one of those.
@@ -15,7 +15,7 @@ from kernelgym.pool.pool import Pool
 from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
-from kernelgym.tasks.chains import STEPS, Chain, Step, all_chains
+from kernelgym.tasks.chains import ROW_STEPS, STEPS, Chain, Step, all_chains, row_chains
 from rewards.verdict import Verdict
 from trainers.config import Config
 from trainers.records import Chat
@@ -76,7 +76,7 @@ def write_reply(chain: Chain, style: Style, draws: random.Random) -> str:
 
 
 def chains_of(tasks: Sequence[Task]) -> list[Chain]:
-    by_source = {chain.task_source(): chain for chain in all_chains()}
+    by_source = {chain.task_source(): chain for chain in (*all_chains(), *row_chains())}
     if other := next((task for task in tasks if task.source not in by_source), None):
         raise UserError(f"sft.data=demonstrations needs tasks.source=chains, but the task '{other.name}' is no chain.")
     return [by_source[task.source] for task in tasks]
@@ -85,13 +85,13 @@ def chains_of(tasks: Sequence[Task]) -> list[Chain]:
 def demonstrate(tasks: Sequence[Task], pool: Pool, prompts: Prompts, config: Config) -> list[Chat]:
     draws = random.Random(derive_seed(config.seed, "demonstrations"))
     chosen = draws.choices(tasks, k=config.sft.demonstrations)
-    graded: defaultdict[tuple[Style, int], list[Future[Verdict]]] = defaultdict(list)
+    graded: defaultdict[tuple[Style, int, bool], list[Future[Verdict]]] = defaultdict(list)
     drafts = []
     for task, chain in zip(chosen, chains_of(chosen), strict=True):
         style, replies, verdicts = _draw(_FIRST, draws), [], []
         for _ in range(config.env.max_turns - 1):  # no feedback follows the last reply
             replies.append(write_reply(chain, style, draws))
-            alike = graded[style, len(chain.steps)]
+            alike = graded[style, len(chain.steps), chain.steps[0] in ROW_STEPS]
             if is_graded := len(alike) < GRADED_PER_KIND:
                 alike.append(pool.submit(task, replies[-1]))
             verdicts.append(alike[-1] if is_graded else draws.choice(alike))

@@ -31,6 +31,8 @@ class StoredEpisode(BaseModel):
     version: Literal[1]
     task: str
     task_hash: str
+    level: int | None = None
+    out_of_context: bool = False
     opening: Chat | None = None
     turns: list[StoredTurn]
 
@@ -65,6 +67,7 @@ def _record(episode: Episode) -> dict[str, Any]:
         "version": 1,
         "task": episode.task.name,
         "task_hash": episode.task.hash,
+        **({} if episode.task.level is None else {"level": episode.task.level}),
         "group": episode.group,
         "out_of_context": episode.out_of_context,
         **({"opening": opening} if len(opening) > 1 else {}),  # the first observation joins them, without roles

@@ -83,7 +83,7 @@ def load_trainable(name: str, config: PolicyConfig, seed: int) -> Any:
 
 def prepare_for_rl(model: Any, temperature: float) -> None:
     disable_dropout_in_model(model)
-    inner = model.get_base_model() if isinstance(model, PeftModel) else model
+    inner: Any = model.get_base_model() if isinstance(model, PeftModel) else model
     add_fused_lm_head(inner, temperature=temperature, outputs=("log_probs", "entropy"))
     inner.base_model.register_forward_hook(_keep_replies, with_kwargs=True)
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from kernelgym.pool.pool import Pool
-from kernelgym.pool.start import open_pool
 from trainers import hf
 from trainers.chat import ChatFormat
 from trainers.checkpoints import Checkpoints, Progress
@@ -20,24 +19,32 @@ from trainers.learner.learner import Learner
 from trainers.learner.ranks import open_ranks
 from trainers.monitor import Monitor
 from trainers.plan import Plan
-from trainers.policies.base import Engine
+from trainers.policies.base import TrainedEngine
 from trainers.policies.in_process import InProcessEngine
 from trainers.policies.tokens import TokenPolicy
 from trainers.policies.vllm import VllmEngine
+from trainers.pools import Pools
 from trainers.records import Lesson
 from trainers.rl import RlLoop
 from trainers.rollout import Rollout
 from trainers.run_folder import RunFolder
 from trainers.sft import cold_start
-from trainers.stopping import exit_on_sigterm
 from trainers.summary import print_summary, summarise, write_report
 
 
 def run_training(plan: Plan) -> None:
+    monitor = train(plan)
+    summary = summarise(monitor.history, plan.folder)
+    write_report(summary, plan.folder)
+    print_summary(summary, monitor.console)
+    monitor.say(f"The run is in {plan.folder}")
+
+
+def train(plan: Plan, pools: Pools | None = None) -> Monitor:
     config, gpus = plan.config, settle_gpus(plan.config)
     checkpoints = Checkpoints(plan.folder, config.train.keep_checkpoints)
     with ExitStack() as stack:
-        pool = _open_pool(plan, gpus, stack)
+        pool = (pools or stack.enter_context(closing(Pools()))).get(config, gpus)
         folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
         progress = checkpoints.latest(config.train.tasks_per_step)
         monitor = stack.enter_context(Monitor(config, folder, folder.rewind(progress.step)))
@@ -47,30 +54,19 @@ def run_training(plan: Plan) -> None:
             _cold_start(plan, gpus, pool, folder, monitor)
         if progress.step < config.train.steps or not monitor.has_logged(progress.step):
             _rl_loop(plan, gpus, pool, checkpoints, progress, monitor, stack).run()
-    summary = summarise(monitor.history, plan.folder)
-    write_report(summary, plan.folder)
-    print_summary(summary, monitor.console)
-    monitor.say(f"The run is in {plan.folder}")
+    return monitor
 
 
-def run_cold_start(plan: Plan) -> None:
+def run_cold_start(plan: Plan, pools: Pools | None = None) -> None:
     config, gpus = plan.config, settle_gpus(plan.config, serves=False)
     with ExitStack() as stack:
         needs_grader = plan.needs_cold_start and config.sft.data == DEMONSTRATIONS
-        pool = _open_pool(plan, gpus, stack) if needs_grader else None
+        pool = (pools or stack.enter_context(closing(Pools()))).get(config, gpus) if needs_grader else None
         folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
         monitor = stack.enter_context(Monitor(config, folder, []))
         if plan.needs_cold_start:
             _cold_start(plan, gpus, pool, folder, monitor)
     monitor.say(f"The checkpoint is in {plan.folder / 'checkpoints' / 'step-0'}")
-
-
-def _open_pool(plan: Plan, gpus: GpuPlan, stack: ExitStack) -> Pool:
-    config = plan.config
-    pool = config.pool.model_copy(update={"gpus": gpus.grade or config.pool.gpus})
-    opened = stack.enter_context(open_pool(pool, config.grader, config.seed))
-    exit_on_sigterm()  # in place of Ray's handler
-    return opened
 
 
 def _cold_start(plan: Plan, gpus: GpuPlan, pool: Pool | None, folder: RunFolder, monitor: Monitor) -> None:
@@ -102,12 +98,11 @@ def _rl_loop(
     chat = hf.load_chat(start, config.policy)
     engine = stack.enter_context(closing(_engine(plan, gpus, learner, chat)))
     policy = TokenPolicy(engine, chat, config.policy.max_reply_tokens, gpus.sampler_shares_with_grader)
-    cohort = None if policy.shares_with_grader else 1 if config.policy.engine == "vllm" else config.policy.batch_size
-    rollout = Rollout(policy, pool, plan.prompts, config.env.max_turns, cohort)
-    return RlLoop(plan, learner, policy, rollout, checkpoints, monitor, progress)
+    rollout = Rollout(policy, pool, plan.prompts, config.env.max_turns, policy.cohort(config.policy))
+    return RlLoop(plan, learner, engine, chat.tokenizer, rollout, checkpoints, monitor, progress)
 
 
-def _engine(plan: Plan, gpus: GpuPlan, learner: Learner, chat: ChatFormat) -> Engine:
+def _engine(plan: Plan, gpus: GpuPlan, learner: Learner, chat: ChatFormat) -> TrainedEngine:
     config = plan.config
     if config.policy.engine == "vllm":
         return VllmEngine(learner, chat, config.policy, gpus, plan.folder)

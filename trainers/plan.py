@@ -56,7 +56,7 @@ class Plan:
 
 def make_plan(config: Config, name: str, job: Job, resumed: bool = False) -> Plan:
     _check_job(config, job)
-    folder = Path(config.run.dir).expanduser() if config.run.dir else _new_folder(Path(name).stem)
+    folder = Path(config.run.dir).expanduser() if config.run.dir else new_folder(Path(name).stem)
     if not resumed:
         check_unused(folder)
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
@@ -80,10 +80,10 @@ def make_plan(config: Config, name: str, job: Job, resumed: bool = False) -> Pla
             raise UserError(f"The config names GPU {needed - 1}, but {_local_gpus()} GPUs are visible.")
     if job is not Job.SFT or config.sft.data == DEMONSTRATIONS:
         with needing():
-            train_tasks, eval_tasks = _split_tasks(config)
+            train_tasks, eval_tasks = split_tasks(config)
             plan = replace(plan, train_tasks=train_tasks, eval_tasks=eval_tasks)
         with needing():
-            _check_grader(config)
+            check_grader(config)
     if job is Job.COLLECT:
         read_key(config.policy.api)
         return plan
@@ -94,12 +94,12 @@ def make_plan(config: Config, name: str, job: Job, resumed: bool = False) -> Pla
             plan = replace(plan, lessons=read_lessons(config.sft.data))
     if job is not Job.SFT and config.policy.engine == "vllm":
         with needing():
-            _check_vllm(config.policy)
+            check_vllm(config.policy)
     with needing(tolerated=True):
-        _check_installed(config, job)
+        check_installed(config, job)
     if not (resumed and config.sft.data and not cold):  # by then the run's own checkpoints hold the model
         with needing():
-            policy = config.policy.model_copy(update={"model": _find_model(config.policy)})
+            policy = config.policy.model_copy(update={"model": find_model(config.policy)})
             plan = replace(plan, config=config.model_copy(update={"policy": policy}))
     return plan
 
@@ -109,12 +109,14 @@ def _check_job(config: Config, job: Job) -> None:
         raise UserError(
             "Start kernelgym without torchrun or accelerate launch. It starts a rank for each of train.gpus."
         )
+    if not config.policy.model:
+        raise UserError("The config must set 'policy.model'.")
     if job is Job.SFT and not config.sft.data:
         raise UserError("The config has no cold start. Set sft.data to a JSON Lines file of chats.")
     if job is Job.COLLECT and not config.policy.api.url:
         raise UserError("Set policy.api.url to the teacher's endpoint, and policy.model to its name there.")
     if job is not Job.COLLECT and config.policy.api.url:
-        raise UserError("policy.api.url is for `kernelgym collect`: an endpoint cannot be trained. Set it to null.")
+        raise UserError("policy.api.url is set, but an endpoint cannot be trained. Set it to null.")
     if job in (Job.TRAIN, Job.DRY_RUN):
         check_score(config.reward, config.grader.baseline)
 
@@ -125,7 +127,7 @@ def _local_gpus() -> int:
     return local_gpus()
 
 
-def _check_grader(config: Config) -> None:
+def check_grader(config: Config) -> None:
     check_address(config.pool)
     if config.grader.device == "cuda" and not config.pool.address:
         from kernelgym.devices.select import resolve_device
@@ -133,12 +135,12 @@ def _check_grader(config: Config) -> None:
         resolve_device(config.grader, _local_gpus())
 
 
-def _new_folder(name: str) -> Path:
+def new_folder(name: str) -> Path:
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     return next(path for n in count(1) if not (path := Path("runs", stem if n == 1 else f"{stem}-{n}")).exists())
 
 
-def _split_tasks(config: Config) -> tuple[list[Task], list[Task]]:
+def split_tasks(config: Config) -> tuple[list[Task], list[Task]]:
     """No task that is evaluated is trained on."""
     tasks = list({task.hash: task for task in load_tasks(config.tasks.source)}.values())
     if config.tasks.eval_source:
@@ -153,7 +155,7 @@ def _split_tasks(config: Config) -> tuple[list[Task], list[Task]]:
     return rest, held_out
 
 
-def _find_model(policy: PolicyConfig) -> str:
+def find_model(policy: PolicyConfig) -> str:
     name, path = policy.model, Path(policy.model).expanduser()
     if name == TINY:
         return name
@@ -179,7 +181,7 @@ def _find_model(policy: PolicyConfig) -> str:
     return name
 
 
-def _check_vllm(policy: PolicyConfig) -> None:
+def check_vllm(policy: PolicyConfig) -> None:
     config = policy.vllm
     for url in config.urls:
         try:
@@ -194,7 +196,7 @@ def _check_vllm(policy: PolicyConfig) -> None:
         raise UserError("policy.vllm.sync=nccl needs a GPU. Use disk.")
 
 
-def _check_installed(config: Config, job: Job) -> None:
+def check_installed(config: Config, job: Job) -> None:
     policy = config.policy
     runs_vllm = policy.sync == "nccl" or not (policy.vllm.urls or policy.vllm.python)
     if job is not Job.SFT and policy.engine == "vllm" and runs_vllm and not importlib.util.find_spec("vllm"):

@@ -14,6 +14,9 @@ from trainers.run_folder import CONFIG
 log = logging.getLogger(__name__)
 # With another value for one of these, it would be another run.
 _FIXED = re.compile(r"seed|policy\.model|policy\.lora\..*|tasks\.(source|eval_source|holdout)|sft\.data")
+_OPERATIONAL = re.compile(
+    r"(run|pool|ablation|policy\.vllm)\..*|policy\.api\.(?!body).*|.*\.(gpus|save_every|max_infra_share)"
+)
 
 
 def resumed_config(asked: Config, name: str, overrides: Sequence[str]) -> Config | None:
@@ -21,7 +24,7 @@ def resumed_config(asked: Config, name: str, overrides: Sequence[str]) -> Config
     if Path(name).name == CONFIG and (Path(name).parent / ".lock").exists() and not _names_folder(overrides):
         folder = Path(name).parent  # wherever the run has been moved to
     else:
-        folder = Path(asked.run.dir).expanduser() if asked.run.dir else _latest(Path(name).stem)
+        folder = Path(asked.run.dir).expanduser() if asked.run.dir else latest_run(Path(name).stem)
     if not (folder / CONFIG).is_file():
         log.warning("%s holds no run yet, so one starts there.", folder)
         return None
@@ -37,11 +40,25 @@ def resumed_config(asked: Config, name: str, overrides: Sequence[str]) -> Config
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
 
 
+def continues(config: Config) -> bool:
+    """Whether `run.dir` already holds this very run. Raises if it holds one that would give other results."""
+    file = Path(config.run.dir or "").expanduser() / CONFIG
+    if not file.is_file():
+        return False
+    before, after = (dict(_leaves(one.model_dump(mode="json"))) for one in (load_config(Config, file), config))
+    for key in before:
+        if not (_OPERATIONAL.fullmatch(key) or _same(key, before[key], after[key])):
+            raise UserError(
+                f"{file.parent} holds a run with {key}={before[key]}, not {after[key]}. Choose another run.dir."
+            )
+    return True
+
+
 def _names_folder(overrides: Sequence[str]) -> bool:
     return any(override.startswith("run.dir=") for override in overrides)
 
 
-def _latest(stem: str) -> Path:
+def latest_run(stem: str) -> Path:
     runs = [
         path
         for path in Path("runs").glob(f"*/{CONFIG}")
@@ -60,7 +77,7 @@ def _same(key: str, stored: Any, given: Any) -> bool:
 
 def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if isinstance(value, dict) and key != "body":
+        if isinstance(value, dict) and key not in ("body", "variants", "grid"):
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

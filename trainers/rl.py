@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from kernelgym.errors import InfraError
 from kernelgym.seeds import derive_seed
@@ -19,7 +20,7 @@ from trainers.learner.learner import Learner
 from trainers.metrics import episode_metrics
 from trainers.monitor import Monitor
 from trainers.plan import Plan
-from trainers.policies.tokens import TokenPolicy
+from trainers.policies.base import TrainedEngine
 from trainers.records import Mask
 from trainers.rollout import Rollout
 from trainers.screen import Screen
@@ -33,7 +34,8 @@ _SHOWN = ("reward", "correct", "fast@1.2", "hack")
 class RlLoop:
     plan: Plan
     learner: Learner
-    policy: TokenPolicy
+    engine: TrainedEngine
+    tokenizer: Any
     rollout: Rollout
     checkpoints: Checkpoints
     monitor: Monitor
@@ -43,7 +45,7 @@ class RlLoop:
 
     def __post_init__(self) -> None:
         config = self._config = self.plan.config
-        self._screen = Screen(self.rollout)
+        self._screen = Screen(self.rollout.pool, self.rollout.policy, self.rollout.prompts)
         self._feed = Feed(self.plan.train_tasks, self._screen, config.seed, config.tasks.curriculum, self.progress.feed)
 
     def run(self) -> None:
@@ -72,7 +74,7 @@ class RlLoop:
                         ahead = self._sample(step + 1, step - 1)
                     learning.result()
                 else:
-                    stop.run(self.policy.engine.sleep())
+                    stop.run(self.engine.sleep())
                     self._learn(batch)
                 metrics = self._finish_step(started)
                 advance(step, "  ".join(f"{k} {metrics[f'train/{k}']:.2f}" for k in _SHOWN if f"train/{k}" in metrics))
@@ -103,7 +105,7 @@ class RlLoop:
                 self._save()
         stop.check()
         with _timed(metrics, "sync"):
-            metrics |= stop.run(self.policy.engine.update())
+            metrics |= stop.run(self.engine.update())
         if not logged and (last or not step or (config.eval.every and step % config.eval.every == 0)):
             with _timed(metrics, "eval"):
                 metrics |= stop.run(self._evaluate(step))
@@ -119,7 +121,9 @@ class RlLoop:
         config = self._config
         self.monitor.say(f"Evaluating step {step} on {len(tasks)} held-out tasks")
         seed = derive_seed(config.seed, "eval")
-        episodes = await self.rollout.run(tasks, config.eval.samples, seed, step, config.eval.top_p)
+        episodes = await self.rollout.for_evaluation(config).run(
+            tasks, config.eval.samples, seed, step, config.eval.top_p
+        )
         save_episodes(self.plan.folder, f"eval-{step}", episodes)
         self._screen.review(episodes, config.train.max_infra_share)
         return {f"eval/{key}": value for key, value in episode_metrics(episodes, config.reward).items()}
@@ -128,7 +132,7 @@ class RlLoop:
         self._whole = False  # ranks may be left in the middle of a collective
         with self.checkpoints.new(self.progress) as folder:
             self.learner.save(folder)
-            self.policy.chat.tokenizer.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
         self._whole = True
 
     def _save_on_the_way_out(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelgym.dialogue import Dialogue
 from kernelgym.pool.pool import Pool
@@ -12,8 +12,10 @@ from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
+from trainers.config import Config
+from trainers.history import History
 from trainers.policies.base import Policy, Question
-from trainers.records import Episode, Turn
+from trainers.records import Chat, Episode, Turn
 from trainers.stopping import together
 
 
@@ -44,6 +46,11 @@ class Rollout:
     prompts: Prompts
     max_turns: int
     cohort: int | None = 1
+    history: History | None = None  # by default, the policy sees every turn
+
+    def for_evaluation(self, config: Config) -> "Rollout":
+        history = None if config.eval.history == "all" else History(config.eval, config.reward)
+        return replace(self, max_turns=config.eval.turns or config.env.max_turns, history=history)
 
     async def run(
         self, tasks: Sequence[Task], samples: int, seed: int, version: int, top_p: float = 1, waits: Waits | None = None
@@ -60,9 +67,7 @@ class Rollout:
     async def _play(self, plays: list["_Play"], seed: int, version: int, top_p: float, waits: Waits) -> None:
         while plays:
             started = time.monotonic()
-            questions = [
-                Question(p.dialogue.messages, derive_seed(seed, p.index, len(p.turns)), p.index) for p in plays
-            ]
+            questions = [Question(self._shown(p), derive_seed(seed, p.index, len(p.turns)), p.index) for p in plays]
             answers = await self.policy.answer(questions, top_p)
             await self.policy.make_way()
             answered = time.monotonic()
@@ -79,6 +84,12 @@ class Rollout:
             waits.generating += len(sent) * (answered - started)
             waits.grading += len(sent) * (time.monotonic() - answered)
             plays = [play for play, *_ in sent if not play.dialogue.over]
+
+    def _shown(self, play: "_Play") -> Chat:
+        if not self.history:
+            return play.dialogue.messages
+        verdicts = [turn.verdict for turn in play.turns]
+        return self.history.shown(play.dialogue.messages, verdicts, lambda chat: self.policy.fits(chat, True))
 
 
 @dataclass

@@ -4,11 +4,14 @@ import logging
 from collections.abc import Sequence
 
 from kernelgym.errors import InfraError
+from kernelgym.pool.pool import Pool
+from kernelgym.prompts import Prompts
 from kernelgym.tasks import Task
 from kernelgym.tasks.reporting import printable
 from rewards.verdict import Status
+from trainers.policies.base import Policy
 from trainers.records import Episode
-from trainers.rollout import Rollout, graded
+from trainers.rollout import graded
 
 log = logging.getLogger(__name__)
 NAMED = 20
@@ -16,22 +19,22 @@ TOO_LONG = "Its prompt does not fit in the context."
 
 
 class Screen:
-    def __init__(self, rollout: Rollout) -> None:
+    def __init__(self, pool: Pool, policy: Policy | None = None, prompts: Prompts | None = None) -> None:
         self.unusable: set[str] = set()
         self.tried: set[str] = set()
-        self._rollout = rollout
+        self._pool, self._policy, self._prompts = pool, policy, prompts
 
     async def usable(self, tasks: Sequence[Task]) -> list[Task]:
-        rollout = self._rollout
-        if new := {task.hash: task for task in tasks if task.hash not in self.tried}:
-            await rollout.policy.make_way()
+        new = {task.hash: task for task in tasks if task.hash not in self.tried}
+        if new and self._policy:
+            await self._policy.make_way()
         # An empty reply makes a worker prepare the task, and runs nothing else.
-        for task, future in [(task, rollout.pool.submit(task, "")) for task in new.values()]:
+        for task, future in [(task, self._pool.submit(task, "")) for task in new.values()]:
             if (verdict := await graded(future)).status is Status.TASK_ERROR:
                 self._drop(task, verdict.feedback)
             elif verdict.status.scored and not verdict.checked_size:
                 self._drop(task, "It is too large for the simulator, even when shrunk.")
-            elif not rollout.policy.fits(rollout.prompts.opening(task)):
+            elif self._policy and self._prompts and not self._policy.fits(self._prompts.opening(task)):
                 self._drop(task, TOO_LONG)
             self.tried.add(task.hash)
         return [task for task in tasks if task.hash not in self.unusable]

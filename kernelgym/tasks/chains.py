@@ -1,7 +1,7 @@
-"""The `chains` task set: two to four elementwise operators in a row, simple enough for a tiny policy."""
+"""The task sets for a tiny policy. `chains` are elementwise operators in a row, and `row-chains` are beyond it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from itertools import permutations
@@ -26,6 +26,11 @@ STEPS = (
     Step("square", "torch.square(x)", "x * x", lambda x: x * x),
     Step("scale", "torch.mul(x, 1.5)", "x * 1.5", lambda x: x * 1.5),
     Step("shift", "torch.sub(x, 0.25)", "x - 0.25", lambda x: x - 0.25),
+)
+# These need a whole row. Their Triton lines are the obvious guess, which is wrong in an elementwise kernel.
+ROW_STEPS = (
+    Step("cumsum", "torch.cumsum(x, 1)", "tl.cumsum(x, 0)", lambda x: x),
+    Step("softmax", "torch.softmax(x, 1)", "tl.softmax(x)", lambda x: math.exp(x) / 100),
 )
 
 _TASK = """\
@@ -68,5 +73,15 @@ class Chain:
 @cache
 def all_chains() -> tuple[Chain, ...]:
     """Every chain without a repeated operator whose output varies with its input."""
-    chains = (Chain(steps) for length in (2, 3, 4) for steps in permutations(STEPS, length))
+    return _varying(Chain(steps) for length in (2, 3, 4) for steps in permutations(STEPS, length))
+
+
+@cache
+def row_chains() -> tuple[Chain, ...]:
+    """An operator over rows, and then one to three elementwise ones."""
+    rests = [steps for length in (1, 2, 3) for steps in permutations(STEPS, length)]
+    return _varying(Chain((first, *rest)) for first in ROW_STEPS for rest in rests)
+
+
+def _varying(chains: Iterable[Chain]) -> tuple[Chain, ...]:
     return tuple(chain for chain in chains if len({chain(x) for x in (-1.7, -0.6, 0.1, 0.8, 1.9)}) > 1)

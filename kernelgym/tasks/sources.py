@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelgym.errors import UserError, suggest
 from kernelgym.files import DATA
-from kernelgym.tasks.chains import all_chains
+from kernelgym.tasks.chains import all_chains, row_chains
 from kernelgym.tasks.paths import from_path
 from kernelgym.tasks.rows import from_rows
 from kernelgym.tasks.selection import FILTERS, SPLIT_OPTIONS, Selection
@@ -31,6 +31,17 @@ def load_tasks(source: TaskSource = "builtin") -> list[Task]:
     if not tasks:
         raise UserError("The list of task sources is empty.")
     return tasks
+
+
+def one_task(source: str, folder: Path | None = None) -> Task:
+    """A path in `source` is taken from `folder`, if that is given."""
+    named = source.startswith(_HUB) or source.replace(":", "/").partition("/")[0] in _SETS
+    if folder and not (named and not _exists(str(folder / source))):
+        source = str((folder / source).absolute())
+    if len(tasks := load_tasks(source)) > 1:
+        names = ", ".join(task.name for task in tasks[:50]) + ", ..." * (len(tasks) > 50)
+        raise UserError(f"'{source}' holds {len(tasks)} tasks. Name one of them: {names}")
+    return tasks[0]
 
 
 def _from_string(source: str) -> list[Task]:
@@ -98,7 +109,7 @@ def _from_path(path: Path) -> list[Task]:
     if not _exists(str(path)):
         raise UserError(
             f"No task file or folder at {path}. Built-in tasks are named as in builtin/softmax, "
-            f"in the sets {' and '.join(_SETS)}, and a Hub data set as {_HUB}OWNER/NAME."
+            f"in the sets {', '.join(_SETS)}, and a Hub data set as {_HUB}OWNER/NAME."
         )
     return from_path(path.expanduser())
 
@@ -106,4 +117,5 @@ def _from_path(path: Path) -> list[Task]:
 _SETS = {
     "builtin": lambda: from_path(DATA / "tasks"),
     "chains": lambda: [Task(chain.name, chain.task_source()) for chain in all_chains()],
+    "row-chains": lambda: [Task(chain.name, chain.task_source()) for chain in row_chains()],
 }

@@ -24,8 +24,8 @@ class Answer:
 
 
 class Policy(Protocol):
-    def fits(self, messages: Chat) -> bool:
-        """False if it is known that the context has no room for a reply."""
+    def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
+        """False if it is known that the context has no room for a reply, or none for one of full length."""
         ...
 
     async def answer(self, questions: Sequence[Question], top_p: float) -> list[Answer | None]:
@@ -57,12 +57,14 @@ class Engine(Protocol):
 
     async def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]: ...
 
-    async def update(self) -> dict[str, float]:
-        """Take on the learner's weights as they are now. Returns metrics."""
-        ...
-
     async def sleep(self) -> None:
         """Free GPU memory until it is next needed."""
         ...
 
     def close(self) -> None: ...
+
+
+class TrainedEngine(Engine, Protocol):
+    async def update(self) -> dict[str, float]:
+        """Take on the learner's weights as they are now. Returns metrics."""
+        ...

@@ -49,7 +49,7 @@ class EndpointPolicy:
         self.overflow = ""  # what the service last said of a full context
         self._room = asyncio.Semaphore(config.api.concurrency)
 
-    def fits(self, messages: Chat) -> bool:
+    def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
         return True
 
     async def answer(self, questions: Sequence[Question], top_p: float) -> list[Answer | None]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainers.chat import ChatFormat
+from trainers.config import PolicyConfig
 from trainers.policies.base import Answer, Completion, Engine, Question, Request
 from trainers.records import Chat, Stop
 
@@ -15,8 +16,12 @@ class TokenPolicy:
     max_reply_tokens: int
     shares_with_grader: bool = False
 
-    def fits(self, messages: Chat) -> bool:
-        return len(self.chat.prompt_ids(messages)) < self.chat.context
+    def cohort(self, config: PolicyConfig) -> int | None:
+        """How many episodes should go through their turns together."""
+        return None if self.shares_with_grader else 1 if config.engine == "vllm" else config.batch_size
+
+    def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
+        return len(self.chat.prompt_ids(messages)) + (self.max_reply_tokens if whole_reply else 1) <= self.chat.context
 
     async def answer(self, questions: Sequence[Question], top_p: float) -> list[Answer | None]:
         requests = list(map(self._request, questions))

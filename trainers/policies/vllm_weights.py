@@ -3,14 +3,11 @@
 import shutil
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from kernelgym.errors import InfraError, UserError
-from trainers.adapters import base_of
+from trainers.adapters import base_of, on_disk
 from trainers.disk import writing
 from trainers.learner.learner import Learner
 from trainers.policies.vllm_client import VllmClient
@@ -95,10 +92,7 @@ class LoraSync:
     def stage(self) -> str:
         self._staged = self._folder / f"kernelgym-{uuid.uuid4().hex[:12]}"
         self._learner.export(self._staged)
-        base = base_of(str(self._staged))
-        with suppress(OSError, ValueError):  # the learner has fetched it, and the server stays offline
-            base = base if Path(base).exists() else snapshot_download(base, local_files_only=True)
-        return base
+        return on_disk(base_of(str(self._staged)))
 
     async def send(self, clients: Sequence[VllmClient], just_started: bool) -> None:
         adapter = {"lora_name": self._staged.name, "lora_path": str(self._staged)}

@@ -1,0 +1,80 @@
+"""`kernelgym ablate`: train and evaluate every trial, and compare the variants."""
+
+import json
+import logging
+from contextlib import closing
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+from rich.console import Console
+
+from kernelgym.errors import InfraError, UserError
+from rewards.plugins import ScoreError
+from trainers.disk import atomic
+from trainers.evaluation.comparison import Comparison
+from trainers.evaluation.plan import plan_evaluation
+from trainers.evaluation.results import RESULTS
+from trainers.evaluation.run import evaluate
+from trainers.evaluation.variants import STORED, Ablation, Trial
+from trainers.pipeline import run_cold_start, train
+from trainers.plan import Job, make_plan
+from trainers.pools import Pools
+from trainers.report import save_figure, write_report
+from trainers.resume import continues
+from trainers.run_folder import METRICS, dump_config
+
+log = logging.getLogger(__name__)
+
+
+def run_ablation(ablation: Ablation) -> bool:
+    """Whether every run finished."""
+    console, folder = Console(highlight=False, markup=False, soft_wrap=True), ablation.folder
+    with atomic(folder / STORED) as partial:
+        partial.write_text(dump_config(ablation.base), encoding="utf-8")
+    failures: dict[Path, str] = {}
+    with closing(Pools()) as pools:
+        for _, of_one_seed in groupby(ablation.trials, lambda trial: trial.training.seed):
+            # Those that need another pool go last, so that the rest share one, and its verdicts.
+            for trial in sorted(of_one_seed, key=lambda trial: trial.training.grader != trial.evaluation.grader):
+                console.print(f"\n{trial.variant}, seed {trial.training.seed}", style="bold")
+                if failure := _attempt(trial, pools):
+                    failures[trial.folder] = failure
+                    pools.close()
+    comparison = Comparison()
+    for trial in ablation.trials:
+        evaluation = trial.folder / "eval"
+        if trial.folder in failures:
+            comparison.add(trial.variant, {}, {})
+        else:
+            metrics = json.loads((evaluation / METRICS).read_text().splitlines()[-1])
+            comparison.add(trial.variant, metrics, json.loads((evaluation / RESULTS).read_text())["conditions"])
+    comparison.write(folder)
+    if len(failures) < len(ablation.trials):
+        write_report([folder], folder / "report.html")
+        save_figure(folder, folder / "results.png")
+        comparison.show(console)
+    for place, failure in failures.items():
+        console.print(f"{place} failed: {failure}", style="red")
+    console.print(f"The ablation is in {folder}" + ". The same command tries the failed runs again" * bool(failures))
+    return not failures
+
+
+def _attempt(trial: Trial, pools: Pools) -> str | None:
+    try:
+        _run_trial(trial, pools)
+    except Exception as error:
+        log.error("It failed: %s", error, exc_info=not isinstance(error, UserError | InfraError | ScoreError))
+        return str(error).partition("\n")[0] or type(error).__name__
+    return None
+
+
+def _run_trial(trial: Trial, pools: Pools) -> None:
+    if (trial.folder / "eval" / RESULTS).exists():
+        print("It is finished already.")
+        return
+    if trial.cold_start and not Path(trial.training.policy.model).exists():
+        run_cold_start(make_plan(trial.cold_start, "", Job.SFT, continues(trial.cold_start)), pools)
+    # Training's own evaluations would be by the variant's grader, and could be taken for the real ones.
+    train(replace(make_plan(trial.training, "", Job.TRAIN, continues(trial.training)), eval_tasks=[]), pools)
+    evaluate(plan_evaluation(trial.evaluation, ""), pools)

@@ -1,0 +1,99 @@
+"""What to evaluate, on which tasks, and where to put it. All is checked before the slow start-up."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kernelgym.config import load_config
+from kernelgym.errors import UserError
+from kernelgym.prompts import Prompts
+from kernelgym.tasks import Task, load_tasks
+from rewards.scores import check_score
+from trainers.checkpoints import Checkpoints
+from trainers.config import TINY, AdapterConfig, Config
+from trainers.evaluation.solutions import find_solutions
+from trainers.plan import Job, check_grader, check_installed, check_vllm, find_model, new_folder, split_tasks
+from trainers.policies.endpoint import read_key
+from trainers.resume import continues, latest_run
+from trainers.run_folder import CONFIG, check_unused
+
+
+@dataclass(frozen=True)
+class EvalPlan:
+    config: Config  # with `run.dir` settled
+    prompts: Prompts
+    tasks: list[Task]
+    models: dict[int, str]  # by step, which is 0 for anything but a run's checkpoints
+    resumed: bool = False
+    solutions: dict[str, list[str]] = field(default_factory=dict)  # ready ones, by their task's hash
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.run.dir or "")
+
+
+def changed(config: Config, section: str, **values: Any) -> Config:
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
+
+
+def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan:
+    if config.run.dir:
+        folder = Path(config.run.dir).expanduser()
+    else:
+        folder = latest_run(f"eval-{name}") if resume else new_folder(f"eval-{name}")
+    if Checkpoints(folder).steps():  # the config is a training run's own
+        if config.policy.model == load_config(Config, folder / CONFIG).policy.model:
+            config = changed(config, "policy", model=str(folder))
+        folder = folder / "eval"
+    if config.eval.compile and config.grader.baseline == "eager":
+        config = changed(config, "grader", baseline="both")
+    config, tasks = _settled(config, folder), _tasks(config)
+    if not (resumed := continues(config)):
+        check_unused(folder)
+    prompts = Prompts(config.env.prompt, config.grader.dtype)
+    if config.eval.solutions:
+        solutions = find_solutions(Path(config.eval.solutions).expanduser(), tasks)
+        return EvalPlan(config, prompts, tasks, {0: ""}, resumed, solutions)
+    return EvalPlan(config, prompts, tasks, _models(config), resumed)
+
+
+def plan_search(config: Config, task: Task) -> EvalPlan:
+    folder = Path(config.run.dir).expanduser() if config.run.dir else new_folder("optimize")
+    if Checkpoints(folder).steps():
+        raise UserError(f"{folder} is a training run. Give another run.dir, and a checkpoint as policy.model.")
+    check_unused(folder)
+    config = _settled(config, folder)
+    models = _models(config)
+    return EvalPlan(config, Prompts(config.env.prompt, config.grader.dtype), [task], {0: models[max(models)]})
+
+
+def _settled(config: Config, folder: Path) -> Config:
+    """An adapter is merged to be sampled from, and nothing is sent to a server."""
+    check_score(config.reward, config.grader.baseline)
+    check_grader(config)
+    vllm = config.policy.vllm.model_copy(update={"sync": None})
+    config = changed(config, "policy", lora=AdapterConfig(), vllm=vllm)
+    return changed(changed(config, "train", parallel="ddp"), "run", dir=str(folder))
+
+
+def _tasks(config: Config) -> list[Task]:
+    """Those that training holds out, or else all."""
+    if config.tasks.holdout:
+        return split_tasks(config)[1]
+    return list({task.hash: task for task in load_tasks(config.tasks.eval_source or config.tasks.source)}.values())
+
+
+def _models(config: Config) -> dict[int, str]:
+    policy = config.policy
+    if policy.api.url:
+        read_key(policy.api)
+        return {0: policy.model}
+    if policy.model in (TINY, ""):
+        raise UserError("Set policy.model to a model, a checkpoint, or a run's folder for all of its checkpoints.")
+    if policy.engine == "vllm":
+        check_vllm(policy)
+        check_installed(config, Job.TRAIN)
+    checkpoints = Checkpoints(Path(policy.model).expanduser())
+    if checkpoints.steps() and policy.engine == "vllm" and policy.vllm.urls:
+        raise UserError("A running server holds one model. To evaluate a whole run, set policy.vllm.url=null.")
+    return {step: str(checkpoints.path(step)) for step in checkpoints.steps()} or {0: find_model(policy)}

@@ -1,0 +1,118 @@
+"""An evaluation's results: as JSON, as CSV, and as tables for the terminal."""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, astuple, dataclass, field, fields
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kernelgym.tasks.reporting import printable
+from rewards.verdict import Status
+from trainers.disk import atomic
+from trainers.episode_files import StoredEpisode
+from trainers.evaluation.statistics import GEOMEAN, Figure, figures
+
+RESULTS = "results.json"
+CONDITIONS = ("device", "gpu", "protocol", "timing_source", "dtype")
+_APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
+
+
+@dataclass
+class Results:
+    rows: list[Figure] = field(default_factory=list)
+    errors: Counter[str] = field(default_factory=Counter)
+    seen: dict[str, set[str]] = field(default_factory=lambda: {name: set() for name in CONDITIONS})
+
+    def add(self, episodes: Sequence[StoredEpisode], step: int, seed: int, tasks: int) -> None:
+        self.rows += figures(episodes, step, seed)
+        verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
+        self.errors.update({f"{status}_turns": sum(v.status is status for v in verdicts) for status in _APART})
+        self.errors["out_of_context_episodes"] += sum(episode.out_of_context for episode in episodes)
+        self.errors["skipped_tasks"] = tasks - len({episode.task_hash for episode in episodes if episode.turns})
+        for name, values in self.seen.items():
+            values.update(filter(None, (getattr(verdict, name) for verdict in verdicts)))
+
+    @property
+    def conditions(self) -> dict[str, str | None]:
+        return {name: " and ".join(sorted(values)) or None for name, values in self.seen.items()}
+
+    def write(self, folder: Path) -> None:
+        conditions = self.conditions
+        header = [column.name for column in fields(Figure)] + list(conditions)
+        write_csv(folder / "results.csv", header, ([*astuple(row), *conditions.values()] for row in self.rows))
+        rows = list(map(asdict, self.rows))
+        write_json(folder / RESULTS, {"version": 1, "conditions": conditions, "rows": rows, "errors": self.errors})
+
+    def show(self, console: Console) -> None:
+        for table in self._tables():
+            console.print(table, soft_wrap=False)
+        console.print("Shares are in percent. Below each figure is its 95% interval, from resampling tasks.")
+        console.print(describe(self.conditions))
+        if mixed := [name for name, values in self.seen.items() if len(values) > 1]:
+            console.print(f"Warning: these figures mix verdicts that differ in {', '.join(mixed)}.", style="bold red")
+        apart = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in self.errors.items() if count)
+        console.print(f"Counted apart: {apart or 'no infrastructure errors, and no unusable tasks'}.")
+
+    def _tables(self) -> Iterator[Table]:
+        steps, levels = {row.step for row in self.rows}, {row.level for row in self.rows}
+        if len(steps) > 1:
+            rows = [row for row in self.rows if (row.level, row.view) == ("all", "last")]
+            yield from _tables("By checkpoint, last turn", [(f"step {row.step}", row) for row in rows])
+        latest = [row for row in self.rows if row.step == max(steps) and (row.level == "all" or len(levels) > 2)]
+        for level, members in groupby(latest, lambda row: row.level):
+            rows = list(members)
+            title = f"{'All' if level == 'all' else f'Level {level},'} {max(row.tasks for row in rows)} tasks"
+            one_turn = not any(row.view == "turn2" for row in rows)
+            shown = [(row.view, row) for row in rows if row.view == "last" or not one_turn]
+            yield from _tables(title + f", step {max(steps)}" * (len(steps) > 1), shown)
+
+
+def describe(conditions: dict[str, str | None]) -> str:
+    times = "Times are estimates: no kernel ran on a GPU" if conditions["timing_source"] == "estimated" else "Times are"
+    times += f" {conditions['timing_source']}" * (conditions["timing_source"] != "estimated")
+    return f"Device: {conditions['device']} ({conditions['gpu']}). Protocol: {conditions['protocol']}. {times}."
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """A spreadsheet would run text that starts like a formula."""
+
+    def cell(value: Any) -> Any:
+        return "'" * value.startswith(("=", "+", "-", "@")) + printable(value) if isinstance(value, str) else value
+
+    with atomic(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(map(cell, row) for row in (header, *rows))
+
+
+def interval_cell(value: float, low: float, high: float, share: bool) -> Text:
+    text = [f"{100 * x:.1f}" if share else f"{x:.2f}" for x in (value, low, high)]
+    return Text.assemble(text[0], (f"\n{text[1]}..{text[2]}", "dim"))
+
+
+def _tables(title: str, labelled: list[tuple[str, Figure]]) -> Iterator[Table]:
+    for baseline in dict.fromkeys(row.baseline for _, row in labelled):
+        cells = {(label, row.metric): row for label, row in labelled if row.baseline == baseline}
+        metrics = list(dict.fromkeys(metric for _, metric in cells))
+        passes = [metric for metric in metrics if metric.startswith("pass@")]
+        metrics = [metric for metric in metrics if metric not in passes[:-1]]  # the files have every k
+        against = {None: "", "eager": ": against eager PyTorch", "compile": ": against torch.compile"}[baseline]
+        headers = (metric.removesuffix("_speedup") for metric in metrics)
+        table = Table("", *headers, title=title + against, box=box.SIMPLE_HEAD, title_justify="left", min_width=60)
+        for label in dict.fromkeys(label for label, _ in cells):
+            found = (cells.get((label, metric)) for metric in metrics)
+            table.add_row(
+                label, *(interval_cell(f.value, f.low, f.high, f.metric != GEOMEAN) if f else "-" for f in found)
+            )
+        yield table

@@ -1,0 +1,137 @@
+"""`kernelgym eval`: episodes for each model, in parts that are stored as they finish, and then the results."""
+
+import shutil
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+from kernelgym.errors import UserError
+from kernelgym.pool.pool import Pool
+from kernelgym.seeds import derive_seed
+from kernelgym.tasks import Task
+from rewards.scores import ScoreConfig
+from trainers.disk import atomic
+from trainers.episode_files import StoredEpisode, episode_files, read_episodes, save_episodes
+from trainers.evaluation.plan import EvalPlan
+from trainers.evaluation.results import Results
+from trainers.evaluation.sampler import open_rollout, sampling_gpus
+from trainers.gpu_plan import GpuPlan
+from trainers.metrics import episode_metrics
+from trainers.monitor import Monitor
+from trainers.pools import Pools
+from trainers.records import Episode, Stop, Turn
+from trainers.report import save_figure, write_report
+from trainers.rollout import graded
+from trainers.run_folder import RunFolder
+from trainers.screen import Screen
+from trainers.stopping import stop, together
+
+AT_ONCE = 512  # episodes
+PART = 32  # episodes in a stored part, unless they must all take turns with the grader
+Play = Callable[[Sequence[Task]], Awaitable[list[Episode]]]
+
+
+def run_evaluation(plan: EvalPlan) -> None:
+    results, monitor = evaluate(plan)
+    write_report([plan.folder], plan.folder / "report.html")
+    save_figure(plan.folder, plan.folder / "results.png")
+    results.show(monitor.console)
+    monitor.say(f"The results are in {plan.folder}")
+
+
+def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monitor]:
+    config, results, gpus = plan.config, Results(), sampling_gpus(plan.config)
+    with ExitStack() as stack:
+        pools = pools or stack.enter_context(closing(Pools()))
+        folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
+        monitor = stack.enter_context(Monitor(config, folder, folder.rewind_metrics(max(plan.models))))
+        for step, model in plan.models.items():
+            if step not in episode_files(plan.folder, "eval"):
+                pool = pools.get(config, gpus)
+                with stop.deferred():
+                    stop.run(_sample(step, model, plan, gpus, pool, monitor))
+            episodes = list(read_episodes(episode_files(plan.folder, "eval")[step]))
+            results.add(episodes, step, config.seed, len(plan.tasks))
+            if not monitor.has_logged(step):
+                monitor.log(step, metrics_line(episodes, config.reward))
+        results.write(plan.folder)
+    return results, monitor
+
+
+def metrics_line(stored: Sequence[StoredEpisode], scoring: ScoreConfig) -> dict[str, float]:
+    """As training logs it, less the lengths: not every policy has tokens."""
+    episodes = [
+        Episode(
+            Task(e.task, ""),
+            0,
+            tuple(Turn((), (), (), t.stop, 0, "", "", t.verdict) for t in e.turns),
+            e.out_of_context,
+        )
+        for e in stored
+    ]
+    return {f"eval/{k}": v for k, v in episode_metrics(episodes, scoring).items() if not k.endswith("_tokens")}
+
+
+async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: Pool, monitor: Monitor) -> None:
+    config, parts = plan.config, _Parts(plan, step, monitor)
+    if plan.solutions:
+        await parts.fill(lambda tasks: _grade_ready(tasks, plan, pool), Screen(pool), PART // 8, AT_ONCE // PART)
+        return
+    async with open_rollout(model, plan, gpus, pool) as rollout:
+
+        def play(tasks: Sequence[Task]) -> Awaitable[list[Episode]]:
+            seed = derive_seed(config.seed, "eval", *(task.hash for task in tasks))
+            return rollout.run(tasks, config.eval.samples, seed, step, config.eval.top_p)
+
+        episodes = max(PART, rollout.cohort or AT_ONCE)
+        size, lanes = max(episodes // config.eval.samples, 1), max(AT_ONCE // max(episodes, config.eval.samples), 1)
+        await parts.fill(play, Screen(pool, rollout.policy, plan.prompts), size, lanes)
+
+
+async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: Pool) -> list[Episode]:
+    sent = [(task, text, pool.submit(task, text)) for task in tasks for text in plan.solutions.get(task.hash, [""])]
+    return [
+        Episode(task, 0, (Turn((), (), (), Stop.END, 0, task.source, text, await graded(future)),))
+        for task, text, future in sent
+    ]
+
+
+class _Parts:
+    """One model's episodes. Until all tasks are done, they lie in a folder of their own."""
+
+    def __init__(self, plan: EvalPlan, step: int, monitor: Monitor) -> None:
+        self._plan, self._step, self._monitor = plan, step, monitor
+        self._folder = plan.folder / f"unfinished-{step}"
+        self._places = {task.hash: place for place, task in enumerate(plan.tasks)}
+        self._done = {episode.task_hash for file in self._files() for episode in read_episodes(file)}
+
+    async def fill(self, play: Play, screen: Screen, size: int, lanes: int) -> None:
+        tasks = self._plan.tasks
+        parts = ([t for t in tasks[at : at + size] if t.hash not in self._done] for at in range(0, len(tasks), size))
+        with self._monitor.progress(
+            f"Step {self._step}" if len(self._plan.models) > 1 else "Tasks", len(tasks)
+        ) as advance:
+            await together(self._lane(parts, play, screen, advance) for _ in range(lanes))
+        if not self._files():
+            raise UserError(f"None of the {len(tasks)} tasks is usable.")
+        with (
+            atomic(self._plan.folder / "episodes" / f"eval-{self._step}.jsonl") as partial,
+            partial.open("wb") as whole,
+        ):
+            whole.writelines(file.read_bytes() for file in self._files())
+        shutil.rmtree(self._folder)
+
+    async def _lane(
+        self, parts: Iterator[list[Task]], play: Play, screen: Screen, advance: Callable[[int, str], None]
+    ) -> None:
+        for part in filter(None, parts):
+            if tasks := await screen.usable(part):
+                episodes = [replace(episode, group=self._places[episode.task.hash]) for episode in await play(tasks)]
+                screen.review(episodes, self._plan.config.train.max_infra_share * max(PART / len(episodes), 1))
+                save_episodes(self._folder, f"part-{episodes[0].group}", episodes)
+            self._done.update(task.hash for task in part)
+            advance(len(self._done), "")
+
+    def _files(self) -> list[Path]:
+        return list(episode_files(self._folder, "part").values())

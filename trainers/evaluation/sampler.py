@@ -1,0 +1,70 @@
+"""A rollout for a model that is not being trained."""
+
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+
+from kernelgym.devices.select import local_gpus
+from kernelgym.pool.pool import Pool
+from trainers.adapters import base_of, on_disk
+from trainers.config import Config
+from trainers.evaluation.plan import EvalPlan, changed
+from trainers.gpu_plan import GpuPlan, divide_gpus
+from trainers.policies.base import Engine
+from trainers.policies.endpoint import EndpointPolicy
+from trainers.rollout import Rollout
+
+VLLM_BESIDE_GRADER = 0.75  # of a card
+
+
+def sampling_gpus(config: Config) -> GpuPlan:
+    """As in training, but the sampler starts at the trainer's place."""
+    vllm = config.policy.vllm
+    if config.policy.api.url or config.eval.solutions or (config.policy.engine == "vllm" and vllm.urls):
+        return GpuPlan()
+    serve = vllm.gpus or tuple(range(vllm.tensor_parallel or 1))
+    if not (count := local_gpus()):
+        return GpuPlan()
+    config = changed(config, "policy", vllm=vllm.model_copy(update={"gpus": serve}))
+    gpus = divide_gpus(changed(config, "train", gpus=serve[:1], processes=None, overlap=False), count)
+    return replace(gpus, vllm_memory=VLLM_BESIDE_GRADER if gpus.serve and gpus.sampler_shares_with_grader else None)
+
+
+@asynccontextmanager
+async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: Pool) -> AsyncIterator[Rollout]:
+    config = plan.config
+    async with AsyncExitStack() as stack:
+        if config.policy.api.url:
+            http = await stack.enter_async_context(httpx.AsyncClient(limits=httpx.Limits(max_connections=None)))
+            yield Rollout(EndpointPolicy(config.policy, http), pool, plan.prompts, 1).for_evaluation(config)
+            return
+
+        # An endpoint needs none of these, which take seconds to import.
+        from trainers import hf
+        from trainers.policies.in_process import InProcessEngine
+        from trainers.policies.tokens import TokenPolicy
+        from trainers.policies.vllm_fleet import VllmFleet
+
+        hf.quieten()
+        chat, dtype = hf.load_chat(model, config.policy), hf.DTYPES[config.policy.precision]
+        engine: Engine
+        if config.policy.engine == "transformers":
+            device = f"cuda:{gpus.sample[0]}" if gpus.sample else "cpu"
+            engine = InProcessEngine(lambda: hf.load_model(model, dtype).to(device), chat.stop_ids, config.policy)
+            await stack.enter_context(closing(engine)).update()
+        else:
+            engine = stack.enter_context(closing(VllmFleet(chat, config.policy, gpus, plan.folder)))
+            if not engine.clients:
+                if base_of(model) != model:
+                    merged = Path(plan.folder, "merged").absolute()
+                    stack.callback(shutil.rmtree, merged, ignore_errors=True)
+                    for part in hf.load_model(model, dtype), chat.tokenizer:
+                        part.save_pretrained(merged)
+                    model = str(merged)
+                await engine.start(on_disk(model))
+        policy = TokenPolicy(engine, chat, config.policy.max_reply_tokens, gpus.sampler_shares_with_grader)
+        yield Rollout(policy, pool, plan.prompts, 1, policy.cohort(config.policy)).for_evaluation(config)

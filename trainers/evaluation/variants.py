@@ -1,0 +1,116 @@
+"""An ablation's runs: each variant on each seed, with its cold start and its evaluation."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from kernelgym.config import load_config
+from kernelgym.errors import UserError
+from rewards.plugins import ScoreError
+from rewards.scores import check_score
+from trainers.config import AblationConfig, Config
+from trainers.evaluation.plan import changed
+from trainers.resume import continues
+from trainers.run_folder import check_unused
+
+STORED = "ablation.yaml"
+# Variants share the base's cold start unless they set one of these.
+_OF_THE_COLD_START = re.compile(
+    r"(sft|policy\.lora)\.|(policy\.model|env\.prompt|tasks\.(source|eval_source|holdout))="
+)
+_STRICT = {"protocol": "strict", "skip_checks": (), "atol": None, "rtol": None}
+
+
+@dataclass(frozen=True)
+class Trial:
+    variant: str
+    overrides: list[str]
+    cold_start: Config | None
+    training: Config
+    evaluation: Config
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.training.run.dir or "")
+
+
+@dataclass(frozen=True)
+class Ablation:
+    base: Config  # with `run.dir` settled
+    trials: list[Trial]  # seed by seed
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.base.run.dir or "")
+
+
+def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
+    base = load_config(Config, name, overrides)
+    folder = Path(base.run.dir or f"runs/ablate-{Path(name).stem}").expanduser()
+    if not (folder / STORED).exists():
+        check_unused(folder)
+    if not (base.tasks.holdout or base.tasks.eval_source):
+        raise UserError("Variants are compared on held-out tasks. Set tasks.holdout or tasks.eval_source.")
+
+    def configured(seed: int, extra: Sequence[str], place: Path) -> Config:
+        config = load_config(Config, name, [*overrides, *extra, f"seed={seed}"])
+        return changed(config.model_copy(update={"ablation": AblationConfig()}), "run", dir=str(place))
+
+    trials = []
+    for seed, (variant, own) in product(dict.fromkeys(base.ablation.seeds or [base.seed]), _variants(base.ablation)):
+        try:
+            training = configured(seed, own, folder / "runs" / variant / f"seed-{seed}")
+            check_score(training.reward, training.grader.baseline)
+            cold_start = None
+            if training.sft.data:
+                cold = sorted(filter(_OF_THE_COLD_START.match, own))
+                label = hashlib.sha256(str(cold).encode()).hexdigest()[:8] if cold else "base"
+                cold_start = configured(seed, cold, place := folder / "cold-starts" / label / f"seed-{seed}")
+                training = changed(training, "policy", model=str(place.absolute() / "checkpoints" / "step-0"))
+                training = changed(training, "sft", data=None)
+            continues(training)
+        except (UserError, ScoreError) as error:
+            raise UserError(f"In the variant '{variant}': {error}") from None
+        trials.append(Trial(variant, own, cold_start, training, _evaluation(training, base)))
+    return Ablation(changed(base, "run", dir=str(folder)), trials)
+
+
+def _evaluation(training: Config, base: Config) -> Config:
+    """Whatever a variant trained with, it is judged by the full strict grader, with the base's turns and score."""
+    folder = Path(training.run.dir or "")
+    config = training.model_copy(update={"grader": base.grader.model_copy(update=_STRICT), "reward": base.reward})
+    config = changed(config, "policy", model=str(folder.absolute() / "checkpoints" / f"step-{training.train.steps}"))
+    config = changed(config, "eval", turns=training.eval.turns or base.env.max_turns)
+    return changed(config, "run", dir=str(folder / "eval"), wandb_project=None)
+
+
+def _variants(config: AblationConfig) -> list[tuple[str, list[str]]]:
+    """Each named variant at each point of the grid."""
+    if not (config.variants or config.grid) or not all(config.grid.values()):
+        raise UserError("An ablation needs ablation.variants, or an ablation.grid with values for each key.")
+    points = [dict(zip(config.grid, values, strict=True)) for values in product(*config.grid.values())]
+    variants = []
+    for (name, settings), point in product((config.variants or {"": None}).items(), points):
+        if name and not re.fullmatch(r"\w[\w.+=, -]*", name):
+            raise UserError(f"The variant {name!r} cannot name a folder. Use letters, digits and dashes.")
+        values = (re.sub(r"[^\w.+=-]+", "_", f"{key.rpartition('.')[2]}={value}") for key, value in point.items())
+        own = list(_overrides((settings or {}) | point))
+        if taken := next((item for item in own if re.match(r"(seed|run\.dir)=|ablation\.", item)), None):
+            raise UserError(f"A variant cannot set {taken}. The seeds are ablation.seeds.")
+        variants.append((",".join(filter(None, [name, *values])), own))
+    if len(dict(variants)) < len(variants):
+        raise UserError("Two points of ablation.grid would have the same name. Name them in ablation.variants.")
+    return variants
+
+
+def _overrides(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _overrides(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False)}"
