@@ -30,7 +30,7 @@ from rewards.verdict import Status
 from trainers import hf
 from trainers.config import Config
 from trainers.feed import task_order
-from trainers.pipeline import run_training
+from trainers.pipeline import train
 from trainers.plan import Job, Plan, make_plan
 
 
@@ -49,7 +49,7 @@ class HashingWorker:
 def ours(plan: Plan) -> list[float]:
     """Without the first step, which warms up, and the last, which saves."""
     with patch("trainers.pools.open_pool", lambda *_: Pool([HashingWorker()], cache=False)):
-        run_training(plan)
+        train(plan)
     return [json.loads(line)["time/step"] for line in (plan.folder / "metrics.jsonl").read_text().splitlines()[2:-1]]
 
 
@@ -60,15 +60,15 @@ def theirs(plan: Plan) -> list[float]:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(time.monotonic())
 
-    order, train = task_order(plan.train_tasks, config.seed, 0), config.train
-    prompts = [{"prompt": plan.prompts.opening(next(order))} for _ in range(train.steps * train.tasks_per_step)]
+    order, batch = task_order(plan.train_tasks, config.seed, 0), config.train
+    prompts = [{"prompt": plan.prompts.opening(next(order))} for _ in range(batch.steps * batch.tasks_per_step)]
     arguments = GRPOConfig(
         output_dir=str(plan.folder / "trl"),
-        max_steps=train.steps,
-        per_device_train_batch_size=train.tasks_per_step * train.episodes_per_task,
-        num_generations=train.episodes_per_task,
+        max_steps=batch.steps,
+        per_device_train_batch_size=batch.tasks_per_step * batch.episodes_per_task,
+        num_generations=batch.episodes_per_task,
         max_completion_length=config.policy.max_reply_tokens,
-        learning_rate=train.learning_rate,
+        learning_rate=batch.learning_rate,
         shuffle_dataset=False,
         bf16=False,
         gradient_checkpointing=False,

@@ -6,6 +6,7 @@ tasks:
   curriculum: true
 grader:
   device: cuda
+  reuse_gb: 0.5
 pool:
   gpus: [0]
 policy:

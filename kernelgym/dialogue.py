@@ -25,8 +25,8 @@ class Dialogue:
         unseen = self.messages[-1:] if self.turn else self.messages
         return "\n\n".join(message["content"] for message in unseen)
 
-    def send(self, reply: str) -> Future[Verdict]:
-        self._pending = self._pool.submit(self.task, reply)
+    def send(self, reply: str, evaluation: bool = False) -> Future[Verdict]:
+        self._pending = self._pool.submit(self.task, reply, evaluation=evaluation)
         self.messages.append({"role": "assistant", "content": reply})
         return self._pending
 

@@ -61,7 +61,7 @@ class _Collector:
         config = self._config
         async with httpx.AsyncClient(limits=httpx.Limits(max_connections=None)) as http:
             policy = EndpointPolicy(config.policy, http)
-            rollout = Rollout(policy, self._pool, self._plan.prompts, config.env.max_turns)
+            rollout = Rollout(policy, self._pool, self._plan.prompts, config.env.max_turns, evaluation=True)
             screen = Screen(self._pool, policy, self._plan.prompts)
             # Twice the endpoint's room, so that it stays busy while replies are graded.
             lanes = -(-2 * config.policy.api.concurrency // config.collect.samples)

@@ -42,7 +42,7 @@ def lay_out(config: Config, count: int) -> Layout:
         card, card_gb = properties.name, properties.total_memory / GB
     shape = model_shape(config.policy.model)
     memory = estimate(shape, config, gpus.processes, len(gpus.serve[0]) if gpus.serve else 1) if shape else None
-    taken = GRADER_GB * gpus.sampler_shares_with_grader
+    taken = (GRADER_GB + config.grader.reuse_gb) * gpus.sampler_shares_with_grader
     if memory and not set(gpus.sample).isdisjoint(gpus.train):
         taken += memory.resident + memory.probe
     share = min(VLLM_MOST if memory else VLLM_UNKNOWN, math.floor(100 * (1 - (taken + SLACK_GB) / card_gb)) / 100)

@@ -112,6 +112,7 @@ class RlLoop:
         elif not step:  # the run's counts include these tasks
             stop.run(self._screen.usable(self.plan.eval_tasks))
         if not logged:
+            metrics |= {f"pool/{key}": value for key, value in self.rollout.pool.metrics().items()}
             self.monitor.log(step, metrics | ({"time/step": time.monotonic() - started} if started else {}))
         return metrics
 

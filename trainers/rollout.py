@@ -47,10 +47,11 @@ class Rollout:
     max_turns: int
     cohort: int | None = 1
     history: History | None = None  # by default, the policy sees every turn
+    evaluation: bool = False  # every trial is run, whatever training leaves out
 
     def for_evaluation(self, config: Config) -> "Rollout":
         history = None if config.eval.history == "all" else History(config.eval, config.reward)
-        return replace(self, max_turns=config.eval.turns or config.env.max_turns, history=history)
+        return replace(self, max_turns=config.eval.turns or config.env.max_turns, history=history, evaluation=True)
 
     async def run(
         self, tasks: Sequence[Task], samples: int, seed: int, version: int, top_p: float = 1, waits: Waits | None = None
@@ -72,7 +73,7 @@ class Rollout:
             await self.policy.make_way()
             answered = time.monotonic()
             sent = [
-                (play, answer, play.dialogue.observation, play.dialogue.send(answer.text))
+                (play, answer, play.dialogue.observation, play.dialogue.send(answer.text, self.evaluation))
                 for play, answer in zip(plays, answers, strict=True)
                 if answer
             ]

@@ -90,7 +90,11 @@ async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: Po
 
 
 async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: Pool) -> list[Episode]:
-    sent = [(task, text, pool.submit(task, text)) for task in tasks for text in plan.solutions.get(task.hash, [""])]
+    sent = [
+        (task, text, pool.submit(task, text, evaluation=True))
+        for task in tasks
+        for text in plan.solutions.get(task.hash, [""])
+    ]
     return [
         Episode(task, 0, (Turn((), (), (), Stop.END, 0, task.source, text, await graded(future)),))
         for task, text, future in sent

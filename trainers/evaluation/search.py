@@ -38,7 +38,7 @@ def run_search(plan: EvalPlan, rounds: int, out: Path) -> bool:
             kernels = stop.run(_search(plan, rounds, gpus, pool, monitor))
         # The best of many was lucky in its timing, and perhaps in its inputs. So it must win again, on new ones.
         pool = pools.get(config.model_copy(update={"seed": derive_seed(config.seed, "again")}), gpus)
-        finalists = {code: pool.submit(task, code) for code in _fastest_first(kernels)[:FINALISTS]}
+        finalists = {code: pool.submit(task, code, evaluation=True) for code in _fastest_first(kernels)[:FINALISTS]}
         again = {code: future.result() for code, future in finalists.items()}
     monitor.say(f"Every attempt is in {plan.folder}")
     if failed := next((verdict for verdict in again.values() if not verdict.status.scored), None):
