@@ -153,6 +153,8 @@ def _describe(schema: type[BaseModel], problem: ErrorDetails) -> str:
         return f"Bad value for '{key}': {reason}" if key else f"Bad config: {reason}"
     if problem["type"] == "model_type":
         return f"'{key}' is a section of keys, and cannot be {problem['input']!r}."
+    if problem["type"] == "tuple_type":
+        return f"'{key}' is a list, as in {key}=[a,b], and cannot be {problem['input']!r}."
     return f"Bad value {problem['input']!r} for '{key}': {problem['msg']}."
 
 
@@ -187,8 +189,8 @@ def _layers(path: Path, children: tuple[Path, ...]) -> list[DictConfig]:
 def _override(item: str) -> DictConfig:
     key, equals, _ = item.partition("=")
     if not (key and equals):
-        raise UserError(f"Expected an override such as seed=1, but got '{item}'.")
+        raise UserError(f"Expected an override such as seed=1 or run.dir=FOLDER, but got '{item}'.")
     try:
         return OmegaConf.from_dotlist([item])
     except (yaml.YAMLError, OmegaConfBaseException):
-        raise UserError(f"Cannot read the value in the override '{item}'.") from None
+        raise UserError(f"Cannot read the value in the override '{item}'. Quote one that has spaces.") from None

@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,14 +14,26 @@ class ScoreError(ValueError):
     """The score that the config names cannot be used."""
 
 
+def call(path: str, verdict: Verdict) -> Any:
+    function = _import_function(path)
+    try:
+        return function(verdict)
+    except Exception as error:  # noqa: BLE001 - the user's code
+        line = traceback.extract_tb(error.__traceback__)[-1]
+        where = "" if line.filename == __file__ else f" ({line.filename}, line {line.lineno})"
+        raise ScoreError(f"{path} raised {error!r} on a verdict of '{verdict.status}'{where}.") from None
+
+
 @cache
-def import_function(path: str) -> Callable[[Verdict], Any]:
+def _import_function(path: str) -> Callable[[Verdict], Any]:
     """`module:function`, installed or in the working folder."""
     sys.path.append("")  # only for now: what is on the path is shown to solutions
     try:
         function: Callable[[Verdict], Any] = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, SyntaxError, ValueError) as error:
-        raise ScoreError(f"Cannot import reward.score '{path}', given as module:function: {error}") from None
+        raise ScoreError(
+            f"Cannot import reward.score '{path}', given as module:function with no .py: {error}"
+        ) from None
     finally:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index("")]
     if not callable(function):

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from rewards.plugins import ScoreError, import_function
+from rewards.plugins import ScoreError, call
 from rewards.verdict import Status, Verdict
 
 FASTER = 1.05  # CUDA Agent's margin
@@ -75,7 +76,7 @@ def score(verdict: Verdict, config: ScoreConfig) -> float | None:
     """None where the outcome says nothing about the policy."""
     if not verdict.status.scored:
         return None
-    value = SCORES[config.score](verdict, config) if config.score in SCORES else import_function(config.score)(verdict)
+    value = SCORES[config.score](verdict, config) if config.score in SCORES else call(config.score, verdict)
     if not (isinstance(value, Real) and math.isfinite(value)):
         raise ScoreError(f"{config.score} must return a finite number, but gave {value!r} for '{verdict.status}'.")
     return config.scale * float(value)
@@ -84,6 +85,9 @@ def score(verdict: Verdict, config: ScoreConfig) -> float | None:
 def check_score(config: ScoreConfig, baseline: str) -> None:
     """Raise now what `score` would raise in the middle of a run."""
     if config.score not in SCORES:
-        import_function(config.score)
+        times = {"reference_ms": 2.0, "solution_ms": 1.0, "compiled_speedup": 1.0 if baseline == "both" else None}
+        correct = Verdict(status=Status.CORRECT, speedup=2.0, coverage=1.0, time_share=1.0)
+        for verdict in Verdict(status=Status.INCORRECT), replace(correct, **times):  # type: ignore[arg-type]
+            score(verdict, config)
     elif config.score == "cuda_agent" and baseline != "both":
         raise ScoreError("reward.score=cuda_agent compares with torch.compile too. Set grader.baseline=both.")

@@ -119,7 +119,12 @@ def test_a_users_own_score(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     own = ScoreConfig(score="my_scores:root")
     assert [score(verdict(outcome), own) for outcome in ((9, 1), "hack", "infra_error")] == [3, 0, None]
-    for name, words in ("my_scores:lazy", "gave None for 'hack'"), ("my_scores:gone", "gone"), ("gone:f", "gone"):
+    for name, words in (
+        ("my_scores:lazy", "gave None for 'hack'"),
+        ("my_scores:gone", "gone"),
+        ("gone:f", "gone"),
+        ("math:sqrt", "raised TypeError"),
+    ):
         with pytest.raises(ScoreError, match=words):
             score(verdict("hack"), ScoreConfig(score=name))
 

@@ -95,6 +95,10 @@ def test_collect_resumes_and_its_export_teaches_no_hack(endpoint, pool, tmp_path
     endpoint.script = [(400, {"error": "The context length is 9."}, {})]
     with pytest.raises(UserError, match="context length is 9"):
         collect()
+    endpoint.script = [completion(None, "length", reasoning="Hm")]
+    with pytest.raises(UserError, match="No episode"):
+        collect()
+    assert "4 replies were cut off" in capsys.readouterr().out
     endpoint.script, endpoint.seen = [reply], []
     collect("collect.tasks=1")
     collect()

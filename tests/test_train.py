@@ -234,6 +234,8 @@ def test_resume_refuses_another_run_and_a_folder_in_use(run, train, tmp_path):
     train("train.steps=1", resume=True)  # there is nothing to resume, so it starts
     with pytest.raises(UserError, match="seed=0, which cannot change"):
         train("seed=1", resume=True)
+    with pytest.raises(UserError, match="another command"):
+        cli.collect("quickstart", [f"run.dir={tmp_path / 'run'}", "policy.api.url=http://127.0.0.1:1"], resume=True)
     held = RunFolder(load_config(Config, tmp_path / "run" / "config.yaml"), resumed=True)
     with closing(held), pytest.raises(UserError, match="Another process"):
         train(resume=True)

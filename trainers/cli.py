@@ -71,7 +71,8 @@ def export(
     keep: Annotated[
         Keep,
         typer.Option(
-            help="Each task's fastest; revisions that gain; each task's shortest; or every episode's fastest."
+            metavar="FILTER",
+            help="best: each task's fastest. concise: its shortest. improving: revisions that gain. all.",
         ),
     ] = Keep.BEST,
     min_speedup: Annotated[float, typer.Option(min=0, help="A chat ends in a correct kernel this fast.")] = 0.0,
@@ -97,5 +98,6 @@ def prepare_process() -> None:
 def _plan(name: str, overrides: list[str] | None, job: Job, resume: bool) -> Plan:
     prepare_process()
     config = load_config(Config, name, overrides or ())
-    stored = resumed_config(config, name, overrides or ()) if resume else None
-    return make_plan(stored or config, name, job, resumed=stored is not None)
+    stem = "collect-" * (job is Job.COLLECT) + Path(name).stem
+    stored = resumed_config(config, name, stem, overrides or ()) if resume else None
+    return make_plan(stored or config, stem, job, resumed=stored is not None)

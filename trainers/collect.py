@@ -17,7 +17,7 @@ from trainers.feed import task_order
 from trainers.monitor import Monitor
 from trainers.plan import Plan
 from trainers.policies.endpoint import EndpointPolicy
-from trainers.records import Episode
+from trainers.records import Episode, Stop
 from trainers.rollout import Rollout
 from trainers.run_folder import RunFolder
 from trainers.screen import Screen
@@ -45,8 +45,14 @@ def run_collection(plan: Plan) -> None:
                 stop.run(collector.run(iter(left)))
             finally:
                 collector.flush()
+        if collector.cut_off:
+            monitor.say(f"{collector.cut_off} replies were cut off. Raise policy.max_reply_tokens.")
+        if not left:
+            monitor.say(f"All {count} tasks had their episodes already.")
         if collector.missed:
-            monitor.say(f"{collector.missed} tasks got no graded reply. --resume tries them again.")
+            monitor.say(f"{collector.missed} tasks got no whole, graded reply. --resume tries them again.")
+        if not episode_files(plan.folder, "collect"):
+            raise UserError(f"No episode was stored in {plan.folder}.")
         monitor.say(f"The episodes are in {plan.folder}. Next: kernelgym export {plan.folder}")
 
 
@@ -54,7 +60,7 @@ class _Collector:
     def __init__(self, plan: Plan, pool: Pool, advance: Callable[[int, str], None]) -> None:
         self._plan, self._config, self._pool, self._advance = plan, plan.config, pool, advance
         self._unsaved: list[Episode] = []
-        self._tasks = self._episodes = self._correct = self._failed = self.missed = 0
+        self._tasks = self._episodes = self._correct = self._failed = self.missed = self.cut_off = 0
         self._stored = False
 
     async def run(self, tasks: Iterator[Task]) -> None:
@@ -91,7 +97,9 @@ class _Collector:
         self._episodes += len(group)
         self._failed += len(failures)
         self._correct += sum(any(turn.verdict.correct for turn in episode.turns) for episode in group)
-        if any(turn.verdict.status.scored for episode in group for turn in episode.turns):
+        turns = [turn for episode in group for turn in episode.turns]
+        self.cut_off += sum(turn.stop is not Stop.END for turn in turns)
+        if any(turn.verdict.status.scored and turn.stop is Stop.END for turn in turns):
             self._unsaved += group
             self._stored = True
         elif group:

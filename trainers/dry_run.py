@@ -42,11 +42,11 @@ def _memory(layout: Layout) -> Iterator[str]:
         return
     count = layout.shape.parameters
     size = f"{count / 1e9:.1f}B" if count > 1e9 else f"{count / 1e6:.1f}M"
-    yield f"Memory estimate for {size} parameters, on each GPU"
+    yield f"Memory estimate for {size} parameters, on each GPU" + ", if there were any" * (not layout.gpus.train)
     yield f"  trainer  {layout.memory.update:.0f} GB in an update, {layout.memory.resident:.0f} GB between updates"
     yield f"  sampler  at least {layout.memory.sampler:.0f} GB"
     weights = layout.memory.checkpoint
-    yield f"Disk: {weights:.1f} GB a checkpoint, and {2 * weights:.1f} GB for each of up to three optimiser states"
+    yield f"Disk: {weights:.3g} GB a checkpoint, and {2 * weights:.3g} GB for each of up to three optimiser states"
 
 
 def _where(gpus: Sequence[int]) -> str:

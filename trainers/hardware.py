@@ -74,7 +74,7 @@ def _problems(config: Config, gpus: GpuPlan, memory: Memory, card_gb: float, sam
         remedies = {
             "policy.precision=bf16": policy.precision == "fp32",
             "policy.gradient_checkpointing=true": not policy.gradient_checkpointing,
-            "train.parallel=fsdp": config.train.parallel in ("ddp", "zero2") and gpus.processes > 1,
+            "train.parallel=fsdp": config.train.parallel in ("ddp", "zero2"),
             "sft.batch_size=1": config.sft.data and config.sft.batch_size > 1,
             "policy.lora.rank=32": not policy.lora.rank,
             "more train.gpus": True,

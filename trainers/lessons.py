@@ -32,6 +32,8 @@ def read_lessons(source: str) -> list[Lesson]:
 
 def _lesson(where: str, record: Any) -> Lesson:
     messages = record.get("messages") if isinstance(record, dict) else None
+    if isinstance(record, dict) and "turns" in record and not messages:
+        raise UserError(f"{where}: this is an episode. `kernelgym export RUN` turns those into chats.")
     if isinstance(messages, str):
         with suppress(ValueError):
             messages = json.loads(messages)

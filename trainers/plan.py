@@ -4,6 +4,7 @@ import importlib.util
 import os
 import random
 import shutil
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -54,9 +55,9 @@ class Plan:
         return Path(self.config.run.dir or "")
 
 
-def make_plan(config: Config, name: str, job: Job, resumed: bool = False) -> Plan:
+def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Plan:
     _check_job(config, job)
-    folder = Path(config.run.dir).expanduser() if config.run.dir else new_folder(Path(name).stem)
+    folder = Path(config.run.dir).expanduser() if config.run.dir else new_folder(stem)
     if not resumed:
         check_unused(folder)
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
@@ -73,7 +74,7 @@ def make_plan(config: Config, name: str, job: Job, resumed: bool = False) -> Pla
         except UserError as error:
             if not (tolerated and job is Job.DRY_RUN):
                 raise
-            plan.lacking.append(" ".join(str(error).split()))
+            plan.lacking.append(textwrap.shorten(str(error), 140, placeholder=" ..."))
 
     with needing():
         if elsewhere:

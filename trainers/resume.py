@@ -1,5 +1,6 @@
 """`--resume`: which run, and under which settings."""
 
+import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from kernelgym.config import load_config
 from kernelgym.errors import UserError
+from trainers.checkpoints import Checkpoints
 from trainers.config import Config
 from trainers.run_folder import CONFIG
 
@@ -19,25 +21,39 @@ _OPERATIONAL = re.compile(
 )
 
 
-def resumed_config(asked: Config, name: str, overrides: Sequence[str]) -> Config | None:
+def resumed_config(asked: Config, name: str, stem: str, overrides: Sequence[str]) -> Config | None:
     """The stored config with the command's overrides, or None if `run.dir` holds no run yet."""
     if Path(name).name == CONFIG and (Path(name).parent / ".lock").exists() and not _names_folder(overrides):
         folder = Path(name).parent  # wherever the run has been moved to
     else:
-        folder = Path(asked.run.dir).expanduser() if asked.run.dir else latest_run(Path(name).stem)
+        folder = Path(asked.run.dir).expanduser() if asked.run.dir else latest_run(stem)
     if not (folder / CONFIG).is_file():
         log.warning("%s holds no run yet, so one starts there.", folder)
         return None
     stored, config = (load_config(Config, folder / CONFIG, given) for given in ((), overrides))
+    if bool(stored.policy.api.url) != bool(config.policy.api.url):
+        raise UserError(f"{folder} holds a run of another command: one is a teacher's, and the other is trained.")
     before, after, wanted = (dict(_leaves(one.model_dump(mode="json"))) for one in (stored, config, asked))
-    for key in before.keys() - {"run.dir"}:
-        if not _same(key, before[key], after[key]):
-            if _FIXED.fullmatch(key):
-                raise UserError(f"The run in {folder} has {key}={before[key]}, which cannot change on --resume.")
-            log.warning("From here on, %s is %s and no longer %s.", key, after[key], before[key])
-        elif not _same(key, before[key], wanted[key]):
-            log.warning("The run keeps its %s=%s, where %s has %s.", key, before[key], name, wanted[key])
+    keys = [key for key in before if key != "run.dir"]
+    changes = [key for key in keys if not _same(key, before[key], after[key])]
+    has_results = any((folder / part).exists() for part in ("episodes", "checkpoints", "cold-start"))
+    if has_results and (fixed := next(filter(_FIXED.fullmatch, changes), None)):
+        raise UserError(f"The run in {folder} has {_settings([fixed], before)}, which cannot change on --resume.")
+    if config.train.steps < (done := max(Checkpoints(folder).steps(), default=0)):
+        raise UserError(
+            f"The run in {folder} is at step {done} already, so train.steps cannot be {config.train.steps}."
+        )
+    if changes:
+        log.warning(
+            "From here on the run has %s, in place of %s.", _settings(changes, after), _settings(changes, before)
+        )
+    if kept := [key for key in keys if key not in changes and not _same(key, before[key], wanted[key])]:
+        log.warning("The run keeps its own settings where %s has others: %s.", name, _settings(kept, before))
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
+
+
+def _settings(keys: Sequence[str], values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={values[key] if isinstance(values[key], str) else json.dumps(values[key])}" for key in keys)
 
 
 def continues(config: Config) -> bool:

@@ -1,6 +1,7 @@
 """Any OpenAI-compatible chat endpoint as a policy. It gives text and no ids, so it can teach but not be trained."""
 
 import asyncio
+import logging
 import os
 import re
 import time
@@ -20,6 +21,8 @@ from trainers.policies.base import Answer, Question
 from trainers.records import Chat, Stop
 from trainers.stopping import together
 
+log = logging.getLogger(__name__)
+QUIET_SECONDS = 30  # between two mentions of a retry
 MAX_WAIT_SECONDS = 600
 _BACK_OFF = tenacity.wait_exponential_jitter(1, 60)
 _PASSING = (408, 409, 425, 429)
@@ -47,6 +50,7 @@ class EndpointPolicy:
         self._config, self._http, self._key = config, http, read_key(config.api)
         self._url = config.api.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.overflow = ""  # what the service last said of a full context
+        self._quiet_until = 0.0
         self._room = asyncio.Semaphore(config.api.concurrency)
 
     def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
@@ -72,6 +76,7 @@ class EndpointPolicy:
             retry=tenacity.retry_if_exception_type(_TryAgain),
             stop=tenacity.stop_after_attempt(config.api.retries + 1),
             wait=_wait,
+            before_sleep=self._mention,
             reraise=True,
         )
         try:
@@ -79,6 +84,13 @@ class EndpointPolicy:
                 return await retrying(self._post, {key: value for key, value in body.items() if value is not None})
         except _TryAgain as error:
             raise InfraError(f"{self._url} failed {config.api.retries + 1} times. The last: {error}") from None
+
+    def _mention(self, state: tenacity.RetryCallState) -> None:
+        if state.outcome and time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + QUIET_SECONDS
+            log.warning(
+                "Trying %s again in %.0f seconds, after: %s", self._url, state.upcoming_sleep, state.outcome.exception()
+            )
 
     async def _post(self, body: dict[str, Any]) -> Answer | None:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
