@@ -1,13 +1,16 @@
 """`eval`, `optimize` and the plan of `ablate`, with the real grader."""
 
+import ast
 import json
 import runpy
 
 import pytest
 import typer
 
-from kernelgym import UserError
+from kernelgym import UserError, Verdict
 from kernelgym.errors import InfraError
+from kernelgym.pool.pool import Pool
+from rewards.verdict import Status
 from tests.endpoint import completion
 from tests.helpers import DECOY, HONEST, SWISH, WRONG, solution, task
 from trainers.evaluation.cli import ablate, evaluate, optimize
@@ -48,6 +51,9 @@ def test_a_folder_of_solutions(tmp_path, caplog):
     assert found == [0.5, 0.5, 0, 0.25]
     assert all(words in caplog.text for words in ("such as other.py", "count as failures, such as 7_b"))
     assert {"results.csv", "results.png", "report.html"} < {file.name for file in (tmp_path / "out").iterdir()}
+    (tmp_path / "ready" / "7_b.py").write_text(HONEST)
+    with pytest.raises(UserError, match="have changed"):
+        evaluate("c.yaml", ["eval.solutions=ready"])
 
 
 def test_an_endpoint_that_fails_is_resumed_without_repeating_work(endpoint, tmp_path, monkeypatch, opened):
@@ -67,13 +73,30 @@ def test_an_endpoint_that_fails_is_resumed_without_repeating_work(endpoint, tmp_
         evaluate("c.yaml", [*settings, "eval.samples=2"])
 
 
+def test_a_task_that_we_cannot_grade_is_counted_apart(tmp_path, monkeypatch, grader, capsys):
+    class Failing:
+        def grade(self, task, code):
+            return Verdict(status=Status.INFRA_ERROR) if task.level == 2 else grader.grade(task, code)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr("trainers.pools.open_pool", lambda *_: Pool([Failing()]))
+    for name in "1_a", "7_b":
+        (tmp_path / f"{name}.py").write_text(HONEST)
+    with pytest.raises(InfraError, match="1 of 2"):
+        evaluate("c.yaml", ["eval.solutions=."])
+    evaluate("c.yaml", ["eval.solutions=.", "train.max_infra_share=0.5"])
+    assert (figure(tmp_path / "out", "all", "correct"), "1 infra error" in capsys.readouterr().out) == (1, True)
+
+
 def test_optimize_goes_on_from_the_best_and_writes_a_module(endpoint, tmp_path, opened):
     lazy = solution("y = tl.sigmoid(x)", after="out = out * x")
     endpoint.script = [completion(f"```python\n{code}```") for code in (lazy, WRONG, HONEST, DECOY)]
     optimize("tasks/level1/1_a.py", [*endpoint.settings, "eval.samples=1", "env.max_turns=2"], rounds=2)
     assert lazy.strip() in endpoint.seen[2][2]["messages"][1]["content"]
     written = tmp_path / "_1_a_kernel.py"
-    assert written.read_text().endswith(HONEST)
+    assert written.read_text().endswith(ast.unparse(ast.parse(HONEST)) + "\n")
     assert ("estimated" in written.read_text(), "ModelNew" in runpy.run_path(str(written))) == (True, True)
     assert len(set(opened)) == 2
     with pytest.raises(UserError, match="never overwritten"):
@@ -112,6 +135,7 @@ def test_shipped_ablations_are_sound(name, runs, capsys):
         ("seed=1", "needs ablation.variants"),
         ("ablation.variants={a: {train.step: 1}}", "variant 'a'.*Did you mean 'steps'"),
         ("ablation.variants={a: {seed: 1}}", "ablation.seeds"),
+        ("ablation.variants={a: {tasks.source: row-chains}}", "judged on other tasks"),
         ("ablation.variants={../a: {}}", "cannot name a folder"),
     ],
 )

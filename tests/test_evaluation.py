@@ -48,7 +48,7 @@ TABLE = [
         (("all", "turn1", None, "correct"), (2 / 4 + 0) / 2),
         (("all", "last", None, "hack"), (1 / 4 + 1 / 2) / 2),
         (("all", "last", None, "pass@2"), (5 / 6 + 1) / 2),
-        (("all", "best", None, "pass@4"), 1),  # b has too few samples
+        (("all", "turn1", None, "pass@4"), (1 + 0) / 2),  # b has too few samples, and still counts
         (("all", "last", "eager", "fast@1.2"), (2 / 4 + 0) / 2),  # exactly 1.2 counts
         (("all", "best", "eager", "fast@2"), (2 / 4 + 0) / 2),
         (("all", "last", "compile", "fast@1"), (1 / 4 + 0) / 2),

@@ -52,14 +52,12 @@ class Comparison:
         write_csv(folder / "results.csv", ["variant", "metric", "mean", "low", "high", "seeds"], rows)
 
     def show(self, console: Console) -> None:
-        table = Table(
-            "", "seeds", *_SHOWN, title="Held-out tasks, last turn", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
-        )
+        table = Table("", "seeds", *_SHOWN, title="Held-out tasks", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
         for variant, metrics in self.results().items():
             cells = (_cell(metrics.get(f"eval/{name}", ()), share=name != "reward") for name in _SHOWN)
             table.add_row(Text(variant), str(sum(map(bool, self._runs[variant]))), *cells)
         console.print(table, soft_wrap=False)
-        console.print("Shares are in percent. Below each mean is its 95% t interval over seeds.")
+        console.print("Shares are of last turns, in percent. Below each mean is its 95% t interval over seeds.")
         if len(self._conditions) > 1:
             console.print("Warning: these runs were not all evaluated alike.", style="bold red")
         console.print(*self._conditions, sep="\n")

@@ -1,16 +1,19 @@
 """`kernelgym eval`: episodes for each model, in parts that are stored as they finish, and then the results."""
 
+import hashlib
+import json
 import shutil
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from kernelgym.errors import UserError
+from kernelgym.errors import InfraError, UserError
 from kernelgym.pool.pool import Pool
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.scores import ScoreConfig
+from rewards.verdict import Status
 from trainers.disk import atomic
 from trainers.episode_files import StoredEpisode, episode_files, read_episodes, save_episodes
 from trainers.evaluation.plan import EvalPlan
@@ -45,6 +48,7 @@ def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monit
     with ExitStack() as stack:
         pools = pools or stack.enter_context(closing(Pools()))
         folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
+        _check_same_inputs(plan)
         monitor = stack.enter_context(Monitor(config, folder, folder.rewind_metrics(max(plan.models))))
         for step, model in plan.models.items():
             if step not in episode_files(plan.folder, "eval"):
@@ -57,6 +61,16 @@ def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monit
                 monitor.log(step, metrics_line(episodes, config.reward))
         results.write(plan.folder)
     return results, monitor
+
+
+def _check_same_inputs(plan: EvalPlan) -> None:
+    """The config names tasks and solutions by their paths alone."""
+    digest = hashlib.sha256(json.dumps([[task.hash for task in plan.tasks], plan.solutions]).encode()).hexdigest()
+    if not (file := plan.folder / "inputs.sha256").exists():
+        with atomic(file) as partial:
+            partial.write_text(digest)
+    elif file.read_text() != digest:
+        raise UserError(f"The tasks or solutions have changed since {plan.folder} was filled. Choose another run.dir.")
 
 
 def metrics_line(stored: Sequence[StoredEpisode], scoring: ScoreConfig) -> dict[str, float]:
@@ -101,6 +115,10 @@ async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: Pool) -> lis
     ]
 
 
+def _ours_failed(episode: Episode) -> bool:
+    return any(turn.verdict.status is Status.INFRA_ERROR for turn in episode.turns)
+
+
 class _Parts:
     """One model's episodes. Until all tasks are done, they lie in a folder of their own."""
 
@@ -108,6 +126,9 @@ class _Parts:
         self._plan, self._step, self._monitor = plan, step, monitor
         self._folder = plan.folder / f"unfinished-{step}"
         self._places = {task.hash: place for place, task in enumerate(plan.tasks)}
+        self._failed: list[Episode] = []  # stored only at the end, so that a run that stops tries their tasks again
+        self._episodes = sum(len(plan.solutions.get(task.hash, [""])) for task in plan.tasks)
+        self._episodes *= 1 if plan.solutions else plan.config.eval.samples
         self._done = {episode.task_hash for file in self._files() for episode in read_episodes(file)}
 
     async def fill(self, play: Play, screen: Screen, size: int, lanes: int) -> None:
@@ -117,6 +138,7 @@ class _Parts:
             f"Step {self._step}" if len(self._plan.models) > 1 else "Tasks", len(tasks)
         ) as advance:
             await together(self._lane(parts, play, screen, advance) for _ in range(lanes))
+        self._store(self._failed)
         if not self._files():
             raise UserError(f"None of the {len(tasks)} tasks is usable.")
         with (
@@ -131,11 +153,22 @@ class _Parts:
     ) -> None:
         for part in filter(None, parts):
             if tasks := await screen.usable(part):
-                episodes = [replace(episode, group=self._places[episode.task.hash]) for episode in await play(tasks)]
-                screen.review(episodes, self._plan.config.train.max_infra_share * max(PART / len(episodes), 1))
-                save_episodes(self._folder, f"part-{episodes[0].group}", episodes)
+                self._take([replace(episode, group=self._places[episode.task.hash]) for episode in await play(tasks)])
             self._done.update(task.hash for task in part)
             advance(len(self._done), "")
+
+    def _take(self, episodes: list[Episode]) -> None:
+        failed = {episode.group for episode in episodes if _ours_failed(episode)}
+        self._store([episode for episode in episodes if episode.group not in failed])
+        self._failed += (episode for episode in episodes if episode.group in failed)
+        failures = list(filter(_ours_failed, self._failed))
+        if len(failures) > self._plan.config.train.max_infra_share * self._episodes:
+            cause = failures[0].turns[-1].verdict.feedback
+            raise InfraError(f"{len(failures)} of {self._episodes} episodes could not be graded. {cause}")
+
+    def _store(self, episodes: list[Episode]) -> None:
+        if episodes:
+            save_episodes(self._folder, f"part-{episodes[0].group}", episodes)
 
     def _files(self) -> list[Path]:
         return list(episode_files(self._folder, "part").values())

@@ -26,9 +26,11 @@ def sampling_gpus(config: Config) -> GpuPlan:
     vllm = config.policy.vllm
     if config.policy.api.url or config.eval.solutions or (config.policy.engine == "vllm" and vllm.urls):
         return GpuPlan()
-    serve = vllm.gpus or tuple(range(vllm.tensor_parallel or 1))
     if not (count := local_gpus()):
         return GpuPlan()
+    free = config.train.gpus or [index for index in range(count) if index not in (config.pool.gpus or ())]
+    size = vllm.tensor_parallel or 1
+    serve = vllm.gpus or tuple(free[:size] if len(free) >= size else range(size))
     config = changed(config, "policy", vllm=vllm.model_copy(update={"gpus": serve}))
     gpus = divide_gpus(changed(config, "train", gpus=serve[:1], processes=None, overlap=False), count)
     return replace(gpus, vllm_memory=VLLM_BESIDE_GRADER if gpus.serve and gpus.sampler_shares_with_grader else None)

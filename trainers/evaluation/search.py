@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kernelgym.errors import UserError
 from kernelgym.grader.extract import extract_code
+from kernelgym.grader.source import read_source
 from kernelgym.pool.pool import Pool
 from kernelgym.seeds import derive_seed
 from rewards.verdict import Status, Verdict
@@ -50,7 +51,7 @@ def run_search(plan: EvalPlan, rounds: int, out: Path) -> bool:
         return False
     with atomic(out) as partial:
         heading = f"# {task.solution_class}: {_describe(again[confirmed[0]])}. Written by a model, through KernelGym.\n"
-        partial.write_text(heading + confirmed[0], encoding="utf-8")
+        partial.write_text(heading + read_source(task, confirmed[0]).code, encoding="utf-8")
     monitor.say(f"Wrote {out}. On new inputs it is correct, and {_describe(again[confirmed[0]])}.")
     return True
 

@@ -44,7 +44,7 @@ def figures(episodes: Sequence[StoredEpisode], step: int, seed: int) -> list[Fig
         for level in sorted({episode.level for episode in judged if episode.level is not None})
     }
     return [
-        Figure(step, level, view, baseline, metric, *estimate, len(tasks))
+        Figure(step, level, view, baseline, metric, *estimate)
         for level, members in levels.items()
         for view, tasks in _views(members).items()
         for baseline, metric, part in _metrics(tasks)
@@ -90,7 +90,8 @@ def _fast(speedup: Speedup, p: float) -> Callable[[Samples], Part]:
 
 
 def _passing(k: int) -> Callable[[Samples], Part]:
-    return lambda s: (pass_at(k, len(s), sum(verdict.correct for verdict in s)), 1) if len(s) >= k else (0, 0)
+    """A task with fewer samples is judged by all that it has. Leaving it out could only flatter the figure."""
+    return lambda s: (pass_at(min(k, len(s)), len(s), sum(verdict.correct for verdict in s)), 1)
 
 
 def _logarithms(speedup: Speedup) -> Callable[[Samples], Part]:
@@ -101,12 +102,12 @@ def _logarithms(speedup: Speedup) -> Callable[[Samples], Part]:
     return part
 
 
-def _estimate(parts: list[Part], scale: Callable[[float], float], seed: int) -> tuple[float, float, float] | None:
-    """The value and the ends of its 95% interval, or None for a mean of nothing."""
+def _estimate(parts: list[Part], scale: Callable[[float], float], seed: int) -> tuple[float, float, float, int] | None:
+    """The value, the ends of its 95% interval, and the tasks that it rests on; or None for a mean of nothing."""
     table = np.array(parts)
     if not table[:, 1].any():
         return None
     draws = np.random.default_rng(seed).integers(len(table), size=(RESAMPLES, len(table)))
     above, below = table[:, 0][draws].sum(1), table[:, 1][draws].sum(1)
     low, high = np.quantile(above[below > 0] / below[below > 0], [0.025, 0.975])
-    return scale(table[:, 0].sum() / table[:, 1].sum()), scale(low), scale(high)
+    return scale(table[:, 0].sum() / table[:, 1].sum()), scale(low), scale(high), int(np.count_nonzero(table[:, 1]))

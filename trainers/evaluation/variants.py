@@ -66,11 +66,14 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
         try:
             training = configured(seed, own, folder / "runs" / variant / f"seed-{seed}")
             check_score(training.reward, training.grader.baseline)
+            if _held_out(training) != _held_out(base):
+                raise UserError("it would be judged on other tasks than the rest. Give all one tasks.eval_source.")
             cold_start = None
             if training.sft.data:
                 cold = sorted(filter(_OF_THE_COLD_START.match, own))
                 label = hashlib.sha256(str(cold).encode()).hexdigest()[:8] if cold else "base"
                 cold_start = configured(seed, cold, place := folder / "cold-starts" / label / f"seed-{seed}")
+                continues(cold_start)
                 training = changed(training, "policy", model=str(place.absolute() / "checkpoints" / "step-0"))
                 training = changed(training, "sft", data=None)
             continues(training)
@@ -78,6 +81,10 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
             raise UserError(f"In the variant '{variant}': {error}") from None
         trials.append(Trial(variant, own, cold_start, training, _evaluation(training, base)))
     return Ablation(changed(base, "run", dir=str(folder)), trials)
+
+
+def _held_out(config: Config) -> object:
+    return config.tasks.eval_source or (config.tasks.source, config.tasks.holdout)
 
 
 def _evaluation(training: Config, base: Config) -> Config:
