@@ -11,7 +11,7 @@ from rich.table import Table
 
 from kernelgym.files import DATA
 from kernelgym.grader.extract import extract_code
-from kernelgym.grader.feedback import printable
+from kernelgym.grader.feedback import strip_controls
 from trainers.episode_files import episode_files, read_episodes
 
 _HEADLINES = ("correct", "fast@1", "fast@1.2", "hack", "coverage", "reward")
@@ -42,8 +42,8 @@ def summarise(history: Sequence[dict[str, float]], run: Path) -> Summary:
     timing = f"Speedups are measured on {verdict.gpu}."
     if verdict.timing_source == "estimated":
         timing = f"Speedups are estimates for {verdict.gpu}. No kernel ran on a GPU."
-    caption = f"The policy's kernel for {printable(task)}: {verdict.speedup:.2f}x ({verdict.timing_source})"
-    return Summary(title, changes, history, timing, caption, printable(extract_code(turn.reply)))
+    caption = f"The policy's kernel for {strip_controls(task)}: {verdict.speedup:.2f}x ({verdict.timing_source})"
+    return Summary(title, changes, history, timing, caption, strip_controls(extract_code(turn.reply)))
 
 
 def print_summary(summary: Summary, console: Console) -> None:
