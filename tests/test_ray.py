@@ -66,18 +66,34 @@ with open_pool(PoolConfig(workers=1), SIM, 0) as pool:
     assert [call for call in calls if "127.0.0.1" not in call and '"::1"' not in call] == []
 
 
-def test_workers_join_as_the_cluster_grows():
+def test_workers_join_with_a_node_and_its_loss_is_not_a_solutions_doing():
     in_private_network("""
+import threading, pytest
 from benchmarks.soak import Cluster, NODE, loopback_only
-from kernelgym.pool.ray_workers import RayStation
-RayStation.start = lambda _: time.sleep(600)  # the soak has real actors move to a new node
+from kernelgym.pool.ray_workers import RayStation, WorkerLostError
+
+class Mortal:
+    def die(self, seconds):
+        time.sleep(seconds)
+        os.abort()
+
+def is_blamed(seconds, meanwhile):
+    start(station := RayStation(Mortal, (), {"resources": {"guest": 1}}, 300))
+    threading.Timer(0.2, meanwhile).start()
+    with pytest.raises(WorkerLostError) as loss:
+        station.call("die", seconds)
+    return loss.value.killed
+
+start, RayStation.start = RayStation.start, lambda _: time.sleep(600)  # the soak moves real workers to a new node
 with loopback_only():
     cluster = Cluster(initialize_head=True, connect=True, head_node_args={"num_cpus": 1, **NODE})
     try:
         pool = open_pool(PoolConfig(), SIM, 0)
         assert pool.metrics()["workers_starting"] == 1
-        cluster.add_node(num_cpus=2, **NODE)
+        node = cluster.add_node(num_cpus=2, **NODE | {"resources": {"TPU": 0, "guest": 1}})
         assert eventually(lambda: pool.metrics()["workers_starting"] == 3)
+        assert is_blamed(0, lambda: None)
+        assert not is_blamed(600, lambda: cluster.remove_node(node, allow_graceful=False))
     finally:
         ray.shutdown()
         cluster.shutdown()

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
 
 from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.devices.select import resolve_device
@@ -50,8 +50,8 @@ class RayStation(Station):
         except GetTimeoutError:
             raise WorkerLostError("a worker hung", killed=self._node_is_alive()) from None
         except RayError as error:
-            # A runner's memory is capped, so a node that runs out has been given too much to do.
-            killed = not isinstance(error, OutOfMemoryError) and self._node_is_alive()
+            # No solution is to blame for a broken network, or for a node that is taken away or given too much to do.
+            killed = isinstance(error, ActorDiedError) and not error.preempted and self._node_is_alive()
             raise WorkerLostError(f"a worker died: {error}", killed) from None
 
     def close(self) -> None:
