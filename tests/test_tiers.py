@@ -143,3 +143,11 @@ def test_the_next_runner_is_ready_only_where_this_one_cannot_reach_it(configured
 def test_a_crash_is_seen_though_a_child_keeps_the_channel_open(grader):
     verdict = grader.grade(SWISH, solution(before="os.abort() if os.fork() else time.sleep(3600)"))
     assert (verdict.status, "Aborted" in verdict.feedback) == ("runtime_error", True)
+
+
+def test_what_is_graded_behaves_as_what_was_written():
+    nested = "import triton\nclass ModelNew:\n    @triton.jit\n    def kernel(x):\n# here\n        pass\n"
+    assert read_source(SWISH, nested).code == nested
+    hidden = "```python\n# coding: unicode_escape\n# note \\nHIDDEN = 1\nModelNew = 1\n```"
+    assert "must be UTF-8" in read_source(SWISH, hidden).refusal.feedback
+    assert read_source(SWISH, hidden.replace("unicode_escape", "utf-8")).code == "ModelNew = 1\n"

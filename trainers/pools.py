@@ -15,11 +15,18 @@ class Pools:
     def __init__(self) -> None:
         self._stack = ExitStack()
         self._open: dict[object, Pool] = {}
+        self._place: object = None  # of the last pool on Ray
 
     def get(self, config: Config, gpus: GpuPlan) -> Pool:
-        settings = config.pool.model_copy(update={"gpus": gpus.grade or config.pool.gpus}), config.grader, config.seed
-        if settings not in self._open:
+        pool = config.pool.model_copy(update={"gpus": gpus.grade or config.pool.gpus})
+        if (settings := (pool, config.grader, config.seed)) not in self._open:
             self.close()
+            if pool.kind == "ray":
+                from kernelgym.pool.ray_start import stop_local_ray
+
+                if self._place not in (None, (pool.gpus, pool.address)):
+                    stop_local_ray()
+                self._place = pool.gpus, pool.address
             self._open[settings] = self._stack.enter_context(open_pool(*settings))
             exit_on_sigterm()  # in place of Ray's handler
         return self._open[settings]

@@ -75,7 +75,9 @@ class Referee(Workshop):
     def _guarded(self, task: Task, attempt: Callable[[], Result]) -> Result | Verdict:
         def synchronized() -> Result:
             self._device.synchronize()  # raises if an earlier task has ruined the CUDA context
-            return attempt()
+            result = attempt()
+            self._device.release_memory()  # a sampler may be next on this GPU
+            return result
 
         try:
             result = self._retrying(task, synchronized)

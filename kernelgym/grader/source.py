@@ -5,6 +5,7 @@ runner, even one that reads its own file.
 """
 
 import ast
+import re
 import threading
 import warnings
 from contextlib import suppress
@@ -19,6 +20,8 @@ from rewards.verdict import Status, Verdict
 
 MAX_NESTING = 200
 MAX_UNPARSED_NESTING = 80  # `ast.unparse` recurses, and whether that fails must not depend on the caller's stack
+# Under some encodings, Python finds code in what was graded as a comment.
+_ENCODING = re.compile(r"(?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
 _PARSING = threading.Lock()  # the warning filters are the whole process's
 
 
@@ -73,10 +76,21 @@ def _canonical(written: str) -> str:
         depth = MAX_NESTING + 1
     if depth > MAX_NESTING:
         raise SolutionError(Status.COMPILE_ERROR, f"The code is nested more than {MAX_NESTING} levels deep.")
+    if (declared := _ENCODING.match(written)) and _hides_code(written, declared[1]):
+        raise SolutionError(Status.COMPILE_ERROR, f"The code declares the encoding {declared[1]}. It must be UTF-8.")
+    if any(getattr(node, "decorator_list", None) and node.col_offset for node in ast.walk(tree)):  # type: ignore[attr-defined]
+        return written  # Triton dedents a kernel's text, so there even a comment's place can decide if it runs
     with suppress(ValueError, SyntaxError):  # a few literals cannot be written out again
         if depth <= MAX_UNPARSED_NESTING and ast.dump(_parse(code := ast.unparse(tree) + "\n")) == ast.dump(tree):
             return code
     return written
+
+
+def _hides_code(written: str, encoding: str) -> bool:
+    try:
+        return ast.dump(_parse(written.encode().decode(encoding))) != ast.dump(_parse(written))
+    except (LookupError, ValueError, SyntaxError):  # then it runs nothing, and may be prose that ends in "coding:"
+        return False
 
 
 def _parse(code: str) -> ast.Module:

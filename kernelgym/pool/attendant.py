@@ -14,6 +14,10 @@ PING_SECONDS = 5  # one that dies while idle is replaced before it is needed
 REST_SECONDS = 120  # before one that was set aside is started and probed again
 
 
+class _JobFailedError(WorkerLostError):
+    """The worker answered, with a failure of ours. Its CUDA context may be ruined."""
+
+
 class Attendant(threading.Thread):
     def __init__(self, station: Station, scheduler: Scheduler, compiles: bool) -> None:
         super().__init__(daemon=True)
@@ -45,6 +49,12 @@ class Attendant(threading.Thread):
         complaint = self.station.call("probe")
         return f"a kernel that is known to be right failed on it: {complaint}" if complaint else None
 
+    def _passes_probe(self) -> bool:
+        try:
+            return not self._probe()
+        except Exception:  # noqa: BLE001 - however it failed, only a new process mends it
+            return False
+
     def _serve(self) -> None:
         """Until the worker is lost or the pool closes."""
         while not self._scheduler.closed.is_set():
@@ -55,8 +65,11 @@ class Attendant(threading.Thread):
                     begun = True
                     self._attend(job)
             except WorkerLostError as loss:
-                self._scheduler.lose(self._seat, loss, begun)
-                return
+                # A task that we always fail on, such as one too large for the device, must not cost every worker.
+                sound = isinstance(loss, _JobFailedError) and self._passes_probe()
+                self._scheduler.lose(self._seat, loss, begun, replaced=not sound)
+                if not sound:
+                    return
             except Exception as error:  # noqa: BLE001 - a bug of ours, raised again in whoever waits
                 if job:
                     self._scheduler.finish(self._seat, job, error)
@@ -86,6 +99,5 @@ class Attendant(threading.Thread):
 
 
 def _refuse_failure(result: object) -> None:
-    """Only a new process mends a ruined CUDA context."""
     if isinstance(result, Verdict) and result.status is Status.INFRA_ERROR:
-        raise WorkerLostError(result.feedback.removeprefix("The grader failed: "))
+        raise _JobFailedError(result.feedback.removeprefix("The grader failed: "))

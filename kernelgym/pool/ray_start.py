@@ -58,6 +58,13 @@ def start_local_ray(gpus: list[int]) -> None:
     _end_agents_with_us()
 
 
+def stop_local_ray() -> None:
+    """If we started one. It holds the GPUs that it was given."""
+    if _killers:
+        ray.shutdown()
+        _killers.pop().communicate()
+
+
 def _end_agents_with_us() -> None:
     """Ray's agents would outlive a killed driver by a minute. Unlike an id, a descriptor is never reused."""
     with suppress(OSError, psutil.Error):  # Linux has these descriptors from 5.3 on

@@ -152,14 +152,14 @@ class Scheduler:
                 self._counts["stopped_early"] += seat.compiles
                 self._ended.append((job, outcome.result))
 
-    def lose(self, seat: Seat, loss: WorkerLostError, begun: bool) -> None:
+    def lose(self, seat: Seat, loss: WorkerLostError, begun: bool, replaced: bool) -> None:
         """Its job goes to another. A job that it had not begun loses no try."""
         with self._changing():
             if job := seat.job:
                 self._release(seat)
                 self._retry(job, loss, begun)
             seat.state, seat.held = State.STARTING, frozenset()
-            self._counts["restarts"] += 1
+            self._counts["restarts"] += replaced
 
     def set_aside(self, seat: Seat, reason: str) -> None:
         with self._changing():
