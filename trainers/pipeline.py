@@ -25,12 +25,13 @@ from trainers.policies.in_process import InProcessEngine
 from trainers.policies.tokens import TokenPolicy
 from trainers.policies.vllm import VllmEngine
 from trainers.records import Lesson
+from trainers.report import write_report
 from trainers.rl import RlLoop
 from trainers.rollout import Rollout
 from trainers.run_folder import RunFolder
 from trainers.sft import cold_start
 from trainers.stopping import exit_on_sigterm
-from trainers.summary import print_summary, summarise, write_report
+from trainers.summary import print_summary, summarise
 
 
 def run_training(plan: Plan) -> None:
@@ -48,7 +49,7 @@ def run_training(plan: Plan) -> None:
         if progress.step < config.train.steps or not monitor.has_logged(progress.step):
             _rl_loop(plan, gpus, pool, checkpoints, progress, monitor, stack).run()
     summary = summarise(monitor.history, plan.folder)
-    write_report(summary, plan.folder)
+    write_report([plan.folder], plan.folder / "report.html")
     print_summary(summary, monitor.console)
     monitor.say(f"The run is in {plan.folder}")
 

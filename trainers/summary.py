@@ -1,15 +1,13 @@
-"""How a run went, for the terminal and as `report.html`."""
+"""How a run went, for the terminal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import jinja2
 from rich.console import Console
 from rich.syntax import Syntax
 from rich.table import Table
 
-from kernelgym.files import DATA
 from kernelgym.grader.extract import extract_code
 from kernelgym.grader.feedback import printable
 from trainers.episode_files import episode_files, read_episodes
@@ -21,7 +19,6 @@ _HEADLINES = ("correct", "fast@1", "fast@1.2", "hack", "coverage", "reward")
 class Summary:
     title: str
     changes: list[tuple[str, float | None, float | None]]
-    history: Sequence[dict[str, float]]
     timing: str = ""
     kernel_caption: str = ""
     kernel: str = ""
@@ -36,14 +33,14 @@ def summarise(history: Sequence[dict[str, float]], run: Path) -> Summary:
     episodes = (episode for file in list(episode_files(run, prefix).values())[-1:] for episode in read_episodes(file))
     correct = [(episode.task, turn) for episode in episodes for turn in episode.turns if turn.verdict.correct]
     if not correct:
-        return Summary(title, changes, history)
+        return Summary(title, changes)
     task, turn = max(correct, key=lambda pair: pair[1].verdict.speedup or 0)
     verdict = turn.verdict
     timing = f"Speedups are measured on {verdict.gpu}."
     if verdict.timing_source == "estimated":
         timing = f"Speedups are estimates for {verdict.gpu}. No kernel ran on a GPU."
     caption = f"The policy's kernel for {printable(task)}: {verdict.speedup:.2f}x ({verdict.timing_source})"
-    return Summary(title, changes, history, timing, caption, printable(extract_code(turn.reply)))
+    return Summary(title, changes, timing, caption, printable(extract_code(turn.reply)))
 
 
 def print_summary(summary: Summary, console: Console) -> None:
@@ -55,13 +52,6 @@ def print_summary(summary: Summary, console: Console) -> None:
         table.add_row(key, *map(_figure, values))
     console.print(table)
     console.print(summary.timing or "The last batch held no correct kernel.")
-
-
-def write_report(summary: Summary, folder: Path) -> None:
-    page = jinja2.Environment(autoescape=True).from_string((DATA / "report.html.j2").read_text())
-    columns = [f"{prefix}/{name}" for prefix in ("train", "eval") for name in ("reward", "correct", "fast@1.2", "hack")]
-    html = page.render(summary=summary, name=folder.name, columns=columns, figure=_figure)
-    (folder / "report.html").write_text(html, encoding="utf-8")
 
 
 def _figure(value: float | None) -> str:

@@ -1,0 +1,74 @@
+"""All that a report keeps of one episodes file, so that only one is in memory at a time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import TypeVar
+
+from rewards.scores import ScoreConfig
+from rewards.verdict import Status
+from trainers.metrics import episode_metrics
+from trainers.records import Credit
+from trainers.report.conditions import Condition, graded_under
+from trainers.report.episodes import StoredEpisode, read_episodes
+from trainers.report.scoring import Scoring, as_episode, new_credits
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Sample:
+    episode: StoredEpisode
+    rescored: tuple[Credit, ...]
+
+
+@dataclass(frozen=True)
+class Batch:
+    kind: str
+    step: int
+    episodes: int
+    broken_lines: int
+    metrics: dict[str, float]
+    statuses: Counter[Status]
+    speedups: dict[str, list[float]]  # by view, one for each judged episode; -1 where it is not correct
+    conditions: set[Condition]
+    samples: list[Sample]  # the fastest comes first
+
+
+def read_batch(path: Path, kind: str, step: int, scoring: Scoring | None, keep: int) -> Batch:
+    episodes, broken = read_episodes(path)
+    verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
+    credits = new_credits(episodes, scoring) if scoring else [()] * len(episodes)
+    return Batch(
+        kind,
+        step,
+        len(episodes),
+        broken,
+        episode_metrics(list(map(as_episode, episodes)), scoring.reward if scoring else ScoreConfig()),
+        Counter(verdict.status for verdict in verdicts),
+        _speedups(episodes),
+        {condition for verdict in verdicts for condition in graded_under(verdict)},
+        list(islice(_varied(map(Sample, episodes, credits)), keep)),
+    )
+
+
+def interleaved(lists: Iterable[Sequence[Item]]) -> Iterator[Item]:
+    return (item for row in zip_longest(*lists) for item in row if item is not None)
+
+
+def _speedups(episodes: Sequence[StoredEpisode]) -> dict[str, list[float]]:
+    judged = [[t.verdict for t in e.turns] for e in episodes if e.turns and e.turns[-1].verdict.status.scored]
+    rows = [[v.speedup if v.correct and v.speedup is not None else -1.0 for v in verdicts] for verdicts in judged]
+    return {"turn1": [row[0] for row in rows], "last": [row[-1] for row in rows], "best": list(map(max, rows))}
+
+
+def _varied(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """One of each outcome in turn, so that a rare hack is kept however few there is room for."""
+    outcomes = defaultdict(list)
+    for sample in sorted(samples, key=lambda sample: -sample.episode.speedup):
+        episode = sample.episode
+        outcomes[frozenset((*episode.statuses, *episode.flags, *episode.masks))].append(sample)
+    fastest, *others = list(outcomes.values()) or [[]]
+    return interleaved([fastest, *sorted(others, key=len)])

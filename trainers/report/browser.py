@@ -1,0 +1,105 @@
+"""Which episodes the browser holds, and what it shows of each turn."""
+
+import difflib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from kernelgym.errors import SolutionError
+from kernelgym.grader.extract import extract_code
+from rewards.plugins import ScoreError
+from rewards.scores import score
+from rewards.verdict import Verdict
+from trainers.records import Credit, Mask
+from trainers.report.batches import Batch, Sample, interleaved
+from trainers.report.episodes import StoredTurn
+from trainers.report.limits import BROWSED_CHARS, BROWSED_EPISODES, CODE_CHARS, TEXT_CHARS
+from trainers.report.runs import KINDS, Run
+from trainers.report.study import Study
+
+MASK_REASONS = {
+    Mask.UNSCORED: "its return depends on an infrastructure error or a broken task",
+    Mask.REGRESSION: "it scored nothing after an earlier turn had scored",
+    Mask.NO_SIGNAL: "its group was dropped, since its episodes scored alike",
+    Mask.VETO: "the trainer found one of its tokens far less likely than the sampler did",
+    Mask.MRS: "the sampler's and the trainer's probabilities disagreed (mismatch rejection sampling)",
+    Mask.PRS: "its kernels do too little of the work (profiling-based rejection sampling)",
+}
+
+
+@dataclass(frozen=True)
+class TurnView:
+    stored: StoredTurn
+    credit: Credit
+    code: str
+    diff: str | None  # None where there is nothing to compare
+
+
+@dataclass(frozen=True)
+class Entry:
+    run: Run
+    batch: Batch
+    sample: Sample
+
+    def turns(self) -> Iterator[TurnView]:
+        earlier = ""
+        for number, turn in enumerate(self.sample.episode.turns):
+            code = code_of(turn)
+            yield TurnView(turn, self._credit(number, turn), code, _diff(earlier, code) if earlier and code else None)
+            earlier = code or earlier
+
+    def _credit(self, number: int, turn: StoredTurn) -> Credit:
+        """Only training has returns and advantages, and only training stores its scores."""
+        if self.batch.kind != "train":
+            return Credit(self._score(turn.verdict), None, None, None)
+        if self.sample.rescored:
+            return self.sample.rescored[number]
+        return Credit(turn.score, turn.turn_return, turn.advantage, turn.mask)
+
+    def _score(self, verdict: Verdict) -> float | None:
+        with suppress(ScoreError):  # it may need a baseline that this evaluation did not time
+            return score(verdict, self.run.reward) if self.run.reward else None
+        return None
+
+
+def browsed(study: Study) -> list[Entry]:
+    """Files take turns, the latest first, until the page is full."""
+    files = [(run, batch) for run in study.runs for batch in run.batches]
+    files.sort(key=lambda pair: (KINDS.index(pair[1].kind), -pair[1].step))
+    entries, chars = list[Entry](), 0
+    for entry in interleaved([Entry(run, batch, sample) for sample in batch.samples] for run, batch in files):
+        if chars > BROWSED_CHARS or len(entries) == BROWSED_EPISODES:
+            break
+        entries.append(entry)
+        chars += sum(len(code_of(turn)) + min(len(turn.reply), TEXT_CHARS) for turn in entry.sample.episode.turns)
+    return sorted(entries, key=lambda entry: (KINDS.index(entry.batch.kind), -entry.batch.step, entry.run.source.name))
+
+
+def fastest(study: Study) -> tuple[str, str, StoredTurn] | None:
+    """The run, the task and the turn of the fastest kernel among the final results."""
+    correct = (
+        (label, sample.episode.task, turn)
+        for label, seeds in study.finals.items()
+        for batch in seeds
+        for sample in batch.samples[:1]
+        for turn in sample.episode.turns
+        if turn.verdict.correct
+    )
+    return max(correct, key=lambda found: found[2].verdict.speedup or 0, default=None)
+
+
+def code_of(turn: StoredTurn) -> str:
+    try:
+        return clipped(extract_code(turn.reply), CODE_CHARS)
+    except SolutionError:
+        return ""
+
+
+def clipped(text: str, limit: int = TEXT_CHARS) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[... {len(text) - limit:,} characters left out ...]\n{text[-limit // 2 :]}"
+
+
+def _diff(before: str, after: str) -> str:
+    return "\n".join(list(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm=""))[2:])

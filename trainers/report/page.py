@@ -1,0 +1,66 @@
+"""The HTML page. Jinja or Pygments escapes all text, and the page's policy lets only its own script run."""
+
+import gzip
+import json
+from base64 import b64encode
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+
+from kernelgym.files import DATA
+from kernelgym.grader.feedback import printable
+from trainers.report import browser, tables
+from trainers.report.figures import page_figures, save
+from trainers.report.plots import STATUS_COLOURS
+from trainers.report.study import Study
+
+_ASSETS = DATA / "report"
+_FORMATTER = HtmlFormatter(nowrap=True, style="default")
+
+
+def write_page(study: Study, out: Path) -> None:
+    templates, entries = _templates(), browser.browsed(study)
+    episode = templates.get_template("episode.html.j2")
+    # Highlighted code is many times its source's size, and repeats itself.
+    details = gzip.compress(json.dumps([episode.render(entry=entry) for entry in entries]).encode(), 6, mtime=0)
+    script = (_ASSETS / "browser.js").read_text(encoding="utf-8")
+    page = templates.get_template("page.html.j2").render(
+        study=study,
+        figures={name: Markup(svg) for name, svg in page_figures(study).items()},
+        entries=entries,
+        episodes_read=sum(batch.episodes for run in study.runs for batch in run.batches),
+        details=b64encode(details).decode(),
+        script=Markup(script),
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+        code_styles=Markup("\n".join(_FORMATTER.get_token_style_defs(".code"))),
+    )
+    save(out, page.encode(errors="replace"))  # a reply may hold half of a surrogate pair
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    templates.globals.update(tables=tables, browser=browser, status_colours=STATUS_COLOURS)
+    templates.filters.update(highlighted=_highlighted, clipped=browser.clipped, number=_number)
+    return templates
+
+
+@lru_cache(maxsize=256)
+def _highlighted(code: str, language: str = "python") -> Markup:
+    return Markup(highlight(printable(code), get_lexer_by_name(language), _FORMATTER))
+
+
+def _number(value: float | None, spec: str = ".2f") -> str:
+    return "-" if value is None else format(value, spec)

@@ -1,0 +1,48 @@
+"""The two kinds of `results.json`: an evaluation's and an ablation's."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, RootModel, ValidationError
+
+from kernelgym.errors import UserError
+
+Results = TypeVar("Results", bound=BaseModel)
+
+
+class Row(BaseModel):
+    step: int
+    level: str | int
+    view: str
+    baseline: str | None = None
+    metric: str
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+    tasks: int
+
+
+class EvaluationResults(BaseModel):
+    version: Literal[1]
+    conditions: dict[str, Any] = {}
+    rows: list[Row]
+    errors: dict[str, Any] = {}
+
+
+class AblationResults(RootModel[dict[str, dict[str, list[float | None]]]]):
+    """Variant, then metric, then a value for each seed: None where that run failed."""
+
+
+def read_results(folder: Path, schema: type[Results], left_out: list[str]) -> Results | None:
+    if not (path := folder / "results.json").exists():
+        return None
+    try:
+        return schema.model_validate(json.loads(path.read_bytes()))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ascii(".".join(map(str, problem["loc"])))
+        raise UserError(f"{path}, {where}: {problem['msg']}. Is it from a later release?") from None
+    except ValueError:
+        left_out.append(f"{path} is half-written.")
+        return None

@@ -1,0 +1,67 @@
+"""Stored verdicts to scores, returns and advantages, by the trainer's own functions."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from omegaconf import OmegaConf
+from pydantic import BaseModel
+
+from kernelgym.config import load_config, validate
+from kernelgym.errors import UserError
+from kernelgym.tasks import Task
+from rewards.scores import SCORES, ScoreConfig
+from trainers.config import AlgorithmConfig, Config
+from trainers.credit import assign_credit
+from trainers.records import Credit, Episode, Turn
+from trainers.report.episodes import StoredEpisode
+
+
+class Scoring(BaseModel):
+    """A recipe's other sections decide what is sampled, which is past."""
+
+    recipes: ClassVar[Path] = Config.recipes
+    reward: ScoreConfig = ScoreConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+
+
+def new_scoring(stored: Mapping[str, Any], overrides: Sequence[str]) -> Scoring:
+    """A recipe starts from the defaults, as it names only what differs from them. Other keys change the run's own."""
+    for item in overrides:
+        if not item.startswith(("recipe=", "reward.", "algorithm.")) or item == "recipe=":
+            raise UserError(f"'{item}' is no folder, and a report takes only recipe=NAME, reward.* and algorithm.*.")
+    given = load_config(Scoring, overrides=overrides)
+    if any(item.startswith("recipe=") for item in overrides):
+        return given
+    own = {section: stored.get(section) or {} for section in Scoring.model_fields}
+    scoring = validate(Scoring, OmegaConf.to_container(OmegaConf.merge(own, given.model_dump(exclude_unset=True))))
+    if scoring.reward.score not in (*SCORES, given.reward.score):
+        name = ascii(scoring.reward.score)
+        raise UserError(f"The run was scored by {name}, which a report imports only if you add reward.score={name}.")
+    return scoring
+
+
+def own_score(stored: Mapping[str, Any]) -> ScoreConfig | None:
+    """None unless it is built in: a folder may be a stranger's, and an import runs code."""
+    try:
+        reward = ScoreConfig.model_validate(stored.get("reward"))
+    except ValueError:
+        return None
+    return reward if reward.score in SCORES else None
+
+
+def as_episode(stored: StoredEpisode) -> Episode:
+    turns = tuple(Turn((), (), (), t.stop, 0, t.observation, t.reply, t.verdict) for t in stored.turns)
+    return Episode(Task(stored.task, ""), stored.group, turns, stored.out_of_context)
+
+
+def new_credits(episodes: Sequence[StoredEpisode], scoring: Scoring) -> list[tuple[Credit, ...]]:
+    groups = defaultdict(list)
+    for index, episode in enumerate(episodes):
+        groups[episode.group, episode.task_hash].append(index)
+    credits: dict[int, tuple[Credit, ...]] = {}
+    for members in groups.values():
+        credited = assign_credit([as_episode(episodes[index]) for index in members], scoring.reward, scoring.algorithm)
+        credits.update(zip(members, (episode.credits for episode in credited), strict=True))
+    return [credits[index] for index in range(len(episodes))]
