@@ -39,11 +39,11 @@ def page_figures(study: Study) -> dict[str, str]:
 
 def write_figure(study: Study, out: Path) -> None:
     panels = _curves(study, ["train/fast@1.2", "train/hack"]) + _variants(study) if study.variants else _results(study)
-    estimates = "Speedups are estimates from the simulator, not measurements. " * study.estimated
+    notes = ["Speedups are the simulator's estimates, not measurements."] * study.estimated
+    notes += [textwrap.fill(f"Warning: {text}", 140, break_on_hyphens=False) for text in study.warnings]
     with style.context(_STYLE):
         figure = _figure(panels or [_nothing], 12.5 if len(panels) > 2 else 9)
-        caption = textwrap.fill(estimates + " ".join(f"Warning: {text}" for text in study.warnings), 150)
-        figure.supxlabel(caption, fontsize=8.5, color="#a3261f" if study.warnings else "#59636e")
+        figure.supxlabel("\n".join(notes), x=0.008, ha="left", fontsize=8.5, color="#59636e")
         figure.savefig(image := io.BytesIO(), format="pdf" if out.suffix.lower() == ".pdf" else "png", dpi=200)
     save(out, image.getvalue())
 
@@ -114,7 +114,8 @@ def _figure(panels: Sequence[Panel], width: float) -> Figure:
     for number, draw in enumerate(panels, 1):
         draw(figure.add_subplot(rows, columns, number))
     shared = (axes.get_legend_handles_labels() for axes in figure.axes if not axes.get_legend())
-    if legend := {label: handle for pair in shared for handle, label in zip(*pair, strict=True)}:
+    legend = {label: handle for pair in shared for handle, label in zip(*pair, strict=True)}
+    if legend:
         across = max(1, 130 // (max(map(len, legend)) + 6))
         figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=min(len(legend), across))
     return figure

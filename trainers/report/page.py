@@ -11,7 +11,10 @@ import jinja2
 from markupsafe import Markup
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name
+from pygments.lexer import inherit
+from pygments.lexers.diff import DiffLexer
+from pygments.lexers.python import PythonLexer
+from pygments.token import Name
 
 from kernelgym.files import DATA
 from kernelgym.grader.feedback import printable
@@ -22,6 +25,15 @@ from trainers.report.study import Study
 
 _ASSETS = DATA / "report"
 _FORMATTER = HtmlFormatter(nowrap=True, style="default")
+
+
+class _KernelLexer(PythonLexer):
+    """Pygments would end the decorator `@triton.jit` at its dot."""
+
+    tokens = {"name": [(r"@[\w.]+", Name.Decorator), inherit]}  # noqa: RUF012
+
+
+_LEXERS = {"python": _KernelLexer(), "diff": DiffLexer()}
 
 
 def write_page(study: Study, out: Path) -> None:
@@ -38,7 +50,7 @@ def write_page(study: Study, out: Path) -> None:
         details=b64encode(details).decode(),
         script=Markup(script),
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
-        code_styles=Markup("\n".join(_FORMATTER.get_token_style_defs(".code"))),
+        code_styles=Markup("\n".join(_FORMATTER.get_token_style_defs(".code"))),  # type: ignore[no-untyped-call]
     )
     save(out, page.encode(errors="replace"))  # a reply may hold half of a surrogate pair
 
@@ -59,7 +71,7 @@ def _templates() -> jinja2.Environment:
 
 @lru_cache(maxsize=256)
 def _highlighted(code: str, language: str = "python") -> Markup:
-    return Markup(highlight(printable(code), get_lexer_by_name(language), _FORMATTER))
+    return Markup(highlight(printable(code), _LEXERS[language], _FORMATTER))
 
 
 def _number(value: float | None, spec: str = ".2f") -> str:

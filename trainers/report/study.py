@@ -78,7 +78,8 @@ def load_study(folders: Sequence[Path], overrides: Sequence[str] = (), read_gb: 
 
 
 def _load(folders: dict[str, Path], overrides: Sequence[str], read_bytes: float) -> Study:
-    sources, evaluations, variants, left_out = [], {}, {}, list[str]()
+    sources, evaluations, left_out = [], {}, list[str]()
+    variants: dict[str, dict[str, list[float | None]]] = {}
     for name, folder in folders.items():
         if (folder / ABLATION).exists():
             prefix = f"{name}/" * (len(folders) > 1)
