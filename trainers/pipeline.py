@@ -25,17 +25,18 @@ from trainers.policies.tokens import TokenPolicy
 from trainers.policies.vllm import VllmEngine
 from trainers.pools import Pools
 from trainers.records import Lesson
+from trainers.report import write_report
 from trainers.rl import RlLoop
 from trainers.rollout import Rollout
 from trainers.run_folder import RunFolder
 from trainers.sft import cold_start
-from trainers.summary import print_summary, summarise, write_report
+from trainers.summary import print_summary, summarise
 
 
 def run_training(plan: Plan) -> None:
     monitor = train(plan)
     summary = summarise(monitor.history, plan.folder)
-    write_report(summary, plan.folder)
+    write_report([plan.folder], plan.folder / "report.html")
     print_summary(summary, monitor.console)
     monitor.say(f"The run is in {plan.folder}")
 
