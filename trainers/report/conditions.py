@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kernelgym.grader.feedback import printable
+from kernelgym.grader.feedback import strip_controls
 from rewards.verdict import Verdict
 
 Condition = tuple[str, str]
@@ -40,7 +40,7 @@ def differences(cohort: str, conditions: Mapping[str, set[Condition]]) -> Iterat
                 holders[value].append(label)
         if len(holders) > 1:
             sides = " against ".join(f"{value} ({', '.join(labels)})" for value, labels in holders.items())
-            yield printable(f"The {cohort} differ in {name}: {sides}.")
+            yield strip_controls(f"The {cohort} differ in {name}: {sides}.")
 
 
 def _baseline(name: str | None) -> str | None:

@@ -17,7 +17,7 @@ from pygments.lexers.python import PythonLexer
 from pygments.token import Name
 
 from kernelgym.files import DATA
-from kernelgym.grader.feedback import printable
+from kernelgym.grader.feedback import strip_controls
 from trainers.report import browser, tables
 from trainers.report.figures import page_figures, save
 from trainers.report.plots import STATUS_COLOURS
@@ -62,7 +62,7 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: strip_controls(value) if type(value) is str else value,
     )
     templates.globals.update(tables=tables, browser=browser, status_colours=STATUS_COLOURS)
     templates.filters.update(highlighted=_highlighted, clipped=browser.clipped, number=_number)
@@ -71,7 +71,7 @@ def _templates() -> jinja2.Environment:
 
 @lru_cache(maxsize=256)
 def _highlighted(code: str, language: str = "python") -> Markup:
-    return Markup(highlight(printable(code), _LEXERS[language], _FORMATTER))
+    return Markup(highlight(strip_controls(code), _LEXERS[language], _FORMATTER))
 
 
 def _number(value: float | None, spec: str = ".2f") -> str:
