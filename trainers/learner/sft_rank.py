@@ -22,6 +22,7 @@ from trainers.learner.parallel import check_master_weights, start_accelerator
 from trainers.stopping import stop
 
 WHOLE = "whole"  # marks one of `Trainer`'s checkpoints, which it does not write atomically
+SMALL_VOCABULARY = 2048
 Report = Callable[[int, float], None]
 
 
@@ -43,6 +44,16 @@ class _Arguments(SFTConfig):  # type: ignore[misc]
     def n_gpu(self) -> int:
         """Given several GPUs, one process would spread over those that serve and grade."""
         return min(int(super().n_gpu), 1)
+
+
+class _Trainer(SFTTrainer):  # type: ignore[misc]
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """TRL never holds the logits. For a tiny policy on a CPU they are small, and that takes 40% of a step."""
+        small = self.model.config.get_text_config().vocab_size <= SMALL_VOCABULARY
+        if not (small and self.args.use_cpu and self.accelerator.num_processes == 1):
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        # Rows are padded on the right, where a causal model needs no attention mask.
+        return model(input_ids=inputs["input_ids"], labels=inputs["labels"], use_cache=False, **kwargs).loss
 
 
 class SftRank:
@@ -80,7 +91,7 @@ class SftRank:
         )
         arguments.deepspeed_plugin = None  # it has made a default one, and accelerate already has ours
         rows, tokenizer = Dataset.from_file(str(job.rows)), hf.load_tokenizer(job.model)
-        self._trainer = SFTTrainer(self._model, arguments, train_dataset=rows, processing_class=tokenizer)
+        self._trainer = _Trainer(self._model, arguments, train_dataset=rows, processing_class=tokenizer)
         self._trainer.remove_callback(PrinterCallback)
 
     def train(self, report: Report) -> bool:
