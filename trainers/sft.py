@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
 
 import pyarrow
@@ -27,6 +28,7 @@ from trainers.tiny import build_tiny_policy
 Rows = list[dict[str, list[int]]]
 _SCHEMA = pyarrow.schema({"input_ids": pyarrow.list_(pyarrow.int32()), "labels": pyarrow.list_(pyarrow.int32())})
 _CHATS_AT_ONCE = 256
+REMEMBERED_TEXTS, SHORT_CHARS = 16384, 4096  # demonstrations repeat one another
 
 
 def supervised_rows(lessons: Sequence[Lesson], chat: ChatFormat) -> tuple[Rows, int]:
@@ -35,7 +37,11 @@ def supervised_rows(lessons: Sequence[Lesson], chat: ChatFormat) -> tuple[Rows, 
     Each reply follows the very prompt that a rollout would show. Replies share a row only where that prompt starts
     with the earlier ids, which it does not under a template that drops earlier thinking.
     """
-    rows, overflowing = [], 0
+    rows, overflowing, remembered = [], 0, lru_cache(REMEMBERED_TEXTS)(chat.encode)
+
+    def encode(text: str) -> list[int]:
+        return remembered(text) if len(text) <= SHORT_CHARS else chat.encode(text)
+
     for lesson in lessons:
         row = None
         for index, message in enumerate(lesson.messages):
@@ -44,7 +50,7 @@ def supervised_rows(lessons: Sequence[Lesson], chat: ChatFormat) -> tuple[Rows, 
             shown, text = chat.prompt(lesson.messages[:index], lesson.enable_thinking), message["content"]
             if shown.rstrip().endswith(THINK) and text.startswith(THINK):  # the template has opened it already
                 text = text.removeprefix(THINK).lstrip()
-            prompt, reply = chat.encode(shown), [*chat.encode(text), chat.end_of_turn]
+            prompt, reply = encode(shown), [*encode(text), chat.end_of_turn]
             if len(prompt) + len(reply) > chat.context:
                 overflowing += 1
                 continue
