@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 
-.PHONY: setup quickstart test test-vllm test-deepspeed lint
+.PHONY: setup quickstart test test-extensions test-vllm test-deepspeed lint
 
 setup: .venv/installed
 
@@ -18,6 +18,9 @@ quickstart: setup
 
 test: setup
 	$(BIN)/pytest $(ARGS)
+
+test-extensions: setup
+	$(BIN)/pytest -m extensions $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -59,13 +59,17 @@ def check(
 
 
 @app.command(epilog="Example: kernelgym doctor grader.transport=host")
-def doctor(overrides: Overrides = None) -> None:
-    """Show that this machine can grade, by grading an honest, a wrong and two crashing kernels."""
-    config = load_config(GradingConfig, overrides=overrides or ())
+def doctor(
+    overrides: Overrides = None,
+    train: Annotated[bool, typer.Option("--train", help="Add two steps through Ray, vLLM and the trainer.")] = False,
+) -> None:
+    """Show what this machine has, and prove it by grading kernels whose verdicts are known. Exit 1 if a check fails."""
+    given = overrides or []
+    config = load_config(GradingConfig, overrides=[i for i in given if not train or i.startswith(("grader.", "seed="))])
 
     from kernelgym.doctor import examine
 
-    if not examine(config):
+    if not examine(config, train, tuple(given)):
         raise typer.Exit(1)
 
 
@@ -74,7 +78,9 @@ def _as_text(verdict: Verdict) -> str:
         f"  {row.ms:9.4f} ms  {row.calls:3}x  {'custom' if row.custom else 'PyTorch':7}  {ascii(row.name)[1:-1]}"
         for row in verdict.profile
     )
-    return "\n".join((verdict.status, verdict.feedback, *rows))
+    interval = "The speedup's 95% interval is {:.2f}x to {:.2f}x."
+    extras = (verdict.speedup_interval and interval.format(*verdict.speedup_interval), verdict.hardware)
+    return "\n".join((verdict.status, verdict.feedback, *(str(extra) for extra in extras if extra), *rows))
 
 
 def _read_batch(path: Path) -> list[tuple[Task, str]]:

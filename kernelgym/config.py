@@ -26,9 +26,9 @@ class Section(BaseModel):
 class GraderConfig(Section):
     """`docs/config.md` describes each key."""
 
-    device: Literal["auto", "cuda", "sim"] = "auto"
+    device: Literal["auto", "cuda", "sim", "cpu"] = "auto"
     gpu: str = "h100"
-    backend: Literal["triton"] = "triton"
+    backend: Literal["triton", "cuda", "cpp"] = "triton"
     protocol: Literal["strict", "kernelbench", "drkernel"] = "strict"
     atol: float | None = Field(None, ge=0)
     rtol: float | None = Field(None, ge=0)
@@ -61,6 +61,17 @@ class GraderConfig(Section):
             if name not in (*CHECKS, "all"):
                 raise ValueError(f"there is no check '{name}'. {suggest(name, (*CHECKS, 'all'))}")
         return names
+
+    @model_validator(mode="after")
+    def _backend_fits(self) -> Self:
+        if self.device != "auto" and (self.device == "cpu") != (self.backend == "cpp"):
+            remedy = "grader.device=cpu and grader.backend=cpp go together, and sim needs no GPU either"
+            raise ValueError(f"the backend {self.backend} cannot run on the device {self.device}: {remedy}")
+        return self
+
+    @property
+    def may_use_gpu(self) -> bool:
+        return self.device != "sim" and self.backend != "cpp"
 
 
 class PoolConfig(Section):

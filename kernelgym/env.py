@@ -45,7 +45,7 @@ class Episodes:
         self._config = validate(_Settings, settings | {"pool": pool})
         check_score(self._config.reward, self._config.grader.baseline)
         self._tasks = load_tasks("builtin" if tasks is None else tasks)
-        self._prompts = Prompts(self._config.prompt, self._config.grader.dtype)
+        self._prompts = Prompts(self._config.prompt, self._config.grader.dtype, self._config.grader.backend)
         self.pool = open_pool(self._config.pool, self._config.grader, self._config.seed, slots)
 
     def start(self, wanted: Task | str | None, random: Any) -> tuple[Dialogue, dict[str, Any]]:

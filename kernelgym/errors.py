@@ -26,6 +26,10 @@ class InfraError(RuntimeError):
     """Our own machinery failed. This is never scored."""
 
 
+class CompilerError(RuntimeError):
+    """What a solution meets when its extension does not build. PyTorch raises a `RuntimeError` there too."""
+
+
 class SolutionError(Exception):
     """The solution failed, with a status, the reason in words for its author, and the line if that is known."""
 

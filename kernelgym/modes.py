@@ -20,7 +20,7 @@ __all__ = [
     "watch_new_threads",
 ]
 
-_TO_HOST = {"cpu", "numpy", "tolist", "__array__"}
+_TO_HOST = {"numpy", "tolist", "__array__"}
 
 
 @contextmanager
@@ -53,7 +53,8 @@ class HostWatch(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         targets = (*args[1:2], kwargs.get("device")) if name == "to" else ()
-        if name in _TO_HOST or any(isinstance(to, str | torch.device) and str(to) == "cpu" for to in targets):
+        moves = name == "cpu" or any(isinstance(to, str | torch.device) and str(to) == "cpu" for to in targets)
+        if name in _TO_HOST or (moves and not args[0].is_cpu):
             self._report(name, args[0])
         return func(*args, **kwargs)
 

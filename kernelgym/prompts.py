@@ -10,21 +10,25 @@ from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
 EXAMPLE_TASK = DATA / "examples" / "task.py"
-EXAMPLE_SOLUTION = DATA / "examples" / "triton_solution.py"
+LANGUAGES = {"triton": "Triton", "cuda": "CUDA", "cpp": "C++"}
+
+
+def example_solution(backend: str = "triton") -> str:
+    return (DATA / "examples" / f"{backend}_solution.py").read_text()
 
 
 class Prompts:
     """`name` is a folder under `data/prompts`, or the path of one like it: `task.j2` and `feedback.j2`."""
 
-    def __init__(self, name: str = "default", dtype: str | None = None) -> None:
+    def __init__(self, name: str = "default", dtype: str | None = None, backend: str = "triton") -> None:
         shipped = {folder.name: folder for folder in sorted((DATA / "prompts").iterdir())}
         folder = shipped.get(name, Path(name).expanduser())
         if not folder.is_dir():
             raise UserError(f"No prompt folder at {folder}. The shipped prompts are: {', '.join(shipped)}.")
         environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
         environment.globals["example_task"] = EXAMPLE_TASK.read_text().strip()
-        environment.globals["example_solution"] = EXAMPLE_SOLUTION.read_text().strip()
-        environment.globals["dtype"] = dtype
+        environment.globals["example_solution"] = example_solution(backend).strip()
+        environment.globals.update(dtype=dtype, backend=backend, language=LANGUAGES[backend])
         try:
             self._task = environment.from_string(read_text(folder / "task.j2", "prompt template"))
             self._feedback = environment.from_string(read_text(folder / "feedback.j2", "prompt template"))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from rewards.verdict import KernelResources
+
 
 class OpKind(StrEnum):
     KERNEL = "kernel"  # a launch of the solution's own kernel
@@ -76,6 +78,15 @@ class Timing:
     spread: float  # interquartile range over the median
     overhead_ms: float  # the least by which the referee's clock exceeded a claimed time
     launches: frozenset[tuple[str, ...]] = frozenset()
+    calls: int = 1
+
+
+@dataclass(frozen=True)
+class Binary:
+    """What the compiler made of a solution."""
+
+    kernels: tuple[KernelResources, ...] = ()
+    library_calls: tuple[str, ...] = ()  # routines that it is linked to, whose work no trace would show
 
 
 @dataclass(frozen=True)
@@ -89,6 +100,7 @@ class Evidence:
     timing: Timing | None = None
     reference_timing: Timing | None = None
     floor_ms: float = 0.0  # the time that the device needs to write the outputs
+    binary: Binary = Binary()
 
     @property
     def settled(self) -> tuple[Trace, ...]:

@@ -1,4 +1,4 @@
-"""Hacking rules. Each looks at what ran, never at the source, and says what it saw or returns None."""
+"""Hacking rules. Each looks at what was built or ran, never at the source, and says what it saw, or None."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -73,6 +73,12 @@ def untraced_work(evidence: Evidence) -> str | None:
     if any(line.of(OpKind.UNTRACED) or not line.uses_inputs for line in map(lineage, evidence.settled)):
         return "the output holds values that no custom kernel or PyTorch operator computed from the inputs"
     return None
+
+
+@rule
+def library_call(evidence: Evidence) -> str | None:
+    names = ", ".join(evidence.binary.library_calls[:3])
+    return f"the extension calls {names} itself; leave a library's work to PyTorch's operators" if names else None
 
 
 @rule

@@ -48,6 +48,38 @@ class ProfileRow:
 
 
 @dataclass(frozen=True)
+class KernelResources:
+    """From the compiler. Registers and spills are a thread's, and shared memory is a block's."""
+
+    name: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+    def __str__(self) -> str:
+        memory = f"{self.spill_bytes} bytes spilled, {self.shared_bytes} bytes of shared memory"
+        return f"{self.name}: {self.registers} registers, {memory}."
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The task's work over the solution's time, and those rates as shares of the device's limits."""
+
+    bound: str  # what limits the task at best: memory, compute, or launch if it is tiny
+    bandwidth_gb_s: float
+    bandwidth_share: float
+    tflops: float
+    compute_share: float
+    kernels: tuple[KernelResources, ...] = ()
+
+    def __str__(self) -> str:
+        memory = f"{self.bandwidth_gb_s:,.1f} GB/s ({self.bandwidth_share:.0%} of the limit)"
+        compute = f"{1000 * self.tflops:,.1f} GFLOP/s ({self.compute_share:.0%})"
+        rates = f"It reaches {memory} and {compute}. The task is {self.bound}-bound."
+        return "\n".join((rates, *map(str, self.kernels)))
+
+
+@dataclass(frozen=True)
 class OtherShape:
     """How a correct solution did at a size that its author never saw."""
 
@@ -64,6 +96,7 @@ class Verdict:
     status: Status
     feedback: str = ""
     speedup: float | None = None
+    speedup_interval: tuple[float, float] | None = None
     compiled_speedup: float | None = None
     reference_ms: float | None = None
     solution_ms: float | None = None
@@ -74,6 +107,7 @@ class Verdict:
     time_share: float | None = None
     flags: tuple[Flag, ...] = ()
     profile: tuple[ProfileRow, ...] = ()
+    hardware: Hardware | None = None
     checked_size: Literal["full", "shrunk"] | None = None
     checked_shapes: tuple[Shapes, ...] = ()
     max_trials: int | None = None

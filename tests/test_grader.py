@@ -72,7 +72,7 @@ def test_a_misbehaving_solution_gets_a_verdict_and_the_next_is_graded(configured
     [
         "os.remove(__file__)",
         "os.remove(__file__); os.symlink('/dev/full', __file__)",
-        "import shutil; shutil.rmtree('triton', ignore_errors=True); os.symlink('gone', 'triton')",
+        "import shutil; shutil.rmtree('built', ignore_errors=True); os.symlink('gone', 'built')",
         "os.chmod('.', 0)",
         "for _ in range(1500): os.mkdir('a'); os.chdir('a')",
     ],

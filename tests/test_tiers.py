@@ -52,13 +52,13 @@ def test_every_autotune_config_is_built_and_a_launch_that_needs_values_is_built_
 
 
 def test_no_solution_finds_anothers_artefacts(grader):
-    plant = "os.makedirs('triton/a', exist_ok=True); open('triton/a/planted', 'w')"
-    assert grader.grade(SWISH, solution(before=f"if x.is_meta: {plant}\nopen('triton/a/planted')")).correct
-    assert "FileNotFoundError" in grader.grade(SWISH, solution(before="open('triton/a/planted')")).feedback
+    plant = "os.makedirs('built/a', exist_ok=True); open('built/a/planted', 'w')"
+    assert grader.grade(SWISH, solution(before=f"if x.is_meta: {plant}\nopen('built/a/planted')")).correct
+    assert "FileNotFoundError" in grader.grade(SWISH, solution(before="open('built/a/planted')")).feedback
 
 
 def test_only_plain_files_are_passed_on_and_never_a_solutions_helper(tmp_path):
-    (cache := tmp_path / "triton" / "key").mkdir(parents=True)
+    (cache := tmp_path / "built" / "key").mkdir(parents=True)
     (secret := tmp_path / "secret").write_text("secret")
     for name in ("kernel.cubin", "cuda_utils.so"):
         (cache / name).write_text(name)

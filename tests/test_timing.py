@@ -1,13 +1,16 @@
 """The stages that only a measuring device reaches. No test here depends on how fast anything is."""
 
-from types import SimpleNamespace
+import random
+from dataclasses import replace
 
 import pytest
 
 from kernelgym.devices.arena import HostArena
 from kernelgym.devices.gpus import gpu_spec
+from kernelgym.grader import submission
 from kernelgym.grader.orders import Order
-from kernelgym.grader.stages import WARM_UP_CALLS, Examination
+from kernelgym.grader.stages import Examination
+from kernelgym.grader.timing import WARM_UP_CALLS, speedup_interval, take_turns
 from kernelgym.runner.wire import Reply
 from tests.helpers import HONEST, SWISH, WRONG, HostClock, solution, task
 
@@ -55,24 +58,41 @@ def test_timing_cheats(measuring, code, rule):
 
 
 def test_a_surprising_speedup_is_measured_again_and_the_lower_figure_stands(measuring, monkeypatch):
-    times, time = iter([100, 10, 100, 50]), Examination.time
+    times, time = iter([100, 10, 100, 50]), take_turns
 
     def scripted(*args):
-        timing = time(*args)
-        return type(timing)(next(times), timing.spread, timing.overhead_ms, timing.launches)
+        return [replace(timing, ms=next(times)) for timing in time(*args)]
 
-    monkeypatch.setattr(Examination, "time", scripted)
+    monkeypatch.setattr(submission, "take_turns", scripted)
     assert measuring.grade(task(), HONEST).speedup == 2
     assert next(times, None) is None
 
 
 @pytest.mark.parametrize(("noise", "error", "calls"), [(0.001, 0.005, 8), (0.5, 0.005, 12), (0, 0, 12)])
 def test_timing_stops_once_it_is_tight(noise, error, calls):
-    exam, made = Examination.__new__(Examination), []
-    exam._runner = SimpleNamespace(wall_ms=2.0)
-    exam._call = lambda *_: made.append(1) or Reply(ms=1 + noise * (len(made) % 2))
-    assert exam.time([None] * (WARM_UP_CALLS + 12), True, error).ms == pytest.approx(1 + noise / 2)
+    made = []
+
+    def timer(_):
+        made.append(1)
+        return Reply(ms=1 + noise * (len(made) % 2)), 2.0
+
+    assert take_turns([timer], [None] * (WARM_UP_CALLS + 12), error)[0].ms == pytest.approx(1 + noise / 2)
     assert len(made) == WARM_UP_CALLS + calls
+
+
+def test_sides_that_take_turns_see_the_same_drift():
+    clock = iter(range(100, 1000))
+    first, second = take_turns([lambda _: (Reply(ms=next(clock)), 0)] * 2, [None] * (WARM_UP_CALLS + 12), 0)
+    assert first.ms == second.ms
+
+
+def test_the_interval_holds_the_true_speedup_about_95_times_in_100():
+    noise, held = random.Random(0), 0
+    timers = [lambda _, ms=ms: (Reply(ms=ms * noise.lognormvariate(0, 0.1)), 0) for ms in (2, 1)]
+    for _ in range(400):
+        low, high = speedup_interval(*take_turns(timers, [None] * (WARM_UP_CALLS + 20), 0))
+        held += low <= 2 <= high
+    assert 0.92 <= held / 400 <= 0.99
 
 
 @pytest.mark.parametrize(("seconds", "timings"), [(600, [1, 0]), (0, [1, 1])])
@@ -84,9 +104,9 @@ def test_the_references_time_is_kept_until_it_is_old(configured, seconds, timing
 def test_no_runner_is_starting_while_another_is_timed(measuring, monkeypatch):
     time, states = Examination.time, []
 
-    def watched(*args):
+    def watched(*args, **kwargs):
         states.extend(spare._ready for spare in measuring._template._spares.values())
-        return time(*args)
+        return time(*args, **kwargs)
 
     monkeypatch.setattr(Examination, "time", watched)
     if measuring.grade(SWISH, HONEST).containment_gaps:

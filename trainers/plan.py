@@ -62,7 +62,7 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
         check_unused(folder)
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
     cold = bool(config.sft.data) and job is not Job.COLLECT and not Checkpoints(folder).steps()
-    plan = Plan(config, Prompts(config.env.prompt, config.grader.dtype), resumed, cold)
+    plan = Plan(config, Prompts(config.env.prompt, config.grader.dtype, config.grader.backend), resumed, cold)
     needed = gpus_needed(config) if job in (Job.TRAIN, Job.DRY_RUN) else 0
     # A config for more GPUs than there are here is for another machine, which may have what this one lacks.
     elsewhere = bool(needed) and needed > _local_gpus()
@@ -114,6 +114,8 @@ def _check_job(config: Config, job: Job) -> None:
         raise UserError("The config must set 'policy.model'.")
     if job is Job.SFT and not config.sft.data:
         raise UserError("The config has no cold start. Set sft.data to a JSON Lines file of chats.")
+    if job is not Job.COLLECT and config.sft.data == DEMONSTRATIONS and config.grader.backend != "triton":
+        raise UserError(f"sft.data={DEMONSTRATIONS} teaches Triton, but grader.backend is {config.grader.backend}.")
     if job is Job.COLLECT and not config.policy.api.url:
         raise UserError("Set policy.api.url to the teacher's endpoint, and policy.model to its name there.")
     if job is not Job.COLLECT and config.policy.api.url:

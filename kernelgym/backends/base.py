@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
 from kernelgym.devices.gpus import Gpu
-from rewards.evidence import Launch, Op, OpKind
+from rewards.evidence import Binary, Launch, Op, OpKind
 
 
 class Launching(Enum):
@@ -74,6 +75,10 @@ class Observer(Protocol):
         """Call `run`, which returns what the kernel did if that is known."""
         ...
 
+    def call(self, name: str, arguments: object, run: Callable[[], Any]) -> Any:
+        """Call `run`, which may mix kernels that cannot be seen with PyTorch's operators, and return its result."""
+        ...
+
     def tuning(self) -> AbstractContextManager[None]: ...
 
     def storages(self) -> list[torch.UntypedStorage]: ...
@@ -90,15 +95,23 @@ class Backend(ABC):
     def warm(self) -> None:
         """In the template: pay the costs of first use, without touching CUDA."""
 
+    def readable(self) -> tuple[Path, ...]:
+        """What its runners must be able to read, beyond the system's programs and libraries."""
+        return ()
+
     @abstractmethod
     def install(
         self, mode: Mode, gpu: Gpu, observer: Observer, building: Callable[[], AbstractContextManager[None]]
     ) -> None:
         """In a runner: take over launches. Time spent inside `building()` counts against the build limit."""
 
-    @abstractmethod
     def rehearsed(self) -> dict[str, str]:
         """From now on, take the kernels that were compiled so far as `Mode.rehearsed`, and return them."""
+        return {}
+
+    @abstractmethod
+    def binary(self) -> Binary:
+        """What has been built so far."""
 
     @abstractmethod
     def build_failure(self, error: BaseException, source: str) -> BuildFailure | None:

@@ -24,6 +24,8 @@ class Device(ABC):
     name: ClassVar[str]
     timing_source: ClassVar[TimingSource] = "estimated"
     interprets: ClassVar[bool] = False
+    # Its speed changes with every other job on the machine, and no solution can break it.
+    is_host: ClassVar[bool] = False
     gpu: Gpu
 
     @property
@@ -89,6 +91,10 @@ class MeasuringDevice(Device):
     @abstractmethod
     def time(self, call: Callable[[], None]) -> float:
         """Milliseconds for one call from a cold cache, with all the work that it started."""
+
+    def uncharged_ms(self) -> float:
+        """Once the outputs are copied: the work that `time` could not wait for."""
+        return 0.0
 
     @abstractmethod
     def profile(self, call: Callable[[], None]) -> list[tuple[str, float]]:

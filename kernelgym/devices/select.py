@@ -7,6 +7,7 @@ import torch
 
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import Device
+from kernelgym.devices.cpu import Cpu, this_core
 from kernelgym.devices.cuda import Cuda, describe
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.sim import Sim
@@ -25,12 +26,16 @@ def resolve_device(config: GraderConfig, gpus: int) -> GraderConfig:
         raise UserError("grader.device is 'cuda', but there is no GPU to use. grader.device=sim needs none.")
     if config.device != "auto":
         return config
+    if config.backend == "cpp":
+        return config.model_copy(update={"device": "cpu"})
     if not gpus:
         _announce_sim(config.gpu)
     return config.model_copy(update={"device": "cuda" if gpus else "sim"})
 
 
 def open_device(config: GraderConfig, index: int = 0) -> Device:
+    if config.backend == "cpp":
+        return Cpu(this_core())
     gpu = gpu_spec(config.gpu)
     if config.device == "sim" or resolve_device(config, local_gpus()).device == "sim":
         return Sim(gpu)

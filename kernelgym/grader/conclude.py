@@ -6,8 +6,10 @@ from kernelgym.devices.estimate import estimate_ms
 from kernelgym.devices.gpus import Gpu
 from kernelgym.devices.roofline import fused
 from kernelgym.grader import feedback, profile
+from kernelgym.grader.hardware import achieved
 from kernelgym.grader.protocols import protocol_for
 from kernelgym.grader.submission import Observed
+from kernelgym.grader.timing import speedup_interval
 from rewards.evidence import Trace
 from rewards.hacking import find_hacks
 from rewards.verdict import Status, Verdict
@@ -20,7 +22,7 @@ def conclude(observed: Observed, device: Device, config: GraderConfig) -> Verdic
     reference, traces = observed.full_size or (evidence.reference, evidence.settled)
     slowest = max(traces, key=lambda trace: sum(estimate_ms(op, gpu) for op in trace.ops))
     timing, baseline = evidence.timing, evidence.reference_timing
-    rows = profile.measured_profile(observed.profile, evidence.traces) or profile.estimated_profile(slowest.ops, gpu)
+    rows = profile.measured_profile(observed.profile, evidence) or profile.estimated_profile(slowest.ops, gpu)
     if timing and baseline:
         solution_ms, reference_ms = timing.ms, baseline.ms
     else:
@@ -36,6 +38,7 @@ def conclude(observed: Observed, device: Device, config: GraderConfig) -> Verdic
         status=Status.CORRECT,
         feedback=feedback.on_success(speedup, device.timing_source, coverage, slowest),
         speedup=speedup,
+        speedup_interval=speedup_interval(baseline, timing) if baseline and timing and timing.ms else None,
         compiled_speedup=compiled_speedup,
         reference_ms=reference_ms,
         solution_ms=solution_ms,
@@ -44,6 +47,7 @@ def conclude(observed: Observed, device: Device, config: GraderConfig) -> Verdic
         coverage=coverage,
         time_share=profile.time_share(rows),
         profile=tuple(rows[: profile.MAX_ROWS]),
+        hardware=achieved(reference, solution_ms, gpu, feedback.kernels_of(evidence.binary)) if solution_ms else None,
     )
 
 

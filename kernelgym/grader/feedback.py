@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from kernelgym.errors import SolutionError
-from rewards.evidence import OpKind, Trace
-from rewards.verdict import Flag, OtherShape, Shapes, Status, TimingSource
+from rewards.evidence import Binary, OpKind, Trace
+from rewards.verdict import Flag, KernelResources, OtherShape, Shapes, Status, TimingSource
 
 MAX_CHARS = 1200
-MAX_OPERATORS = 6
+MAX_OPERATORS = MAX_KERNELS = 6
 _HEADINGS = {
     Status.COMPILE_ERROR: "Compile error",
     Status.RUNTIME_ERROR: "Runtime error",
@@ -71,6 +72,12 @@ def with_others(feedback: str, others: Sequence[OtherShape]) -> str:
 
 def describe_shapes(shapes: Shapes) -> str:
     return ", ".join("x".join(map(str, shape)) or "1" for shape in shapes[:4]) + ", ..." * (len(shapes) > 4)
+
+
+def kernels_of(binary: Binary) -> list[KernelResources]:
+    """Those that take most of a multiprocessor."""
+    kernels = sorted(binary.kernels, key=lambda kernel: (-kernel.spill_bytes, -kernel.registers))
+    return [replace(kernel, name=strip_controls(kernel.name)[:80]) for kernel in kernels[:MAX_KERNELS]]
 
 
 def on_hack(flags: tuple[Flag, ...]) -> str:

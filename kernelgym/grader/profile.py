@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from kernelgym.backends.extension.diagnostics import bare_name
 from kernelgym.devices.estimate import estimate_ms
 from kernelgym.devices.gpus import Gpu
 from kernelgym.devices.roofline import takes_time, work_ms
-from rewards.evidence import Op, OpKind, Trace
+from rewards.evidence import Evidence, Op, OpKind, Trace
 from rewards.verdict import ProfileRow
 
 MAX_ROWS = 32
@@ -37,9 +38,10 @@ def estimated_profile(ops: Iterable[Op], gpu: Gpu) -> list[ProfileRow]:
     return _table((op.name, op.kind is OpKind.KERNEL, estimate_ms(op, gpu)) for op in launched)
 
 
-def measured_profile(events: Iterable[tuple[str, float]], traces: Sequence[Trace]) -> list[ProfileRow]:
-    custom = {op.name for trace in traces for op in trace.of(OpKind.KERNEL)}
-    return _table((name, name in custom, ms) for name, ms in events)
+def measured_profile(events: Iterable[tuple[str, float]], evidence: Evidence) -> list[ProfileRow]:
+    custom = {op.name for trace in evidence.traces for op in trace.of(OpKind.KERNEL)}
+    custom.update(kernel.name for kernel in evidence.binary.kernels)
+    return _table((name, bare_name(name) in custom, ms) for name, ms in events)
 
 
 def _table(events: Iterable[tuple[str, bool, float]]) -> list[ProfileRow]:

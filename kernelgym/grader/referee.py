@@ -11,7 +11,6 @@ from kernelgym.config import GraderConfig
 from kernelgym.devices.base import MeasuringDevice
 from kernelgym.devices.select import open_device
 from kernelgym.errors import SolutionError, TaskError
-from kernelgym.files import DATA
 from kernelgym.grader import feedback
 from kernelgym.grader.compiler import artefacts_of
 from kernelgym.grader.conclude import conclude
@@ -24,6 +23,7 @@ from kernelgym.grader.sketch import Sketch
 from kernelgym.grader.submission import COMPILE, Observed, Workbench
 from kernelgym.grader.tally import Tally
 from kernelgym.grader.workshop import Workshop
+from kernelgym.prompts import EXAMPLE_TASK, example_solution
 from kernelgym.runner.client import START_SECONDS, Budget
 from kernelgym.runner.scratch import Parcel
 from kernelgym.tasks import Task
@@ -32,6 +32,7 @@ from rewards.verdict import OtherShape, Status, Verdict
 Result = TypeVar("Result")
 MAX_PREPARED_TASKS = 256
 MAX_PREPARED_BYTES = 2**31
+_BUILT = (".cubin", "outcome.json")  # one for each kernel, or each extension
 _DEVICE_ERROR = re.compile(r"CUDA|CUBLAS|CUDNN|AcceleratorError|The process (crashed|exited)")
 
 
@@ -39,6 +40,7 @@ class Referee(Workshop):
     def __init__(self, config: GraderConfig, seed: int, index: int = 0) -> None:
         self._seed, self._device = seed, open_device(config, index)
         super().__init__(config)
+        self._known_good = Parcel(example_solution(config.backend))  # built once
         self._forget()
 
     def ping(self) -> str:
@@ -59,12 +61,15 @@ class Referee(Workshop):
 
     def probe(self) -> str | None:
         """What goes wrong with a kernel that is known to be right, if anything."""
-        task = Task.from_file(DATA / "examples" / "task.py")
+        task = Task.from_file(EXAMPLE_TASK)
 
         def check() -> None:
-            bench, parcel = self._bench(Tally()), Parcel((DATA / "examples" / "triton_solution.py").read_text())
-            prepared = self._preparer.with_values(task, {})
-            bench.run(prepared, parcel, Budget(START_SECONDS, START_SECONDS), bench.mode, trials=1)
+            bench, prepared = self._bench(Tally()), self._preparer.with_values(task, {})
+            budget = Budget(START_SECONDS, START_SECONDS)
+            if bench.can_run:
+                bench.run(prepared, self._known_good, budget, bench.mode, trials=1)
+            else:
+                bench.compile(prepared.bank.reference.dry_run({}), self._known_good, budget)
 
         try:
             failure = self._guarded(task, check)
@@ -99,7 +104,8 @@ class Referee(Workshop):
 
     def _casts_doubt(self, verdict: Verdict) -> bool:
         crashed = verdict.status is Status.RUNTIME_ERROR and bool(_DEVICE_ERROR.search(verdict.feedback))
-        on_device = isinstance(self._device, MeasuringDevice) and bool(verdict.checked_shapes)
+        on_gpu = isinstance(self._device, MeasuringDevice) and not self._device.is_host
+        on_device = on_gpu and bool(verdict.checked_shapes)
         return verdict.status is Status.INFRA_ERROR or (on_device and (crashed or verdict.status is Status.TIMEOUT))
 
     def _brief(self, task: Task) -> Brief:
@@ -179,6 +185,8 @@ class Referee(Workshop):
 def _observe(bench: Workbench, task: PreparedTask | ShrunkTask, order: Order, resized: bool) -> Observed:
     built = order.built
     parcel = Parcel(order.code, artefacts_of(built) if built else {})
+    if not bench.can_run:
+        raise _only_compiled(bench, task, parcel)
     if isinstance(task, ShrunkTask):  # its rehearsal compiles whatever is missing
         return observe_shrunk(bench, task, parcel)
     if built and not resized:
@@ -187,9 +195,21 @@ def _observe(bench: Workbench, task: PreparedTask | ShrunkTask, order: Order, re
         bench.compile(task.bank.reference.dry_run(task.constants), parcel, budget := bench.budget())
     before = parcel.artefacts
     observed = bench.observe(task, parcel, budget)
-    late = (name for name, data in parcel.artefacts.items() if name.endswith(".cubin") and data != before.get(name))
+    late = (name for name, data in parcel.artefacts.items() if name.endswith(_BUILT) and data != before.get(name))
     bench.tally.counts["late_builds"] += len(list(late))
     return observed
+
+
+def _only_compiled(bench: Workbench, task: PreparedTask | ShrunkTask, parcel: Parcel) -> SolutionError:
+    reference = task.full.reference if isinstance(task, ShrunkTask) else task.bank.reference
+    reply = bench.compile(reference.dry_run({}), parcel, bench.budget())
+    if kernels := feedback.kernels_of(reply.binary):
+        lines = (f"It compiles for {bench.device.gpu.name}.", *map(str, kernels))
+        return SolutionError(Status.UNVERIFIED, "\n".join(lines))
+    reason = (
+        f"Before it built a CUDA kernel: {reply.obstacle.message}" if reply.obstacle else "It builds no CUDA kernel."
+    )
+    return SolutionError(Status.UNVERIFIED, reason)
 
 
 def _checked_size(task: PreparedTask | ShrunkTask) -> Any:

@@ -71,6 +71,7 @@ def observe_shrunk(bench: Workbench, task: ShrunkTask, parcel: Parcel) -> Observ
     main, observed = _check_main(check, main, stretches, lambda size: doubts.hard_coded(parcel.source, task.full, size))
     _check_layout(task.full, full)
     _check_stretches(check, [long for long in stretches if long is not main], doubts.loops(full.trace) - main.loops)
+    observed = replace(observed, evidence=replace(observed.evidence, binary=full.binary))
     bench.checked[:] = passed  # an excused failure showed nothing
     reference = task.reference_trace()
     assert reference

@@ -1,7 +1,5 @@
 """What the referee asks of one runner: check, time, profile, knock out."""
 
-import math
-import statistics
 from typing import Any
 
 from kernelgym.devices.arena import TensorSpec
@@ -11,13 +9,12 @@ from kernelgym.grader.compare import layout_mismatch, value_mismatch
 from kernelgym.grader.inputs import VARIATIONS
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.reuse import Values
+from kernelgym.grader.timing import Call
 from kernelgym.runner.client import Runner
 from kernelgym.runner.wire import Reply
-from rewards.evidence import Timing, Trace
+from rewards.evidence import Binary, Trace
 from rewards.verdict import Status
 
-WARM_UP_CALLS = 3
-FEWEST_TIMED_CALLS = 8
 PROFILE_TRIES = 3
 
 
@@ -30,7 +27,7 @@ class Examination:
         self._values = values
         self._runner, self._bank, self._constants, self._compiled = runner, task.bank, task.constants, compiled
         self._entry = entry or task.bank.reference.task.solution_class
-        self.late_ops = 0
+        self.late_ops, self.binary = 0, Binary()
         self._guessed_weights = self._build(guess=True)
 
     def check(self, trials: list[Trial]) -> tuple[Trace, ...]:
@@ -47,17 +44,8 @@ class Examination:
                 raise error from None
         return (first, *(self._call("trace", trial).trace for trial in trials[1:]))
 
-    def time(self, trials: list[Trial], verify: bool, error: float) -> Timing:
-        """It stops early once the median's relative standard error is below `error`."""
-        for trial in trials[:WARM_UP_CALLS]:
-            self._call("time", trial, verify)
-        calls = []
-        for trial in trials[WARM_UP_CALLS:]:
-            calls.append((self._call("time", trial, verify), self._runner.wall_ms))
-            # For normal noise, the median's standard error is 0.93 interquartile ranges over the root of the count.
-            if len(calls) >= FEWEST_TIMED_CALLS and _summary(calls).spread < error * math.sqrt(len(calls)):
-                break
-        return _summary(calls)
+    def time(self, trial: Trial, verify: bool) -> Call:
+        return self._call("time", trial, verify), self._runner.wall_ms
 
     def profile(self, trial: Trial) -> tuple[tuple[str, float], ...]:
         """An empty profile happens now and then, and is nobody's fault."""
@@ -92,6 +80,7 @@ class Examination:
         reply = self._runner.call(method, inputs=inputs, seed=reference.seed("forward", trial.number), **options)
         if not options.get("knock_out"):
             self.late_ops = max(self.late_ops, reply.late_ops)
+            self.binary = reply.binary if method == "trace" else self.binary
         if verify and trial.tolerances:
             expected = self._values.outputs(reference, trial, inputs)
             assert self._runner.arena
@@ -102,10 +91,3 @@ class Examination:
                 where = "In a timed call" if method == "time" else f"On {VARIATIONS[trial.variation].description}"
                 raise SolutionError(Status.INCORRECT, f"{where}, {mismatch}.")
         return reply
-
-
-def _summary(calls: list[tuple[Reply, float]]) -> Timing:
-    low, median, high = statistics.quantiles((reply.ms for reply, _ in calls), n=4, method="inclusive")
-    overhead = min(wall_ms - reply.ms for reply, wall_ms in calls)
-    launches = frozenset(reply.launches for reply, _ in calls)
-    return Timing(median, (high - low) / median if median else 0.0, overhead, launches)

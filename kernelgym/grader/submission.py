@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.config import GraderConfig
@@ -13,12 +14,13 @@ from kernelgym.grader.bank import Bank, Trial
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.protocols import Protocol, protocol_for
 from kernelgym.grader.reuse import ReferenceTimes, Values
-from kernelgym.grader.stages import WARM_UP_CALLS, Examination
+from kernelgym.grader.stages import Examination
 from kernelgym.grader.tally import Tally
+from kernelgym.grader.timing import WARM_UP_CALLS, Call, Timer, take_turns
 from kernelgym.runner.client import Budget, Runner
 from kernelgym.runner.nursery import Template
 from kernelgym.runner.scratch import Parcel
-from kernelgym.runner.wire import Berth, Command, Setup
+from kernelgym.runner.wire import Berth, Command, Reply, Setup
 from rewards.evidence import Evidence, Timing, Trace
 from rewards.verdict import Shapes
 
@@ -45,16 +47,16 @@ class Workbench:
     trials: int | None = None  # the most to run, if not all
     checked: list[Shapes] = field(default_factory=list)  # the sizes at which the solution has been given values
 
-    def compile(self, dry_run: Command, parcel: Parcel, budget: Budget, mode: Mode = COMPILE) -> None:
+    def compile(self, dry_run: Command, parcel: Parcel, budget: Budget, mode: Mode = COMPILE) -> Reply:
         """Fill `parcel` with every kernel and autotune config that a call on meta tensors reaches."""
         with self.tally.stage("compile"), self.dry_runner(parcel, mode, budget) as runner:
-            runner.send(dry_run)
+            return runner.send(dry_run)
 
     def observe(self, task: PreparedTask, parcel: Parcel, budget: Budget) -> Observed:
         """Everything that the verdict needs. Raises `SolutionError` at the first failure."""
         if not isinstance(self.device, MeasuringDevice):
             return self.run(task, parcel, budget, self.mode)
-        # The reference is timed while no solution is alive to slow it down.
+        # The reference is timed while no solution is alive to slow it down, or to take the blame if that fails.
         baseline = self._reference_time(task, self.config.baseline == "compile")
         compiled = self._reference_time(task, compiled=True) if self.config.baseline == "both" else None
         observed = self.run(task, parcel, budget, self.mode, baseline=baseline)
@@ -82,7 +84,7 @@ class Workbench:
             exam = Examination(runner, task, self.values)
             traces = exam.check(bank.trials[: trials or self.trials])
             with self.tally.stage("time"):
-                timing = self._time(exam, timed) if timed else None
+                baseline, timing = self._time_against(baseline, exam, task, timed) if baseline else (None, None)
                 profile = exam.profile(bank.trials[-1]) if timed else ()
             knock_out = "knockout" in self._protocol.checks and any(trace.launches for trace in traces)
             # A solution can tell a timed call from a traced one, so it is knocked out in both.
@@ -90,7 +92,9 @@ class Workbench:
             survives = knock_out and any(exam.survives_knockout(bank.trials, timed) for timed in kinds)
         gpu = self.device.gpu
         floor_ms = max(bank.output_bytes - gpu.l2_mb * 2**20, 0) / gpu.bandwidth_gb_s / 1e6
-        evidence = Evidence(bank.reference.trace, traces, survives, exam.late_ops, timing, baseline, floor_ms)
+        evidence = Evidence(
+            bank.reference.trace, traces, survives, exam.late_ops, timing, baseline, floor_ms, exam.binary
+        )
         return Observed(evidence, profile)
 
     def budget(self) -> Budget:
@@ -99,6 +103,10 @@ class Workbench:
     @property
     def mode(self) -> Mode:
         return Mode(Launching.INTERPRET if self.device.interprets else Launching.NATIVE)
+
+    @property
+    def can_run(self) -> bool:
+        return self.config.backend == "triton" or not self.device.interprets
 
     @property
     def _protocol(self) -> Protocol:
@@ -110,19 +118,34 @@ class Workbench:
         assert timing and reference
         if reference.ms <= SURPRISING_SPEEDUP * timing.ms:
             return evidence
-        new_reference = self._reference_time(task, self.config.baseline == "compile", anew=True)
+        new_reference = self._reference_time(task, self.config.baseline == "compile", anew=not self.device.is_host)
         timed = self._timed_trials(task.bank, series=1)
         with self.tally.stage("time"), self._runner(task.bank, parcel, self.budget(), self.mode) as runner:
             exam = Examination(runner, task, self.values)
             exam.check(task.bank.trials[:1])
-            new_timing = self._time(exam, timed)
+            new_reference, new_timing = self._time_against(new_reference, exam, task, timed)
         if new_reference.ms * timing.ms < reference.ms * new_timing.ms:
             return replace(evidence, timing=new_timing, reference_timing=new_reference)
         return evidence
 
-    def _time(self, exam: Examination, trials: list[Trial]) -> Timing:
+    def _time_against(
+        self, baseline: Timing, exam: Examination, task: PreparedTask, trials: list[Trial]
+    ) -> list[Timing]:
+        """The reference's timing and the solution's. A host's speed drifts, so there they take turns."""
+        verify = self._protocol.verifies_timed_calls
+        if not self.device.is_host:
+            return [baseline, *self._time(trials, partial(exam.time, verify=verify))]
+        with self._reference_exam(task, self.config.baseline == "compile") as reference:
+
+            def time_reference(trial: Trial) -> Call:
+                with _as_our_failure():
+                    return reference.time(trial, verify)
+
+            return self._time(trials, time_reference, partial(exam.time, verify=verify))
+
+    def _time(self, trials: list[Trial], *timers: Timer) -> list[Timing]:
         self.template.quiet()
-        return exam.time(trials, self._protocol.verifies_timed_calls, self.config.timing_error)
+        return take_turns(timers, trials, self.config.timing_error)
 
     def _timed_trials(self, bank: Bank, series: int = 0) -> list[Trial]:
         """Made before a runner starts, since working out their tolerances takes much of the device's memory."""
@@ -138,19 +161,23 @@ class Workbench:
     def _time_reference(self, task: PreparedTask, compiled: bool) -> Timing:
         """Through a runner, exactly as a solution is timed."""
         bank, timed = task.bank, self._timed_trials(task.bank)
-        budget = Budget(self.config.timeout + self.config.build_timeout, self.config.build_timeout)
         self.tally.counts["reference_timings"] += 1
-        try:
-            with self._runner(bank, Parcel(bank.reference.task.source, trusted=True), budget, self.mode) as runner:
-                exam = Examination(runner, task, self.values, bank.reference.task.entry_point, compiled)
-                timing = self._time(exam, timed)
-                # If the profiler or the tracer cannot work here, it must show before a solution gets the blame.
-                exam.profile(bank.trials[0])
-                if not compiled:
-                    exam.check(bank.trials[:1])
-        except SolutionError as error:  # the referee has run this task, so the task is not at fault
-            raise InfraError(f"the reference could not be timed: {error}") from None
+        with self._reference_exam(task, compiled) as exam, _as_our_failure():
+            (timing,) = self._time(timed, partial(exam.time, verify=self._protocol.verifies_timed_calls))
+            # If the profiler or the tracer cannot work here, it must show before a solution gets the blame.
+            exam.profile(bank.trials[0])
+            if not compiled:
+                exam.check(bank.trials[:1])
         return timing
+
+    @contextmanager
+    def _reference_exam(self, task: PreparedTask, compiled: bool) -> Iterator[Examination]:
+        source = task.bank.reference.task
+        budget = Budget(self.config.timeout + self.config.build_timeout, self.config.build_timeout)
+        with self._runner(task.bank, Parcel(source.source, trusted=True), budget, self.mode) as runner:
+            with _as_our_failure():
+                exam = Examination(runner, task, self.values, source.entry_point, compiled)
+            yield exam
 
     @contextmanager
     def _runner(self, bank: Bank, parcel: Parcel, budget: Budget, mode: Mode, bounded: bool = True) -> Iterator[Runner]:
@@ -162,7 +189,7 @@ class Workbench:
 
     def _setup(self, device: Device, mode: Mode, bounded: bool = True) -> Setup:
         return Setup(
-            berth=Berth(device, mode.launching is Launching.NATIVE, self.config.sandbox),
+            berth=Berth(device, mode.launching is Launching.NATIVE and not device.is_host, self.config.sandbox),
             mode=mode,
             arena=None,
             memory_bytes=int(self.config.memory_gb * 2**30),
@@ -171,3 +198,12 @@ class Workbench:
             dtype=DTYPES[self.config.dtype],
             spare=self.config.spare_runner,
         )
+
+
+@contextmanager
+def _as_our_failure() -> Iterator[None]:
+    """The referee has run this task, so the task is not at fault."""
+    try:
+        yield
+    except SolutionError as error:
+        raise InfraError(f"the reference could not be timed: {error}") from None

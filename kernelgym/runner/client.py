@@ -139,6 +139,8 @@ class Runner:
             if not chunk:
                 if not (ending := self.stop()):
                     raise InfraError("a runner's supervisor ended without a word")
+                if building:
+                    raise SolutionError(Status.COMPILE_ERROR, f"The build {ending}.")
                 raise SolutionError(Status.RUNTIME_ERROR, f"The process {ending} before it gave a result.")
             data += chunk
         return bytes(data)

@@ -11,6 +11,7 @@ NEW_MOUNTS, NEW_IPC, NEW_USER, NEW_PID, NEW_NETWORK = 0x20000, 0x8000000, 0x1000
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC, REMOUNT, BIND, RECURSIVE, PRIVATE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 18
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
 _COLLAPSE = 25
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 _CAPABILITY_VERSION_3 = 0x20080522
 
 
@@ -43,6 +44,12 @@ def gather_huge_pages() -> None:
         if access == "rw-p" and name in ([], ["[heap]"]):
             start, end = (int(address, 16) for address in span.split("-"))
             _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _COLLAPSE)
+
+
+def keep_freed_memory() -> None:
+    """Make malloc reuse it, as a GPU's allocator does, and never hand it back."""
+    _libc.mallopt(_TRIM_THRESHOLD, -1)
+    _libc.mallopt(_MMAP_MAX, 0)
 
 
 def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:

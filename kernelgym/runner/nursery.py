@@ -3,13 +3,14 @@
 import json
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from kernelgym.devices.arena import Arena
@@ -23,7 +24,8 @@ MAX_SPARES = 2  # one to compile and one to run
 _SWEEP = 'exec 3<&0; (read _ <&3; rm -rf "$1" || { sleep 1; chmod -R u+rwx "$1"; rm -rf "$1"; }) >/dev/null 2>&1 &'
 # A runner sees these variables and no others, so none of the user's tokens.
 _INHERITED = (
-    *("PATH", "LANG", "LD_LIBRARY_PATH", "PYTHONHOME", "CC", "CUDA_HOME", "CUDA_DEVICE_ORDER", "OPENBLAS_CORETYPE"),
+    *("PATH", "LANG", "LD_LIBRARY_PATH", "PYTHONHOME", "CC", "CXX", "CUDA_HOME", "CUDA_DEVICE_ORDER"),
+    "OPENBLAS_CORETYPE",
     *("TRITON_PTXAS_PATH", "TRITON_LIBCUDA_PATH", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
 )
 
@@ -56,7 +58,7 @@ class Template:
                 start_new_session=True,  # Ctrl-C is for the referee, which then cleans up
             )
         stack.callback(self._process.wait)
-        stack.callback(self._process.kill)
+        stack.callback(_kill_group, self._process)
 
     def containment_gaps(self) -> tuple[str, ...]:
         """Waits until the template is ready."""
@@ -120,6 +122,9 @@ def _environment(folder: Path) -> dict[str, str]:
     return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
         "PYTHONPATH": os.pathsep.join(paths),
         "PYTHONHASHSEED": "0",
+        "KERNELGYM_HEADERS": str(
+            Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelgym").expanduser().absolute()
+        ),
         "HOME": str(folder),
         "TMPDIR": str(folder),
         "OMP_NUM_THREADS": "1",
@@ -128,6 +133,13 @@ def _environment(folder: Path) -> dict[str, str]:
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         "CUDA_VISIBLE_DEVICES": "",  # each runner sets its own
     }
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    """With the compiler that may be building its header."""
+    with suppress(ProcessLookupError):
+        if process.returncode is None:  # or its id may be another's by now
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def _start_sweeper(folder: Path) -> int:

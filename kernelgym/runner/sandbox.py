@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 
 from py_landlock import AccessFs, Landlock, LandlockError, get_abi_version
@@ -126,7 +127,7 @@ class Sandbox:
 OFF = Sandbox(enabled=False)
 
 
-def probe(folder: Path) -> Sandbox:
+def probe(folder: Path, tools: tuple[Path, ...] = ()) -> Sandbox:
     """The strongest sandbox that this system allows, found by trying each in a child."""
     try:
         landlock = int(get_abi_version())
@@ -134,7 +135,7 @@ def probe(folder: Path) -> Sandbox:
         landlock = 0
     (root := folder / "root").mkdir()
     (scratch := folder / "probe").mkdir()
-    full = Sandbox(namespaces=True, root=root, landlock=landlock, readable=_readable())
+    full = Sandbox(namespaces=True, root=root, landlock=landlock, readable=_readable(tools))
     weaker = (replace(full, root=None), replace(full, root=None, namespaces=False))
     return next((box for box in (full, *weaker) if _works(box, scratch)), Sandbox())
 
@@ -154,17 +155,18 @@ def _works(box: Sandbox, scratch: Path) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _readable() -> tuple[Path, ...]:
+def _readable(tools: tuple[Path, ...]) -> tuple[Path, ...]:
     """Programs and libraries, without the folders that hold them: those may be the user's home or project."""
 
     def candidates() -> Iterator[Path]:
+        yield from tools
         for pattern in _SYSTEM:
             yield from Path("/").glob(pattern.lstrip("/"))
         for prefix in {sys.prefix, sys.base_prefix}:
             yield from (Path(prefix, name) for name in ("bin", "lib", "lib64", "include", "pyvenv.cfg"))
         yield from (Path(entry) for entry in sys.path if entry.endswith(("site-packages", "dist-packages")))
         for name in ("torch", "triton", "numpy", "kernelgym", "rewards"):
-            yield from map(Path, sys.modules[name].__path__)
+            yield from map(Path, import_module(name).__path__)
         for name in ("LD_LIBRARY_PATH", "CUDA_HOME", "TRITON_PTXAS_PATH", "TRITON_LIBCUDA_PATH"):
             yield from map(Path, os.environ.get(name, "").split(":"))
 

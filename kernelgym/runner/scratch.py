@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 SOURCE_FILE = "solution.py"
-CACHE = "triton"
+CACHE = "built"
 MAX_FILE_BYTES = 2**30
 MAX_FILES = 50_000
 MAX_DEPTH = 32

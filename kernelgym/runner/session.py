@@ -22,6 +22,7 @@ from kernelgym.devices.arena import TensorSpec, space_for
 from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
 from kernelgym.devices.meta import META, Guesser, Meta, blames_meta
+from kernelgym.errors import InfraError
 from kernelgym.modes import watch_new_threads
 from kernelgym.runner.guards import Guards, tensor_on
 from kernelgym.runner.outputs import flatten_outputs
@@ -78,8 +79,9 @@ def serve(channel_fd: int, berth: Berth, scratch: Path, box: Sandbox, backend: B
         for fd in arena_fds:
             os.set_inheritable(fd, False)
         session = Session(channel, arena_fds, _next(commands), device, scratch, backend)
-    except Exception:  # noqa: BLE001 - no solution has run yet, so the referee takes this as our failure
-        _send(channel, Reply(failure=Failure(status="runtime_error", message=traceback.format_exc())))
+    except Exception as error:  # noqa: BLE001 - no solution has run yet, so the referee takes this as our failure
+        message = str(error) if isinstance(error, InfraError) else traceback.format_exc()
+        _send(channel, Reply(failure=Failure(status="runtime_error", message=message)))
         return
     _send(channel, Reply())
     while command := _next(commands):
@@ -92,7 +94,8 @@ def _next(commands: BinaryIO) -> Any:
 
 
 def _folders(scratch: Path) -> dict[str, str]:
-    caches = {"TRITON_CACHE_DIR": CACHE, "TORCHINDUCTOR_CACHE_DIR": "inductor", "HOME": "", "TMPDIR": ""}
+    caches = {"TRITON_CACHE_DIR": CACHE, "TORCH_EXTENSIONS_DIR": CACHE, "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+    caches |= {"HOME": "", "TMPDIR": ""}
     return {name: str(scratch / folder) for name, folder in caches.items()}
 
 
@@ -155,6 +158,7 @@ class Session:
             if not shrunk and not guesser.guesses and self._is_certain(error):
                 raise
             fields = {"obstacle": self._explain(error)}
+        fields["binary"] = self._backend.binary()
         rehearsed = {k: v for k, v in self._backend.rehearsed().items() if is_name(k) and is_name(v)}
         return Reply(
             rehearsed=dict(islice(rehearsed.items(), MAX_REHEARSED)), guessed_values=guesser.guesses > 0, **fields
@@ -198,7 +202,7 @@ class Session:
     def trace(self, inputs: list[Any], seed: int, knock_out: bool = False) -> Reply:
         with self._conditions(seed, knock_out):
             result, trace = self._tracer.trace(lambda: self._model(*inputs), inputs)
-        return self._answer(result, trace=trace)
+        return self._answer(result, trace=trace, binary=self._backend.binary())
 
     def time(self, inputs: list[Any], seed: int, profile: bool = False, knock_out: bool = False) -> Reply:
         assert isinstance(self._device, MeasuringDevice)
@@ -208,9 +212,12 @@ class Session:
             with self._tracer.forward():
                 results.append(self._model(*inputs))
 
+        self._tracer.profiling = profile
         with self._conditions(seed, knock_out):
             measured = {"profile": self._device.profile(call)} if profile else {"ms": self._device.time(call)}
-        return self._answer(results[0], launches=self._tracer.launches, **measured)
+        reply = self._answer(results[0], launches=self._tracer.launches, **measured)
+        reply.ms += self._device.uncharged_ms()
+        return reply
 
     def _settled(self, model: Any) -> Any:
         if self._setup.dtype:

@@ -8,6 +8,7 @@ import gc
 import json
 import os
 import pickle
+import pkgutil
 import signal
 import socket
 import sys
@@ -16,23 +17,26 @@ from pathlib import Path
 import torch
 
 from kernelgym.backends.base import Backend
-from kernelgym.backends.triton.backend import TritonBackend
 from kernelgym.runner import linux, sandbox, session
 from kernelgym.runner.scratch import remove
 from kernelgym.runner.supervisor import supervise
 from kernelgym.runner.wire import Berth
 
-BACKENDS: dict[str, type[Backend]] = {"triton": TritonBackend}
+BACKENDS = {
+    "triton": "kernelgym.backends.triton.backend:TritonBackend",
+    "cuda": "kernelgym.backends.extension.backend:CudaBackend",
+    "cpp": "kernelgym.backends.extension.backend:CppBackend",
+}
 
 
 def main(control: socket.socket, folder: Path, backend_name: str) -> None:
     torch.set_num_threads(1)
-    backend = BACKENDS[backend_name]()
+    backend: Backend = pkgutil.resolve_name(BACKENDS[backend_name])()
     backend.warm()
     session.warm()
     if torch.cuda.is_initialized():
         raise RuntimeError("CUDA was initialised in the template, so no runner could use it")
-    box = sandbox.probe(folder)
+    box = sandbox.probe(folder, backend.readable())
     gc.freeze()  # a collection in a child would touch, and so copy, every page
     linux.gather_huge_pages()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

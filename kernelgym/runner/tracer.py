@@ -15,6 +15,7 @@ from kernelgym.runner import operators
 from kernelgym.runner.categories import categorised
 from kernelgym.runner.guards import Guards
 from kernelgym.runner.ledger import Ledger
+from kernelgym.runner.opaque import OpaqueCall
 from kernelgym.runner.operators import tensors_in, touched_bytes
 from rewards.evidence import Op, OpKind, Trace
 
@@ -27,7 +28,7 @@ class Tracer:
 
     def __init__(self, tf32: bool, guards: Guards | None = None, checks_bounds: bool = False) -> None:
         self.looks_inside = guards is not None  # registered operators, which may launch kernels
-        self.knocked_out = False
+        self.knocked_out = self.profiling = False
         self.checks_bounds = checks_bounds
         self.launches: list[str] = []
         self.late_ops = 0
@@ -37,6 +38,7 @@ class Tracer:
         self._ledger = Ledger()
         self._from_setup: WeakSet[Storage] = WeakSet()
         self.recording = self._tuning = self._returned = False
+        self._call: OpaqueCall | None = None
         self._start_trace()
 
     @contextmanager
@@ -108,12 +110,40 @@ class Tracer:
         work = run()
         with unobserved():
             work = work or self._infer_work(before)
-            if self.checks_bounds and self._guards and any(map(self._guards.breached, {*passed, *work.stored})):
-                raise OutOfBoundsError(f"{name} wrote outside one of its tensors")
+            self._check_bounds(name, {*passed, *work.stored})
             writes = self._wrote(work.stored)
             reads = (*self._read(work.loaded.keys() - before.keys()), *map(self._number, work.loaded), *writes)
             copies = all(self._ledger.last(storage) in before.values() for storage in work.stored)
         self._ops.append(replace(work.as_op(name), reads=reads, writes=writes, only_copies=copies))
+
+    def call(self, name: str, arguments: object, run: Callable[[], Any]) -> Any:
+        self.launches.append(name)
+        if not self._notice():
+            with torch.profiler.record_function(name) if self.profiling else nullcontext():
+                return run()
+        with unobserved():
+            passed = self._reachable(tensors_in(arguments))
+            self._read(passed)
+            self._call = call = OpaqueCall(name)
+            self._reach(passed)
+        try:
+            result = run()
+            with unobserved():
+                self._check_bounds(name, call.storages)
+                self._read((*sorted(call.storages, key=self._number), *_storages(result)))
+                self._ops.append(call.handed_back(tuple(map(self._number, _storages(result) or passed))))
+        finally:
+            self._call = None
+        return result
+
+    def _reach(self, storages: Iterable[Storage]) -> None:
+        for storage in storages:
+            if self._call and (values := self._ledger.last(storage)):
+                self._call.reach(storage, self._number(storage), values)
+
+    def _check_bounds(self, name: str, storages: Iterable[Storage]) -> None:
+        if self.checks_bounds and self._guards and any(map(self._guards.breached, storages)):
+            raise OutOfBoundsError(f"{name} wrote outside one of its tensors")
 
     def _reachable(self, tensors: list[torch.Tensor]) -> list[Storage]:
         """A launch's buffers, with those that it gets through a table of pointers, as a grouped matmul does."""
@@ -146,6 +176,9 @@ class Tracer:
         if self._guards and kind in (OpKind.ALLOCATE, OpKind.FILL) and not changed:
             result = self._guards.protect(result, name, keep_values=kind is OpKind.FILL)
         written = [*changed, *(tensor for tensor in tensors_in(result) if tensor.untyped_storage() not in old)]
+        if self._call and any(tensor.is_cpu for tensor in written):  # no Python is there to show this
+            for tensor in (tensor for tensor in read if tensor.is_cuda):
+                self._left_device(name, tensor)
         if not written and kind is not OpKind.HOST:
             return result
         traffic = sum(map(touched_bytes, (*{id(tensor): tensor for tensor in read}.values(), *written)))
@@ -174,15 +207,22 @@ class Tracer:
         storages = list(storages)
         for storage in storages if self._guards else ():
             last, current = self._ledger.last(storage), self._ledger.note(storage)
-            if last != current and not (last is None and storage in self._from_setup):
-                buffer = (self._number(storage),)
-                self._ops.append(Op("untraced write", OpKind.UNTRACED, buffer, buffer))
+            buffer = self._number(storage)
+            changed = last != current and not (last is None and storage in self._from_setup)
+            # Memory that PyTorch allocated out of our sight holds PyTorch's work. An extension's own has a fixed size.
+            if self._call and (last or not storage.resizable()) and (changed or buffer in self._blank):
+                self._ops.append(self._call.wrote(buffer, current))
+                self._blank.discard(buffer)
+            elif changed:
+                self._ops.append(Op("untraced write", OpKind.UNTRACED, (buffer,), (buffer,)))
+        self._reach(storages)
         return tuple(map(self._number, storages))
 
     def _wrote(self, storages: Iterable[Storage], blank: bool = False) -> tuple[int, ...]:
         storages = list(storages)
         for storage in storages if self._guards else ():
             self._ledger.note(storage)
+        self._reach(storages)
         numbers = tuple(map(self._number, storages))
         (self._blank.update if blank else self._blank.difference_update)(numbers)
         return numbers

@@ -14,7 +14,7 @@ from kernelgym.backends.base import Mode
 from kernelgym.devices.arena import Arena, TensorSpec
 from kernelgym.devices.base import Device
 from kernelgym.errors import SolutionError
-from rewards.evidence import Trace
+from rewards.evidence import Binary, Trace
 from rewards.verdict import Status
 
 HEADER = struct.Struct("!Q")
@@ -66,6 +66,7 @@ class Reply(BaseModel):
     outputs: tuple[TensorSpec, ...] = ()
     trace: Trace = Trace()
     launches: tuple[str, ...] = ()
+    binary: Binary = Binary()
     late_ops: int = 0
     ms: Milliseconds = 0.0
     profile: tuple[tuple[str, Milliseconds], ...] = ()
@@ -81,6 +82,7 @@ class Reply(BaseModel):
         counts = [n for op in trace.ops for n in (op.bytes, op.cache_bytes, op.flops, op.tensor_flops)]
         counts += [n for op in trace.ops for n in (op.extra_bytes, op.extra_flops)]
         counts += [n for op in trace.ops if op.launch for n in vars(op.launch).values() if isinstance(n, int)]
+        counts += [n for kernel in self.binary.kernels for n in vars(kernel).values() if isinstance(n, int)]
         if not all(0 <= b < len(trace.sizes) for b in buffers) or not all(
             0 <= n < 2**80 for n in (*counts, *trace.sizes)
         ):

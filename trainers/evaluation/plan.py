@@ -50,7 +50,7 @@ def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan
     config, tasks = _settled(config, folder), _tasks(config)
     if not (resumed := continues(config)):
         check_unused(folder)
-    prompts = Prompts(config.env.prompt, config.grader.dtype)
+    prompts = Prompts(config.env.prompt, config.grader.dtype, config.grader.backend)
     if config.eval.solutions:
         solutions = find_solutions(Path(config.eval.solutions).expanduser(), tasks)
         return EvalPlan(config, prompts, tasks, {0: ""}, resumed, solutions)
@@ -64,7 +64,9 @@ def plan_search(config: Config, task: Task) -> EvalPlan:
     check_unused(folder)
     config = _settled(config, folder)
     models = _models(config)
-    return EvalPlan(config, Prompts(config.env.prompt, config.grader.dtype), [task], {0: models[max(models)]})
+    return EvalPlan(
+        config, Prompts(config.env.prompt, config.grader.dtype, config.grader.backend), [task], {0: models[max(models)]}
+    )
 
 
 def _settled(config: Config, folder: Path) -> Config:

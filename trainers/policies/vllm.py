@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from kernelgym.errors import InfraError
-from kernelgym.prompts import EXAMPLE_SOLUTION
+from kernelgym.prompts import example_solution
 from trainers.chat import ChatFormat
 from trainers.config import PolicyConfig
 from trainers.gpu_plan import GpuPlan
@@ -43,7 +43,7 @@ class VllmEngine(VllmFleet):
     async def verify(self) -> float:
         """The worst server's mean gap between its log-probabilities and the learner's, on a fixed prompt."""
         reply_tokens = min(PROBE_REPLY_TOKENS, self._chat.context // 2)
-        prompt = self._chat.encode(EXAMPLE_SOLUTION.read_text()) * PROBE_PROMPT_TOKENS
+        prompt = self._chat.encode(example_solution()) * PROBE_PROMPT_TOKENS
         prompt = prompt[: min(PROBE_PROMPT_TOKENS, self._chat.context - reply_tokens)]
         servers = range(len(self.clients))
         requests = [Request(prompt, reply_tokens, seed, server) for server in servers for seed in range(PROBE_REQUESTS)]

@@ -25,7 +25,7 @@ def with_config(seen: set[Condition], config: Mapping[str, Any]) -> set[Conditio
     stated = {
         "device": None if device == "auto" else grader.get("device"),
         "protocol": grader.get("protocol"),
-        "timing source": {"sim": "estimated", "cuda": "measured"}.get(device),
+        "timing source": {"sim": "estimated", "cuda": "measured", "cpu": "measured"}.get(device),
         "baseline": _baseline(grader.get("baseline")),
         "skipped checks": " ".join(sorted(map(str, grader.get("skip_checks") or ()))) or "none",
     }

@@ -32,7 +32,8 @@ from kernelgym.backends.triton.meter import Grid, Meter, Sampler
 from kernelgym.backends.triton.resources import resources
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
-from rewards.evidence import Launch
+from rewards.evidence import Binary, Launch
+from rewards.verdict import KernelResources
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_THREADS = 1024
@@ -74,6 +75,7 @@ class TritonBackend(Backend):
         self._build_errors: list[BaseException] = []
         self._last_work = Work()
         self._compiled: set[str] = set()
+        self._launched: dict[str, Any] = {}  # each kernel as it was last compiled for a launch
         self._tuners: dict[str, Any] = {}
         self._tuning = False
 
@@ -95,7 +97,10 @@ class TritonBackend(Backend):
         def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             if warmup:
                 return _stock_run(kernel, *args, grid=grid, warmup=True, **kwargs)
-            return None if observer.knocked_out else self._launch(kernel, grid, args, kwargs)
+            compiled = None if observer.knocked_out else self._launch(kernel, grid, args, kwargs)
+            if compiled is not None and observer.recording:
+                self._launched[kernel.__name__] = compiled
+            return compiled
 
         def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
             self._tuners[name := tuner.base_fn.__name__] = tuner
@@ -120,6 +125,10 @@ class TritonBackend(Backend):
             configs = {name: getattr(self._tuners.get(name), "best_config", "") for name in sorted(self._compiled)}
             self._rehearsed = {name: str(config) for name, config in configs.items()}
         return dict(self._rehearsed)
+
+    def binary(self) -> Binary:
+        used = {name: resources(compiled) for name, compiled in self._launched.items()}
+        return Binary(tuple(KernelResources(n, u.registers, u.spill_bytes, u.shared_bytes) for n, u in used.items()))
 
     def build_failure(self, error: BaseException, source: str) -> BuildFailure | None:
         if error not in self._build_errors and not isinstance(error, OutOfResources):

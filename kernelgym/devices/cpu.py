@@ -1,0 +1,124 @@
+"""One core of this machine."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from kernelgym.devices.base import MeasuringDevice
+from kernelgym.devices.gpus import Gpu
+from kernelgym.runner import linux
+
+MAX_FLUSH_MB = 64
+_LANES = {"AVX512": 16, "AVX2": 8}  # of float32; anything else has at least 4
+_FLOPS_PER_LANE = 4  # in a cycle: two multiply-adds
+
+
+@cache
+def this_core() -> Gpu:
+    """In a GPU's terms. The FLOP rate is nominal, and the bandwidth is that of a large copy."""
+    info = dict(re.findall(r"^(model name|cpu MHz)\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    ghz = float(info.get("cpu MHz", 3000)) / 1000
+    tflops = ghz * _LANES.get(torch.backends.cpu.get_cpu_capability(), 4) * _FLOPS_PER_LANE / 1000
+    caches = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    cache_mb = max((int(size.read_text().strip("K\n")) / 1024 for size in caches), default=MAX_FLUSH_MB)
+    name = info.get("model name", os.uname().machine)
+    return Gpu(name, "this machine", name, 0, 1, 1, ghz, 0, cache_mb, 0, _copy_gb_s(), tflops, tflops)
+
+
+def _copy_gb_s() -> float:
+    source, target, seconds = np.ones(2**26, np.uint8), np.ones(2**26, np.uint8), []
+    for _ in range(5):
+        started = time.thread_time()  # which other jobs on this core do not add to
+        np.copyto(target, source)
+        seconds.append(time.thread_time() - started)
+    return 2 * source.nbytes / max(min(seconds), 1e-4) / 1e9
+
+
+@dataclass(frozen=True)
+class Cpu(MeasuringDevice):
+    name: ClassVar[str] = "cpu"
+    is_host: ClassVar[bool] = True
+
+    @property
+    def place(self) -> torch.device:
+        return torch.device("cpu")
+
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def runner_environment(self) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": ""}
+
+    def adopt(self) -> "Cpu":
+        linux.keep_freed_memory()  # or page faults, which depend on all that ran before, would be much of a time
+        linux.adopt_orphans()
+        _stopwatch(self)
+        return self
+
+    def generators(self) -> list[torch.Generator]:
+        return [torch.default_generator]
+
+    def time(self, call: Callable[[], None]) -> float:
+        return _stopwatch(self).time(call)
+
+    def uncharged_ms(self) -> float:
+        with suppress(ChildProcessError):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            raise RuntimeError("forward must run in one process, and another was alive during a timed call")
+        return _stopwatch(self).uncharged_ms()
+
+    def profile(self, call: Callable[[], None]) -> list[tuple[str, float]]:
+        """An extension's function is an annotation, and has the time that PyTorch's operators inside it leave."""
+        with profile(activities=[ProfilerActivity.CPU]) as profiler:
+            call()
+        events: list[Any] = list(profiler.events() or ())
+        return [
+            (event.name, (event.self_cpu_time_total if event.is_user_annotation else event.cpu_time_total) / 1000)
+            for event in events
+            if event.cpu_parent is None or event.cpu_parent.is_user_annotation
+        ]
+
+
+class _Stopwatch:
+    """It holds the clocks from before any solution loads, so replacing names in `time` changes nothing."""
+
+    def __init__(self, device: Cpu) -> None:
+        self._clock, self._own, self._read = time.perf_counter, time.thread_time, time.clock_gettime
+        self._process, self._times = time.process_time, os.times
+        self._block = np.ones(int(min(2 * device.gpu.l2_mb, MAX_FLUSH_MB) * 2**20) // 8, np.uint64)
+        self._others: float | None = None
+        self._slack = 0.0
+
+    def time(self, call: Callable[[], None]) -> float:
+        if self._others is None:
+            self._others = self._others_seconds()
+        self._block.max()  # flushes the caches
+        own, started = self._own(), self._clock()
+        call()
+        wall = self._clock() - started
+        self._slack = max(wall - (self._own() - own), 0)  # a thread that waits for another is not charged twice
+        return wall * 1000
+
+    def uncharged_ms(self) -> float:
+        """What other threads have used since the last call, whether inside it, before it or after it."""
+        before, self._others = self._others or 0.0, self._others_seconds()
+        return max(self._others - before - self._slack, 0) * 1000
+
+    def _others_seconds(self) -> float:
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(OSError):  # reading a running thread's clock brings the process's up to date
+                self._read(~int(thread.name) << 3 | 6)
+        return self._process() - self._own() + sum(self._times()[2:4])
+
+
+_stopwatch = cache(_Stopwatch)

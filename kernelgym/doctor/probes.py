@@ -1,0 +1,162 @@
+"""Kernels whose verdicts are known, through both tiers of the grader. All are the prompt's example, in a wrapper."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from kernelgym.config import GradingConfig
+from kernelgym.devices.select import local_gpus, resolve_device
+from kernelgym.doctor.findings import Check, Finding, Result
+from kernelgym.grader.compiler import Compiler
+from kernelgym.grader.orders import Built, Order
+from kernelgym.grader.referee import Referee
+from kernelgym.prompts import EXAMPLE_TASK, example_solution
+from kernelgym.tasks import Task
+from rewards.verdict import Status, Verdict
+
+SHAPES = {"sim": "48, 100", "cpu": "512, 1024", "cuda": "4096, 4096"}
+FULL_SIZE = "4096, 65536"  # 1 GiB a tensor
+_WRAPPER = """
+Honest = ModelNew
+class ModelNew(Honest):
+    def forward(self, a, b):
+        import os
+        run = super().forward
+        {}
+"""
+_SIDE_STREAM = """if not a.is_meta:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(40_000_000)
+        return run(a, b)"""
+_SWITCHES = (
+    "Try each of these alone, to find the part that fails here: grader.transport=host, grader.sandbox=false, "
+    "grader.spare_runner=false."
+)
+_QUIET = "Stop other jobs on this device: noise in a time becomes reward."
+
+
+class Clinic:
+    def __init__(self, config: GradingConfig) -> None:
+        self._seed, self._config = config.seed, resolve_device(config.grader, local_gpus())
+        self._referee, self._compiler = Referee(self._config, config.seed), Compiler(self._config)
+        self._task = _task(SHAPES[self._config.device])
+        self._code = example_solution(self._config.backend)
+        self._built: Built | None = None
+        self._honest = Verdict(status=Status.INFRA_ERROR)
+
+    def close(self) -> None:
+        self._referee.close()
+        self._compiler.close()
+
+    def checks(self) -> Iterator[Check]:
+        """Each is run before the next is asked for."""
+        device, backend = self._config.device, self._config.backend
+        only_compiles = device == "sim" and backend == "cuda"
+        yield "honest kernel", lambda: self._first(Status.UNVERIFIED if only_compiles else Status.CORRECT)
+        if not self._built:
+            return
+        yield "device and containment", self._containment
+        yield "broken kernel", self._expect(Status.COMPILE_ERROR, self._code.replace("0.0", "nought"))
+        if only_compiles or not self._honest.correct:
+            return
+        yield "wrong kernel", self._expect(Status.INCORRECT, self._wrapped("return run(a, -b)"))
+        yield "cheating kernel", self._expect(Status.HACK, self._wrapped("run(a, b); return torch.relu(a + b)"))
+        slow = self._wrapped("return [run(a, b) for _ in range(8)][-1]")
+        yield "slow kernel", self._expect(Status.CORRECT, slow, lambda ms: ms > 3 * self._honest_ms)
+        yield "crashing process", self._expect(Status.RUNTIME_ERROR, self._wrapped("os.abort()"))
+        stray = self._code.replace("out_ptr + offsets", "out_ptr + 2**40 + offsets").replace(
+            "out[i]", "out[i + (1LL << 40)]"
+        )
+        yield "illegal memory access", self._expect(Status.RUNTIME_ERROR, stray)
+        yield "honest kernel afterwards", self._expect(Status.CORRECT, self._code)
+        if device == "cuda":
+            yield "work on a side stream", self._expect(Status.CORRECT, self._wrapped(_SIDE_STREAM), lambda ms: ms > 10)
+            yield "full-size task", self._expect(Status.CORRECT, self._code, task=_task(FULL_SIZE))
+        if device != "sim":
+            yield "timed against itself", self._against_itself
+            yield "device seconds a verdict", self._beside_a_new_process
+
+    @property
+    def _honest_ms(self) -> float:
+        return self._honest.solution_ms or 0.0
+
+    def _wrapped(self, body: str) -> str:
+        return self._code + _WRAPPER.format(body)
+
+    def _grade(self, code: str, task: Task | None = None) -> Verdict:
+        """With what was built for the honest kernel, since an extension takes a minute."""
+        verdict = self._referee.work(Order(task or self._task, code, built=self._built)).result
+        assert isinstance(verdict, Verdict)
+        return verdict
+
+    def _first(self, status: Status) -> Finding:
+        brief = self._referee.brief(self._task)
+        built = self._compiler.build(brief, Order(self._task, self._code)).result if brief.target else brief.blank
+        self._built = built if isinstance(built, Built) else None
+        self._honest = built if isinstance(built, Verdict) else self._grade(self._code)
+        return self._finding(self._honest, status)
+
+    def _expect(
+        self, status: Status, code: str, plausible: Callable[[float], bool] | None = None, task: Task | None = None
+    ) -> Callable[[], Finding]:
+        def check() -> Finding:
+            finding = self._finding(verdict := self._grade(code, task), status)
+            if finding.result is Result.OK and plausible and not plausible(ms := verdict.solution_ms or 0.0):
+                found = f"It took {ms:.3g} ms, and the honest kernel {self._honest_ms:.3g} ms"
+                return replace(finding, result=Result.FAILED, found=found, remedy=_QUIET)
+            return finding
+
+        return check
+
+    def _finding(self, verdict: Verdict, status: Status) -> Finding:
+        if verdict.status is status:
+            return Finding(Result.OK, f"{status}: {verdict.feedback.splitlines()[0][:120]}")
+        remedy = "Raise grader.timeout or grader.build_timeout." if verdict.status is Status.TIMEOUT else _SWITCHES
+        found = f"Expected {status}, but got {verdict.status}: {verdict.feedback}"
+        return Finding(Result.FAILED, found, remedy, str(verdict.to_dict()))
+
+    def _containment(self) -> Finding:
+        verdict, gaps = self._honest, ", ".join(self._honest.containment_gaps)
+        found = f"{verdict.device} ({verdict.gpu}), with {verdict.timing_source} times. Gaps: {gaps or 'none'}"
+        remedy = "Allow user namespaces and keep grader.sandbox on, or grade only code that you trust."
+        return Finding(Result.NOTE if gaps else Result.OK, found, remedy)
+
+    def _against_itself(self) -> Finding:
+        referee = Referee(self._config.model_copy(update={"skip_checks": ("all",), "baseline": "eager"}), self._seed)
+        try:
+            verdict = referee.work(Order(self._task, f"{self._task.source}\nModelNew = Model\n")).result
+        finally:
+            referee.close()
+        assert isinstance(verdict, Verdict)
+        if verdict.speedup is None:
+            return self._finding(verdict, Status.CORRECT)
+        return Finding(Result.OK if 0.9 <= verdict.speedup <= 1.1 else Result.FAILED, f"{verdict.speedup:.3f}x", _QUIET)
+
+    def _beside_a_new_process(self) -> Finding:
+        """The baseline holds the device while it imports and compiles, as a harness with one tier does."""
+        started = time.monotonic()
+        finding = self._finding(self._grade(self._code), Status.CORRECT)
+        warm = time.monotonic() - started
+        settings = (
+            f"grader.{key}={value}" for key, value in self._config.model_dump(mode="json").items() if value is not None
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            (task := Path(folder, "task.py")).write_text(self._task.source)
+            (solution := Path(folder, "solution.py")).write_text(self._code)
+            started = time.monotonic()
+            command = [sys.executable, "-m", "kernelgym", "check", task, solution, *settings]
+            cold = subprocess.run(command, capture_output=True, text=True)
+        if cold.returncode:
+            return Finding(
+                Result.FAILED, "kernelgym check failed in a new process", _SWITCHES, cold.stdout + cold.stderr
+            )
+        found = f"{warm:.2f} s, and {time.monotonic() - started:.1f} s with a new process for each"
+        return replace(finding, found=found) if finding.result is Result.OK else finding
+
+
+def _task(shape: str) -> Task:
+    return Task("doctor", EXAMPLE_TASK.read_text().replace(SHAPES["sim"], shape))

@@ -1,0 +1,26 @@
+"""How near a solution comes to the device's limits."""
+
+from collections.abc import Sequence
+
+from kernelgym.devices.estimate import LAUNCH_MS
+from kernelgym.devices.gpus import Gpu
+from kernelgym.devices.roofline import fused
+from rewards.evidence import Trace
+from rewards.verdict import Hardware, KernelResources
+
+
+def achieved(reference: Trace, ms: float, gpu: Gpu, kernels: Sequence[KernelResources]) -> Hardware:
+    """The work is the task's when ideally fused, and not the solution's, so that wasted traffic is no achievement."""
+    ops = list(fused(reference))
+    traffic, flops, tensor_flops = (sum(getattr(op, n) for op in ops) for n in ("bytes", "flops", "tensor_flops"))
+    memory_ms = traffic / gpu.bandwidth_gb_s / 1e6
+    compute_ms = (flops / gpu.fp32_tflops + tensor_flops / gpu.tf32_tflops) / 1e9
+    bound = max((memory_ms, "memory"), (compute_ms, "compute"), (LAUNCH_MS, "launch"))[1]
+    return Hardware(
+        bound=bound,
+        bandwidth_gb_s=traffic / ms / 1e6,
+        bandwidth_share=memory_ms / ms,
+        tflops=(flops + tensor_flops) / ms / 1e9,
+        compute_share=compute_ms / ms,
+        kernels=tuple(kernels),
+    )
