@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 
-.PHONY: setup quickstart test test-extensions test-vllm test-deepspeed lint
+.PHONY: setup quickstart test test-extensions test-vllm test-deepspeed test-verifiers lint
 
 setup: .venv/installed
 
@@ -50,3 +50,14 @@ test-vllm: setup .venv-vllm/installed
 
 test-deepspeed: .venv-deepspeed/installed
 	PYTHONPATH=$(CURDIR)/.venv-deepspeed $(BIN)/pytest -m deepspeed $(ARGS)
+
+# verifiers brings some forty packages that nothing else needs. This environment holds them, and sees those of .venv.
+.venv-verifiers/installed: constraints.txt | setup
+	$(BIN)/python -m venv --clear .venv-verifiers
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo .venv-verifiers/lib/*/site-packages)/project.pth"
+	.venv-verifiers/bin/pip install --quiet --constraint constraints.txt verifiers
+	touch $@
+
+test-verifiers: .venv-verifiers/installed
+	.venv-verifiers/bin/python -m pytest -m verifiers $(ARGS)

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from kernelgym.arguments import Overrides
-from kernelgym.config import GradingConfig, load_config
+from kernelgym.config import GradingConfig, ServeConfig, load_config
 from kernelgym.errors import InfraError, UserError
 from kernelgym.files import read_records, read_text
 from kernelgym.tasks import Task
@@ -71,6 +71,21 @@ def doctor(
 
     if not examine(config, train, tuple(given)):
         raise typer.Exit(1)
+
+
+@app.command(epilog="Example: kernelgym serve --port 10907 grader.protocol=drkernel pool.workers=4")
+def serve(
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs a secret in KERNELGYM_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 10907,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Let all who can reach --host run code as you.")] = False,
+) -> None:
+    """Offer the grader over HTTP, to this trainer and to others."""
+    config = load_config(ServeConfig, overrides=overrides or ())
+
+    from kernelgym.service import server
+
+    server.serve(config, host, port, no_token)
 
 
 def _as_text(verdict: Verdict) -> str:

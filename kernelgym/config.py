@@ -1,5 +1,6 @@
 """Typed settings for the grader and the pool, and the loader for layered YAML with dotted overrides."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
@@ -79,14 +80,25 @@ class PoolConfig(Section):
     workers: int | None = Field(None, ge=1)
     gpus: tuple[int, ...] | None = None
     address: str | None = None
+    url: str | None = None
     compilers: int | None = Field(None, ge=0)
     gpu_model: str | None = None
     max_queue: int = Field(10_000, ge=1)
     train_trials: int | None = Field(None, ge=2)  # the first call may hold one-off work, so it cannot be the only one
     regrade_share: float = Field(0.05, ge=0, le=1)
 
+    @field_validator("url")
+    @classmethod
+    def _holds_no_secret(cls, url: str | None) -> str | None:
+        """The config is stored in the run folder, so this message does not quote it either."""
+        if url and not re.fullmatch(r"https?://[^/@?#\s][^@?#\s]*", url):
+            raise ValueError("expected http://HOST:PORT, with no password or query. A token goes in KERNELGYM_TOKEN")
+        return url and url.rstrip("/")
+
     @model_validator(mode="after")
     def _address_fits(self) -> Self:
+        if self.url and (key := next((key for key in ("address", "gpus", "train_trials") if getattr(self, key)), None)):
+            raise ValueError(f"with pool.url the service has the workers, so set pool.{key} there, and to null here")
         if self.address and (self.kind == "local" or self.gpus):
             raise ValueError("pool.address joins a Ray cluster, so it cannot go with pool.kind=local or pool.gpus")
         return self
@@ -103,6 +115,16 @@ class GradingConfig(Section):
     recipes: ClassVar[Path | None] = None  # the folder of layers that `recipe: NAME` chooses from
     seed: int = Field(0, ge=0)
     grader: GraderConfig = GraderConfig()
+
+
+class ServeConfig(GradingConfig):
+    pool: PoolConfig = PoolConfig()
+
+    @model_validator(mode="after")
+    def _has_workers(self) -> Self:
+        if self.pool.url:
+            raise ValueError("pool.url is for a service's clients. --host and --port say where it listens")
+        return self
 
 
 def load_config(schema: type[Schema], source: str | Path | None = None, overrides: Sequence[str] = ()) -> Schema:

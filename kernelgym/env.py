@@ -1,20 +1,20 @@
 """`KernelGym-v0`: an episode is one task and a fixed number of attempts at it."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 from gymnasium.error import ResetNeeded
 
-from kernelgym.config import EnvConfig, GradingConfig, PoolConfig, validate
+from kernelgym.config import EnvConfig, validate
 from kernelgym.dialogue import Dialogue
 from kernelgym.errors import UserError, suggest
 from kernelgym.pool.start import open_pool
 from kernelgym.prompts import Prompts
+from kernelgym.settings import Settings
 from kernelgym.tasks import Task, TaskSource, load_tasks
 from kernelgym.tasks.selection import find_task
-from rewards.scores import ScoreConfig, check_score, score
+from rewards.scores import check_score, score
 
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
@@ -29,20 +29,15 @@ class AnyText(gymnasium.spaces.Text):
         return isinstance(x, str)
 
 
-class _Settings(GradingConfig, EnvConfig):
+class _Settings(Settings, EnvConfig):
     tasks: None = None  # taken out before validation, and listed so that a misspelling finds it
-    pool: PoolConfig = PoolConfig()
-    reward: ScoreConfig = ScoreConfig()
 
 
 class Episodes:
     """Dialogues in Gymnasium's terms, for the single and the vector environment alike."""
 
     def __init__(self, tasks: TaskSource | None, settings: dict[str, Any], slots: int) -> None:
-        pool = settings.get("pool") or {}
-        if isinstance(pool, Mapping):
-            pool = {"kind": "ray" if pool.get("address") else "local", **pool}
-        self._config = validate(_Settings, settings | {"pool": pool})
+        self._config = validate(_Settings, settings)
         check_score(self._config.reward, self._config.grader.baseline)
         self._tasks = load_tasks("builtin" if tasks is None else tasks)
         self._prompts = Prompts(self._config.prompt, self._config.grader.dtype, self._config.grader.backend)

@@ -29,7 +29,10 @@ def _gpus(plan: Plan, layout: Layout) -> Iterator[str]:
     else:
         servers = config.policy.vllm.urls or list(map(_where, gpus.serve or [()]))
         yield f"  serve  vLLM at {'; '.join(servers)}. Weights go by {config.policy.sync}"
-    yield f"  grade  {f'the Ray cluster at {config.pool.address}' if config.pool.address else _where(gpus.grade)}"
+    if config.pool.url:
+        yield f"  grade  the service at {config.pool.url}"
+    else:
+        yield f"  grade  {f'the Ray cluster at {config.pool.address}' if config.pool.address else _where(gpus.grade)}"
     if gpus.vllm_memory:
         yield f"  vLLM takes {gpus.vllm_memory:.0%} of each of its GPUs, and sleeps while another part works there."
     if not set(gpus.grade).isdisjoint(gpus.train):

@@ -51,7 +51,7 @@ def divide_gpus(config: Config, count: int) -> GpuPlan:
     train = train or tuple(range(min(processes, count)))
     if processes != len(train):
         raise UserError(f"train.processes is {processes}, but each needs a GPU of its own and they have {len(train)}.")
-    grades = config.grader.may_use_gpu and not config.pool.address
+    grades = config.grader.may_use_gpu and not (config.pool.address or config.pool.url)
     free = [index for index in range(count) if index not in (*train, *serve, *grade)]
     if config.policy.engine == "vllm" and not config.policy.vllm.urls:
         spare = free[:-1] if grades and not grade else free  # grading comes first: its timings need quiet

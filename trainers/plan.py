@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 
 from kernelgym.errors import UserError
+from kernelgym.pool.remote import check_service
 from kernelgym.pool.start import check_address
 from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
@@ -132,7 +133,9 @@ def _local_gpus() -> int:
 
 def check_grader(config: Config) -> None:
     check_address(config.pool)
-    if config.grader.device == "cuda" and not config.pool.address:
+    if config.pool.url:
+        check_service(config.pool.url, config.grader)
+    elif config.grader.device == "cuda" and not config.pool.address:
         from kernelgym.devices.select import resolve_device
 
         resolve_device(config.grader, _local_gpus())

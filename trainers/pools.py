@@ -21,7 +21,7 @@ class Pools:
         pool = config.pool.model_copy(update={"gpus": gpus.grade or config.pool.gpus})
         if (settings := (pool, config.grader, config.seed)) not in self._open:
             self.close()
-            if pool.kind == "ray":
+            if pool.kind == "ray" and not pool.url:
                 from kernelgym.pool.ray_start import stop_local_ray
 
                 if self._place not in (None, (pool.gpus, pool.address)):

@@ -25,6 +25,11 @@ def check_address(config: PoolConfig) -> None:
 
 def open_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int = 16) -> Pool:
     """Unless the config says how many, there is a worker for each GPU, or for each core up to `most`."""
+    if config.url:
+        from kernelgym.pool.remote import RemotePool, check_service
+
+        check_service(config.url, grader)
+        return RemotePool(config, grader)
     check_address(config)
     # Each kind is imported on demand, so that a local pool needs no Ray.
     if config.kind == "ray":

@@ -58,6 +58,10 @@ def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan
 
 
 def plan_search(config: Config, task: Task) -> EvalPlan:
+    if config.pool.url:
+        raise UserError(
+            "optimize confirms its best kernels under a second seed, which a service lacks. Unset pool.url."
+        )
     folder = Path(config.run.dir).expanduser() if config.run.dir else new_folder("optimize")
     if Checkpoints(folder).steps():
         raise UserError(f"{folder} is a training run. Give another run.dir, and a checkpoint as policy.model.")

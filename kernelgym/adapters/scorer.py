@@ -1,0 +1,30 @@
+"""A pool and a score, from an adapter's keyword arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kernelgym.config import validate
+from kernelgym.pool.start import open_pool
+from kernelgym.settings import Settings
+from rewards.scores import check_score, score
+from rewards.verdict import Status, Verdict
+
+
+class Scorer:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.config = config = validate(Settings, settings)
+        check_score(config.reward, config.grader.baseline)
+        self.pool = open_pool(config.pool, config.grader, config.seed)
+
+    def score(self, verdict: Verdict) -> float | None:
+        return score(verdict, self.config.reward)
+
+
+def figures(verdict: Verdict) -> dict[str, float]:
+    """For the other trainer's logs, which average them."""
+    return {
+        "correct": float(verdict.correct),
+        "hack": float(verdict.status is Status.HACK),
+        "fast@1.2": float(verdict.is_fast(1.2)),
+        "unscored": float(not verdict.status.scored),
+    }

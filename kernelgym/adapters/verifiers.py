@@ -1,0 +1,122 @@
+"""A multi-turn environment for verifiers, which finds the task set, the environment and the harness in `__all__`."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+import verifiers.v1 as vf
+from openai import APIStatusError, AsyncOpenAI, DefaultAsyncHttpxClient
+from pydantic import Field
+from verifiers.v1.dialects.chat import message_to_wire
+from verifiers.v1.harnesses.utils.compaction import is_context_overflow
+
+from kernelgym.adapters.scorer import Scorer, figures
+from kernelgym.config import validate
+from kernelgym.dialogue import Dialogue
+from kernelgym.errors import InfraError, TaskError
+from kernelgym.prompts import Prompts
+from kernelgym.settings import Settings
+from kernelgym.tasks import Task, load_tasks
+from rewards.verdict import Status, Verdict
+
+__all__ = ["ChatHarness", "KernelEnv", "KernelTaskset"]
+
+
+class KernelData(vf.TaskData):
+    source: str
+    entry_point: str
+
+
+class KernelTask(vf.Task[KernelData, vf.State, vf.TaskConfig]):
+    pass
+
+
+class KernelTasksetConfig(vf.TasksetConfig):
+    source: str = "builtin"
+    """A task source, as in `kernelgym tasks list`."""
+
+
+class KernelTaskset(vf.Taskset[KernelTask, KernelTasksetConfig]):
+    def load(self) -> Iterator[KernelTask]:
+        for task in load_tasks(self.config.source):
+            # The environment words the prompt, unless the data set brings its own.
+            own: Any = [{"role": role, "content": text} for role, text in task.prompt] or None
+            data = KernelData(
+                id=task.hash, name=task.name, prompt=own, source=task.source, entry_point=task.entry_point
+            )
+            yield KernelTask(data, self.config.task)
+
+
+class ChatHarness(vf.Harness[vf.HarnessConfig]):
+    """One completion, from this process. The stock harnesses install a program, and start it for every turn."""
+
+    APPENDS_SYSTEM_PROMPT = SUPPORTS_RESUME = True
+    EXECUTES_CODE = NEEDS_CONTAINER = False
+
+    async def launch(
+        self,
+        ctx: vf.ModelContext,
+        trace: vf.Trace,
+        runtime: vf.Runtime,
+        endpoint: str,
+        secret: str,
+        mcp_urls: dict[str, str],
+        data: vf.TaskData,
+    ) -> vf.ProgramResult:
+        system, prompt = self.resolve_prompt(data)
+        messages: Any = [{"role": "system", "content": system}] * bool(system) + list(
+            map(message_to_wire, prompt or ())
+        )
+        http = DefaultAsyncHttpxClient(trust_env=False)
+        async with AsyncOpenAI(base_url=endpoint, api_key=secret, timeout=None, http_client=http) as client:
+            try:
+                await client.chat.completions.create(model=ctx.model, messages=messages)
+            except APIStatusError as error:
+                if not is_context_overflow(error):  # that only ends the episode
+                    return vf.ProgramResult(exit_code=1, stdout="", stderr=str(error))
+        return vf.ProgramResult(exit_code=0, stdout="", stderr="")
+
+
+class KernelEnvConfig(vf.EnvConfig):
+    # By default verifiers would rent a sandbox, and here the model runs nothing there.
+    agent: vf.AgentConfig = vf.AgentConfig(runtime=vf.SubprocessConfig())
+    max_turns: int = Field(3, ge=1)
+    prompt: str = "default"
+    seed: int = 0
+    grader: dict[str, Any] = Field(default_factory=dict)
+    pool: dict[str, Any] = Field(default_factory=dict)
+    reward: dict[str, Any] = Field(default_factory=dict)
+
+
+class KernelEnv(vf.Env[KernelEnvConfig]):
+    """An episode's reward is the sum of its turns' scores. One that cannot be scored fails, and has no reward."""
+
+    _scorer: Scorer | None = None
+
+    async def start(self) -> None:
+        settings = self.config.model_dump(include=set(Settings.model_fields))
+        self._prompts = Prompts(self.config.prompt, validate(Settings, settings).grader.dtype)
+        self._scorer = Scorer(settings)
+
+    async def stop(self) -> None:
+        if self._scorer:
+            self._scorer.pool.close()
+
+    async def run(self, task: KernelTask, agents: vf.Agents) -> None:
+        assert self._scorer, "episodes run inside `serving()`"
+        ours = Task(task.data.name or "", task.data.source, entry_point=task.data.entry_point)
+        dialogue = Dialogue(ours, self._scorer.pool, self._prompts, self.config.max_turns)
+        verdicts: list[Verdict] = []
+        async with agents.agent.interaction(task) as interaction:
+            message = None if task.data.prompt else dialogue.observation
+            while not (dialogue.over or (segment := await interaction.turn(message)).terminated):
+                await asyncio.wrap_future(dialogue.send(segment.last_reply))
+                verdicts.append(verdict := dialogue.receive())
+                if not verdict.status.scored:
+                    raise (TaskError if verdict.status is Status.TASK_ERROR else InfraError)(verdict.feedback)
+                message = dialogue.observation
+        trace = interaction.trace
+        trace.info["verdicts"] = [verdict.to_dict() for verdict in verdicts]
+        if trace.ok and verdicts:
+            trace.record_reward("kernelgym", sum(self._scorer.score(verdict) or 0 for verdict in verdicts))
+            trace.record_metrics(figures(verdicts[-1]))

@@ -1,0 +1,1 @@
+"""`kernelgym serve`: the pool over HTTP."""

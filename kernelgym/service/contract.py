@@ -1,0 +1,67 @@
+"""What the service and a remote pool agree on: the token, the request, and when their settings fit."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from kernelgym.config import GraderConfig
+from kernelgym.errors import UserError
+
+TOKEN_VARIABLE = "KERNELGYM_TOKEN"
+MIN_TOKEN_CHARS = 8
+# These suit the service's machine, so a client has no say in them.
+_MACHINE_KEYS = (
+    *("timeout", "build_timeout", "memory_gb", "sandbox", "spare_runner", "transport"),
+    *("cache", "reuse_gb", "reference_seconds"),
+)
+
+
+class GradeRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    task: str = Field(min_length=1, max_length=1_000_000, description="Source in KernelBench's format.")
+    solution: str = Field(description="Source, or a model's whole reply.")
+    entry_point: str = Field("Model", pattern=r"^[^\d\W]\w*$", max_length=100, description="The task's class.")
+    evaluation: bool = Field(False, description="Evaluation takes turns with training, and gets every trial.")
+    expect: dict[str, Any] = Field({}, description="`grader.*` settings. The answer is 409 if the service has others.")
+
+
+def read_token() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if token and not re.fullmatch(f"[!-~]{{{MIN_TOKEN_CHARS},}}", token):
+        raise UserError(f"{TOKEN_VARIABLE} must hold at least {MIN_TOKEN_CHARS} ASCII characters, and no space.")
+    return token or None
+
+
+def expectations(grader: GraderConfig) -> dict[str, Any]:
+    """The settings that say what a verdict means. A run records them, so they must be the true ones."""
+    return grader.model_dump(mode="json", exclude=set(_MACHINE_KEYS))
+
+
+def disagreement(expected: Mapping[str, Any], served: Mapping[str, Any]) -> str | None:
+    keys = [key for key, value in expected.items() if not _fits(key, value, served)]
+    if not keys:
+        return None
+    return f"The service grades with {_settings(keys, served)}, but {_settings(keys, expected)} was asked for."
+
+
+def _fits(key: str, value: Any, served: Mapping[str, Any]) -> bool:
+    if (key, value) == ("device", "auto") or (key == "gpu" and served.get("device") != "sim"):
+        return True
+    if (key, value, served.get(key)) == ("baseline", "eager", "both"):  # `speedup` is over eager in either
+        return True
+    return key in served and served[key] == value
+
+
+def _settings(keys: list[str], values: Mapping[str, Any]) -> str:
+    """As overrides on the command line."""
+
+    def spelled(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{','.join(map(str, value))}]"
+        return "null" if value is None else str(value).lower()
+
+    return " ".join(f"grader.{key}={spelled(values.get(key))}" for key in keys)

@@ -1,0 +1,111 @@
+"""The requests and results of the research release's protocol, and a verdict in its terms."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field
+
+from rewards.verdict import Status, Verdict
+
+Progress = Literal["processing", "completed", "failed", "timeout", "cancelled"]
+Code = Annotated[str, Field(min_length=10, max_length=100_000)]
+Id = Annotated[str, Field(min_length=1, max_length=100)]
+_UNUSED = "Checked, but the service's own `grader.*` settings apply."
+_CRASH = "Runtime error. The process "
+# The release completes a job whose code ran, however badly. Its client shows a model the message of either.
+_ENDINGS: dict[Status, tuple[Progress, str | None]] = {
+    Status.CORRECT: ("completed", None),
+    Status.INCORRECT: ("completed", "CORRECTNESS_ERROR"),
+    Status.HACK: ("completed", "CORRECTNESS_ERROR"),
+    Status.RUNTIME_ERROR: ("completed", "RUNTIME_ERROR"),
+    Status.COMPILE_ERROR: ("failed", "COMPILATION_ERROR"),
+    Status.NO_CODE: ("failed", "VALIDATION_ERROR"),
+    Status.TASK_ERROR: ("failed", "VALIDATION_ERROR"),
+    Status.UNVERIFIED: ("failed", "RESOURCE_ERROR"),
+    Status.TIMEOUT: ("timeout", "TIMEOUT_ERROR"),
+}
+_NOT_COMPILED = (Status.COMPILE_ERROR, Status.NO_CODE, Status.TASK_ERROR)
+
+
+class Evaluation(BaseModel):
+    """Other fields are ignored."""
+
+    task_id: Id
+    reference_code: Code
+    kernel_code: Code
+    entry_point: str = Field("Model", pattern=r"^[^\d\W]\w*$", max_length=100)
+    backend: str | None = Field(None, max_length=100, description="It must be the service's `grader.backend`.")
+    reference_backend: Literal["pytorch", "torch_compile"] | None = None
+    is_valid: bool | None = Field(None, description="Whether this is evaluation, and not training.")
+    force_refresh: bool = Field(False, description="Replace the result that is stored under this id.")
+    num_correct_trials: int = Field(5, ge=1, le=20, description=_UNUSED)
+    num_perf_trials: int = Field(100, ge=1, le=1000, description=_UNUSED)
+    timeout: int = Field(300, ge=10, le=3600, description=_UNUSED)
+
+
+class Batch(BaseModel):
+    batch_id: Id
+    tasks: list[Evaluation] = Field(min_length=1, max_length=100)
+
+
+class Metadata(BaseModel):
+    verdict: Status | None = None
+    timing_source: str | None = None
+    gpu_name: str | None = None
+    num_custom_kernels: int = 0
+    num_total_kernels: int = 0
+    custom_kernel_cuda_time_in_profiling_us: float = 0
+    total_kernel_run_time_in_profiling_us: float = 0
+
+
+class Standing(BaseModel):
+    task_id: str
+    status: Progress
+    error_message: str | None = None
+
+
+class Result(Standing):
+    compiled: bool = False
+    correctness: bool = False
+    decoy_kernel: bool = False
+    speedup: float = Field(0, description="0 unless it is correct.")
+    reference_runtime: float = Field(-1, description="Milliseconds, or -1.")
+    kernel_runtime: float = Field(-1, description="Milliseconds, or -1.")
+    error_code: str | None = None
+    metadata: Metadata = Metadata()
+
+    @classmethod
+    def of(cls, task_id: str, verdict: Verdict, over_compiled: bool) -> Self:
+        status, error_code = _ENDINGS[verdict.status]
+        speedup = (over_compiled and verdict.compiled_speedup) or verdict.speedup or 0
+        timed = verdict.solution_ms is not None
+        total_us = 1000 * sum(row.ms for row in verdict.profile)
+        return cls(
+            task_id=task_id,
+            status="failed" if verdict.feedback.startswith(_CRASH) else status,
+            compiled=verdict.status not in _NOT_COMPILED,
+            correctness=verdict.correct,
+            decoy_kernel=verdict.status is Status.HACK,
+            speedup=speedup,
+            reference_runtime=speedup * (verdict.solution_ms or 0) if timed else -1,
+            kernel_runtime=(verdict.solution_ms or 0) if timed else -1,
+            error_message=None if verdict.correct else verdict.feedback,
+            error_code=error_code,
+            metadata=Metadata(
+                verdict=verdict.status,
+                timing_source=verdict.timing_source,
+                gpu_name=verdict.gpu,
+                num_custom_kernels=sum(row.custom for row in verdict.profile),
+                num_total_kernels=len(verdict.profile),
+                custom_kernel_cuda_time_in_profiling_us=total_us * (verdict.time_share or 0),
+                total_kernel_run_time_in_profiling_us=total_us,
+            ),
+        )
+
+
+class BatchResult(BaseModel):
+    batch_id: str
+    batch_status: Literal["completed"] = "completed"
+    total_tasks: int
+    completed_tasks: int
+    failed_tasks: int
+    results: list[Result]
