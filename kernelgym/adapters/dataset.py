@@ -7,7 +7,7 @@ from kernelgym.tasks import TaskSource, load_tasks
 
 
 def task_dataset(tasks: TaskSource = "builtin", prompt: str = "default", dtype: str | None = None) -> Any:
-    """A `datasets.Dataset` in verl's format, which `load_tasks` reads too. `dtype` is `grader.dtype`, for the prompt."""
+    """A `datasets.Dataset` in verl's format, which `load_tasks` reads too. The prompt names `dtype`, if given."""
     from datasets import Dataset  # it takes seconds, and a reward worker has no use for it
 
     prompts = Prompts(prompt, dtype)

@@ -10,6 +10,7 @@ from kernelgym.tasks.rows import from_rows
 from rewards.verdict import Status
 
 Completion = str | Sequence[Mapping[str, Any]]
+MAX_LOST_BATCHES = 3  # or a run whose service is gone would go on, and learn nothing
 
 
 class KernelReward:
@@ -17,6 +18,7 @@ class KernelReward:
 
     def __init__(self, **settings: Any) -> None:
         self._scorer = Scorer(settings)
+        self._lost = 0
 
     def __call__(
         self, completions: Sequence[Completion], log_metric: Callable[[str, float], None] | None = None, **others: Any
@@ -27,8 +29,9 @@ class KernelReward:
         tasks = [from_rows([("this one", row)], "a row of the data set")[0] for row in rows]
         futures = [self._scorer.pool.submit(task, _text(one)) for task, one in zip(tasks, completions, strict=True)]
         verdicts = [future.result() for future in futures]
-        if len({task.hash for task in tasks}) > 1 and all(one.status is Status.INFRA_ERROR for one in verdicts):
-            raise InfraError(f"None of {len(verdicts)} completions could be graded. {verdicts[0].feedback}")
+        self._lost = self._lost + 1 if {verdict.status for verdict in verdicts} == {Status.INFRA_ERROR} else 0
+        if self._lost >= MAX_LOST_BATCHES:
+            raise InfraError(f"Nothing in {self._lost} batches in a row could be graded. {verdicts[0].feedback}")
         if log_metric and verdicts:
             for name in figures(verdicts[0]):
                 log_metric(f"kernelgym/{name}", fmean(figures(verdict)[name] for verdict in verdicts))

@@ -1,0 +1,29 @@
+"""TRL's GRPOTrainer, with KernelGym's reward: python examples/trl_grpo.py --help"""
+
+import argparse
+from contextlib import closing
+
+from trl import GRPOConfig, GRPOTrainer
+
+from kernelgym.adapters import task_dataset
+from kernelgym.adapters.trl import KernelReward
+
+parser = argparse.ArgumentParser()
+parser.add_argument("model", help="a folder, or a name on the Hugging Face Hub")
+parser.add_argument("--tasks", default="builtin")
+parser.add_argument("--url", help="of a `kernelgym serve`; without it, this process grades")
+parser.add_argument("--steps", type=int, default=100)
+parser.add_argument("--tokens", type=int, default=2048, help="the most in a reply")
+args = parser.parse_args()
+
+config = GRPOConfig(
+    "runs/trl",
+    max_steps=args.steps,
+    max_completion_length=args.tokens,
+    logging_steps=1,
+    bf16=False,  # so that it runs without a GPU too
+    report_to="none",
+)
+with closing(KernelReward(pool={"url": args.url})) as reward:
+    trainer = GRPOTrainer(args.model, reward_funcs=reward, args=config, train_dataset=task_dataset(args.tasks))
+    trainer.train()
