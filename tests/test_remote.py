@@ -155,9 +155,11 @@ def test_it_outlasts_a_restart_but_not_with_other_settings(monkeypatch):
 
 def test_a_service_that_stops_answering_does_not_hang_the_run(monkeypatch):
     monkeypatch.setattr(remote, "ANSWER_SECONDS", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        with remote.RemotePool(PoolConfig(url=f"http://127.0.0.1:{mute.getsockname()[1]}"), SIM) as far:
-            assert far.submit(SWISH, HONEST).result(30).status == "infra_error"
+    with (
+        socket.create_server(("127.0.0.1", 0)) as mute,
+        remote.RemotePool(PoolConfig(url=f"http://127.0.0.1:{mute.getsockname()[1]}"), SIM) as far,
+    ):
+        assert far.submit(SWISH, HONEST).result(30).status == "infra_error"
 
 
 def test_a_full_queue_is_waited_out_and_uses_up_no_try(monkeypatch):

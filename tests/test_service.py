@@ -155,7 +155,8 @@ def test_64_clients_each_get_their_own_result(service, threads):
         kernel = HONEST if number % 4 == 0 else "\n" * number + solution(before=f"1 / 0  # client {number}.")
         if number % 2:
             return grade(service, kernel).json()["feedback"]
-        assert (result := evaluate(service, f"client-{number}", kernel).json())["task_id"] == f"client-{number}"
+        result = evaluate(service, f"client-{number}", kernel).json()
+        assert result["task_id"] == f"client-{number}"
         return result["error_message"] or ""
 
     found = [re.findall(r"client (\d+)\.", text) for text in threads.map(client, range(64))]
@@ -304,7 +305,7 @@ def test_cancelling_and_hanging_up_free_the_queue(threads):
 
 
 def test_a_second_signal_gives_up_with_a_503(threads):
-    with troubled(held=True) as (client, worker):
+    with troubled(held=True) as (client, _):
         waiting = threads.submit(evaluate, client, "a"), threads.submit(grade, client, code(1))
         assert eventually(lambda: metric(client, "kernelgym_pool_submitted_total") == 2)
         client.signal()
