@@ -4,6 +4,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kernelgym import imports  # noqa: F401 - first, since it explains a `rewards` that is not ours
 from kernelgym.errors import UserError
 from kernelgym.tasks import Task, load_tasks
 from rewards.verdict import Verdict

@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from contextlib import redirect_stdout
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +14,7 @@ from kernelgym.arguments import Overrides
 from kernelgym.config import GradingConfig, ServeConfig, load_config
 from kernelgym.errors import InfraError, UserError
 from kernelgym.files import read_records, read_text
+from kernelgym.imports import refuse_shadow
 from kernelgym.tasks import Task
 from kernelgym.tasks.sources import one_task
 from kernelgym.tasks_cli import app as tasks_app
@@ -27,6 +28,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(tasks_app, name="tasks")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kernelgym {version('kernelgym')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 @app.command(epilog="Example: kernelgym check task.py reply.md --json grader.device=sim")
@@ -111,11 +125,20 @@ def _read_batch(path: Path) -> list[tuple[Task, str]]:
     return entries
 
 
+def _add_commands() -> None:
+    for command in entry_points(group="kernelgym.commands"):
+        if command.module.startswith("trainers."):
+            try:
+                refuse_shadow("trainers")
+            except ImportError as error:
+                raise UserError(str(error)) from None
+        app.command(command.name)(command.load())
+
+
 def main() -> None:
     logging.basicConfig(format="%(message)s")
-    for command in entry_points(group="kernelgym.commands"):
-        app.command(command.name)(command.load())
     try:
+        _add_commands()
         app()
     except (UserError, InfraError, ScoreError) as error:
         print(f"Error: {error}", file=sys.stderr)

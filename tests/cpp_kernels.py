@@ -82,7 +82,7 @@ def extension(source, functions, **options):
     return f"{imports}ext = load_inline('e', {source!r}, **{options!r})\n"
 
 
-def solution(forward, preamble=""):
+def solution(forward: str, preamble: str = "") -> str:
     return f"""\
 {extension(SOURCE, re.findall(r"^(?:Tensor|void) ([a-z_]+)", SOURCE, re.MULTILINE))}
 import os, time

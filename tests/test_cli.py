@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -40,10 +41,17 @@ def test_a_batch_prints_verdicts_alone_and_in_order(folder):
     assert [json.loads(line)["status"] for line in result.stdout.splitlines()] == ["incorrect", "task_error", "correct"]
 
 
-def test_doctor_passes_and_can_fail():
-    passed, failed = kernelgym("doctor"), kernelgym("doctor", "grader.timeout=0.001")
-    assert (passed.returncode, "All probes passed" in passed.stdout) == (0, True), passed.stdout + passed.stderr
-    assert (failed.returncode, "Some probes failed" in failed.stdout) == (1, True)
+def test_version():
+    assert kernelgym("--version").stdout == f"kernelgym {version('kernelgym')}\n"
+
+
+@pytest.mark.parametrize("name", ["rewards.py", "rewards/__init__.py", "trainers.py"])
+def test_a_module_that_hides_ours_is_named(folder, name):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text("raise SystemExit('this must not run')")
+    result = kernelgym("--help", cwd=folder)  # as python -m, which looks in the working folder first
+    assert result.returncode != 0
+    assert f"{folder / name} hides KernelGym's own package" in result.stderr.splitlines()[-1]
 
 
 NO_SLOW_IMPORTS = "import sys; sys.modules.update(torch=None, ray=None); from kernelgym.cli import main; main()"

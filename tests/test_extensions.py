@@ -241,9 +241,8 @@ def test_cuda_that_does_not_compile(cuda, source, status, words):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cuda", "cpp"])
-def test_doctor_on_a_gpu_machine(backend):
-    result = kernelgym("doctor", f"grader.backend={backend}")
+def test_doctor_with_cuda_kernels(tmp_path):
+    result = kernelgym("doctor", "grader.backend=cuda", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -1,15 +1,15 @@
 """Kernels whose verdicts are known, through both tiers of the grader. All are the prompt's example, in a wrapper."""
 
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from textwrap import shorten
 
 from kernelgym.config import GradingConfig
 from kernelgym.devices.select import local_gpus, resolve_device
+from kernelgym.doctor import command
 from kernelgym.doctor.findings import Check, Finding, Result
 from kernelgym.grader.compiler import Compiler
 from kernelgym.grader.orders import Built, Order
@@ -114,7 +114,7 @@ class Clinic:
 
     def _finding(self, verdict: Verdict, status: Status) -> Finding:
         if verdict.status is status:
-            return Finding(Result.OK, f"{status}: {verdict.feedback.splitlines()[0][:120]}")
+            return Finding(Result.OK, f"{status}: {shorten(verdict.feedback.splitlines()[0], 120)}")
         remedy = "Raise grader.timeout or grader.build_timeout." if verdict.status is Status.TIMEOUT else _SWITCHES
         found = f"Expected {status}, but got {verdict.status}: {verdict.feedback}"
         return Finding(Result.FAILED, found, remedy, str(verdict.to_dict()))
@@ -148,8 +148,7 @@ class Clinic:
             (task := Path(folder, "task.py")).write_text(self._task.source)
             (solution := Path(folder, "solution.py")).write_text(self._code)
             started = time.monotonic()
-            command = [sys.executable, "-m", "kernelgym", "check", task, solution, *settings]
-            cold = subprocess.run(command, capture_output=True, text=True)
+            cold = command.run("check", str(task), str(solution), *settings)
         if cold.returncode:
             return Finding(
                 Result.FAILED, "kernelgym check failed in a new process", _SWITCHES, cold.stdout + cold.stderr

@@ -2,12 +2,12 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from kernelgym.devices.select import local_gpus
+from kernelgym.doctor import command
 from kernelgym.doctor.findings import Finding, Result
 
 MAX_SECONDS = 1800
@@ -21,9 +21,8 @@ def two_steps(overrides: Sequence[str]) -> Finding:
     settings[:0] = ["train.processes=1", "train.parallel=ddp"] if ranks == 1 else []
     remedy = _REMEDY.format(" ".join(settings)).strip()
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "kernelgym", "train", "doctor", *settings, f"run.dir={folder}/run"]
         try:
-            run = subprocess.run(command, capture_output=True, text=True, timeout=MAX_SECONDS)
+            run = command.run("train", "doctor", *settings, f"run.dir={folder}/run", timeout=MAX_SECONDS)
         except subprocess.TimeoutExpired:
             return Finding(Result.FAILED, f"It took over {MAX_SECONDS} seconds", remedy)
         if run.returncode:

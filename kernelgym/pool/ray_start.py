@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
+from ray.job_config import JobConfig
 
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import UserError
@@ -31,6 +33,15 @@ for fd in sys.argv[1:]:
         signal.pidfd_send_signal(int(fd), signal.SIGKILL)
 """
 _killers: list["subprocess.Popen[bytes]"] = []  # each waits for its input to close
+
+
+class _Job(JobConfig):
+    """Ray puts the working folder first on each actor's path, where a user's `rewards.py` would hide ours."""
+
+    def _serialize(self) -> Any:
+        ours = {Path(entry).resolve() for entry in sys.path}
+        self._py_driver_sys_path = [entry for entry in self._py_driver_sys_path if Path(entry).resolve() in ours]
+        return super()._serialize()
 
 
 @contextmanager
@@ -54,7 +65,7 @@ def loopback_only() -> Iterator[None]:
 def start_local_ray(gpus: list[int]) -> None:
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(visible_id, gpus))} if gpus else {}
     with loopback_only(), patch.dict(os.environ, visible):
-        ray.init("local", num_cpus=0, num_gpus=len(gpus), **NODE, **_QUIET)
+        ray.init("local", num_cpus=0, num_gpus=len(gpus), job_config=_Job(), **NODE, **_QUIET)
     _end_agents_with_us()
 
 
@@ -79,7 +90,7 @@ def _end_agents_with_us() -> None:
 def join_ray(address: str) -> None:
     try:
         with patch.dict(os.environ, _NO_REPORTS):
-            ray.init(address, **_QUIET)
+            ray.init(address, job_config=_Job(), **_QUIET)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot join the Ray cluster at pool.address={address}: {error}") from None
 

@@ -19,6 +19,7 @@ import torch
 
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import InfraError
+from kernelgym.imports import python_path
 from kernelgym.runner.linux import die_with_parent
 from trainers.config import Config
 from trainers.gpu_plan import GpuPlan
@@ -162,5 +163,5 @@ def _environment(rank: int, count: int, gpus: Sequence[int]) -> dict[str, str]:
         "MASTER_ADDR": "127.0.0.1",
     }
     ours["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_id, gpus))
-    ours["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    ours["PYTHONPATH"] = python_path()
     return {name: str(value) for name, value in {**defaults, **os.environ, **ours}.items()}

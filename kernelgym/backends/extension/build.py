@@ -81,7 +81,7 @@ def build(extension: Extension, target: Path | None, precompiled: Path | None) -
             usage = step(*toolchain.nvcc_command(arch), named, *extension.nvcc_flags, "-c", "cuda.cu")
             objects.append("cuda.o")
         (folder / "main.cpp").write_text(_main_file(extension))
-        first = ["-include", precompiled / header.NAME] if precompiled and extension.implicit_headers else []
+        first = ["-include", str(precompiled / header.NAME)] if precompiled and extension.implicit_headers else []
         step(*toolchain.cxx_command(extension.with_cuda), named, *first, *extension.cxx_flags, "-c", "main.cpp")
         objects.append("main.o")
 
