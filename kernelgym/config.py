@@ -8,47 +8,65 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.errors import UserError, suggest
 from kernelgym.files import CONFIGS, read_text
 from rewards.hacking import RULES
+from rewards.section import Section
 
 Schema = TypeVar("Schema", bound=BaseModel)
 CHECKS = (*RULES, "bounds")
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
 class GraderConfig(Section):
-    """`docs/config.md` describes each key."""
-
     device: Literal["auto", "cuda", "sim", "cpu"] = "auto"
+    """`auto` is `cpu` for the `cpp` backend, else `cuda` where there is a GPU, else `sim`."""
     gpu: str = "h100"
+    """The GPU that `sim` compiles and estimates for: `h100`, `h200`, `a100`, `l40s`, `rtx4090`."""
     backend: Literal["triton", "cuda", "cpp"] = "triton"
+    """The kernel language. `cuda` and `cpp` are [extensions](extensions.md)."""
     protocol: Literal["strict", "kernelbench", "drkernel"] = "strict"
+    """Which [inputs, tolerances and checks](grading.md#protocols) decide a verdict."""
     atol: float | None = Field(None, ge=0)
+    """Replaces a fixed protocol's absolute tolerance. Under `strict` it can only widen it."""
     rtol: float | None = Field(None, ge=0)
+    """The same for the relative tolerance."""
     skip_checks: tuple[str, ...] = ()
+    """[Hacking checks](grading.md#hacking-checks) to switch off, or `[all]`."""
     baseline: Literal["eager", "compile", "both"] = "eager"
+    """Speedups are over `eager` PyTorch, or over `compile` (`torch.compile`). `both` is `eager`, and adds
+    `compiled_speedup` to the verdict."""
     tf32: bool = False
+    """Let PyTorch's matrix products use TF32, in reference and solution alike."""
     dtype: Literal["fp16", "bf16"] | None = None
+    """[Cast](grading.md#other-shapes-and-types) weights and floating-point inputs."""
     other_shapes: int = Field(0, ge=0, le=8)
+    """Grade a correct solution at this many [other sizes](grading.md#other-shapes-and-types) too."""
     timed_calls: int = Field(20, ge=3)
+    """The most timed calls, after three to warm up."""
     timing_error: float = Field(0.005, ge=0, lt=1)
+    """Timing stops, after at least 8 calls, when the median's relative standard error is below this."""
     reference_seconds: float = Field(600, ge=0)
+    """How long a reference's time is [reused](pool.md#nothing-is-done-twice)."""
     reuse_gb: float = Field(2, ge=0)
+    """Device memory for inputs and expected outputs that are kept between solutions."""
     timeout: float = Field(60, gt=0)
+    """Seconds that a solution may run, over all its calls."""
     build_timeout: float = Field(600, gt=0)
+    """Seconds that it may spend in the compiler."""
     memory_gb: float = Field(16, gt=0)
+    """Host memory for a runner and all that it starts."""
     sandbox: bool = True
+    """[Contain](threat-model.md#containment) solutions."""
     spare_runner: bool = True
+    """Start the next runner while this one works."""
     transport: Literal["device", "host"] = "device"
+    """On `cuda`, share tensors in GPU memory, or copy them through the `host`."""
     cache: bool = True
+    """Grade the same program on the same task once, whatever its comments and layout."""
 
     @field_validator("gpu")
     @classmethod
@@ -77,15 +95,25 @@ class GraderConfig(Section):
 
 class PoolConfig(Section):
     kind: Literal["ray", "local"] = "ray"
+    """Ray actors, or `local` threads in this process."""
     workers: int | None = Field(None, ge=1)
+    """Null is one a GPU, or one a core up to 16."""
     gpus: tuple[int, ...] | None = None
+    """Indices of the GPUs that grade. Null is [those left](gpus.md#the-gpu-plan)."""
     address: str | None = None
+    """Join this Ray cluster (`HOST:PORT` or `auto`) and start none."""
     url: str | None = None
+    """Grade at this [service](service.md#as-a-pool), such as `http://HOST:10907`, and start no workers."""
     compilers: int | None = Field(None, ge=0)
+    """CPU actors that compile. With 0, each worker compiles for itself. Null is [four a GPU](pool.md)."""
     gpu_model: str | None = None
+    """A part of the name of the one model of GPU that may grade. Null is that of the first worker."""
     max_queue: int = Field(10_000, ge=1)
+    """Outstanding submissions, of training and of evaluation each."""
     train_trials: int | None = Field(None, ge=2)  # the first call may hold one-off work, so it cannot be the only one
+    """Check training's solutions on only [this many inputs](pool.md#fewer-trials-in-training)."""
     regrade_share: float = Field(0.05, ge=0, le=1)
+    """The share of those passes that is graded again in full."""
 
     @field_validator("url")
     @classmethod
@@ -106,7 +134,9 @@ class PoolConfig(Section):
 
 class EnvConfig(Section):
     max_turns: int = Field(3, ge=1)
+    """Attempts in an episode."""
     prompt: str = "default"
+    """`default`, `short`, or a [folder of templates](environment.md#prompts)."""
 
 
 class GradingConfig(Section):
@@ -114,6 +144,7 @@ class GradingConfig(Section):
 
     recipes: ClassVar[Path | None] = None  # the folder of layers that `recipe: NAME` chooses from
     seed: int = Field(0, ge=0)
+    """All randomness derives from it, the grader's hidden inputs included."""
     grader: GraderConfig = GraderConfig()
 
 

@@ -8,20 +8,24 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from rewards.scores import ScoreConfig, coverage
+from rewards.section import Section
 from rewards.verdict import Verdict
 
 
-class MismatchConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class MismatchConfig(Section):
     enabled: bool = True
+    """Mismatch rejection."""
     level: Literal["trajectory", "turn"] = "trajectory"
+    """What is kept or rejected as one."""
     low: float = Field(0.999, gt=0)
+    """The bottom of the band for the geometric mean of the ratios."""
     high: float = Field(1.001, gt=0)
+    """The top of that band."""
     veto: float = Field(1e-4, ge=0, lt=1)
+    """One ratio below this rejects its turn."""
 
     @model_validator(mode="after")
     def _band_holds_one(self) -> Self:
@@ -30,20 +34,22 @@ class MismatchConfig(BaseModel):
         return self
 
 
-class ImportanceConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class ImportanceConfig(Section):
     enabled: bool = False
+    """Truncated importance sampling."""
     cap: float = Field(2.0, ge=1)
+    """The largest weight."""
 
 
-class ProfilingConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class ProfilingConfig(Section):
     enabled: bool = True
+    """Profiling-based rejection."""
     threshold: float = Field(0.3, ge=0, le=1)
+    """Coverage at which a correct turn is never kept."""
     softness: float = Field(0.1, gt=0)
+    """How much more it needs to be always kept."""
     exempt_speedup: float | None = Field(None, gt=0)
+    """Always keep turns at least this fast."""
 
 
 def mean_log_ratios(log_ratios: Sequence[Sequence[float]], config: MismatchConfig) -> list[float]:

@@ -6,23 +6,27 @@ from dataclasses import replace
 from numbers import Real
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
 from rewards.plugins import ScoreError, call
+from rewards.section import Section
 from rewards.verdict import Status, Verdict
 
 FASTER = 1.05  # CUDA Agent's margin
 _RAN = (Status.CORRECT, Status.INCORRECT, Status.RUNTIME_ERROR, Status.UNVERIFIED)
 
 
-class ScoreConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class ScoreConfig(Section):
     score: str = "drkernel"
+    """Or `kevin`, `autotriton`, `cuda_agent`, `kernelzero`, or [your own](training.md#recipes) as `module:function`."""
     scale: float = Field(1.0, gt=0)
+    """Multiplies the score."""
     speedup_cap: float | None = Field(3.0, gt=0)
+    """Null for none."""
     coverage: Literal["displaced", "time_share"] = "displaced"
+    """The [measure](grading.md#coverage) for the score and for PRS. The Dr. Kernel paper's is `time_share`."""
     coverage_weight: float = Field(1.0, ge=0)
+    """0 turns the profiling-based reward off."""
 
     @field_validator("score")
     @classmethod

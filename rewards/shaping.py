@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from rewards.section import Section
 from rewards.verdict import Verdict
 
 
-class SpeedBonusConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class SpeedBonusConfig(Section):
     weight: float = Field(0.0, ge=0)
+    """What a group's fastest correct turn gains over its slowest."""
     pass_rate: float = Field(0.5, ge=0, le=1)
+    """The share of the group that must be correct first."""
 
 
 def speed_bonuses(group: Sequence[Verdict], config: SpeedBonusConfig) -> list[float]:

@@ -1,12 +1,10 @@
-import re
-
 import pytest
-from pydantic import BaseModel
 
+from docs import config_reference
 from kernelgym import Task, UserError, load_tasks
 from kernelgym.config import load_config
 from kernelgym.files import CONFIGS
-from tests.helpers import ROOT, SWISH
+from tests.helpers import SWISH
 from trainers.config import Config
 from trainers.run_folder import dump_config
 
@@ -49,17 +47,8 @@ def test_a_bad_file_is_explained(tmp_path, text, words):
         load_config(Config, tmp_path / "c.yaml")
 
 
-def keys(schema, prefix=""):
-    for name, field in schema.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from keys(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name
-
-
-def test_the_reference_lists_exactly_the_keys_that_exist():
-    documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "config.md").read_text(), re.MULTILINE)
-    assert sorted(documented) == sorted(keys(Config))
+def test_the_reference_is_what_the_schema_gives():
+    assert config_reference.PAGE.read_text() == config_reference.page(), "Run python -m docs.config_reference"
 
 
 def test_task_sources(tmp_path):

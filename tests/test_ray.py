@@ -66,6 +66,18 @@ with open_pool(PoolConfig(workers=1), SIM, 0) as pool:
     assert [call for call in calls if "127.0.0.1" not in call and '"::1"' not in call] == []
 
 
+def test_a_users_modules_in_the_working_folder_do_not_reach_the_actors(tmp_path):
+    for name in ("rewards.py", "trainers.py", "data/__init__.py", "configs/__init__.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("raise SystemExit('this must not run')")
+    in_private_network(f"""
+sys.path.remove("")  # as under the kernelgym command
+os.chdir({str(tmp_path)!r})
+with open_pool(PoolConfig(workers=1), SIM, 0) as pool:
+    assert (verdict := pool.submit(SWISH, HONEST).result()).correct, verdict.feedback
+""")
+
+
 def test_workers_join_with_a_node_and_its_loss_is_not_a_solutions_doing():
     in_private_network("""
 import threading, pytest

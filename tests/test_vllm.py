@@ -85,6 +85,11 @@ def test_a_run_on_each_layout(tmp_path, gpus, overrides):
         assert metrics[1]["train/logprob_gap"] < 1e-3 < metrics[2]["train/logprob_gap"]
 
 
+def test_doctor_trains(tmp_path):
+    result = kernelgym("doctor", "--train", PYTHON, cwd=tmp_path, timeout=2400)
+    assert (result.returncode, "two training steps" in result.stdout) == (0, True), result.stdout + result.stderr
+
+
 @contextmanager
 def served(folder, *overrides):
     config = load_config(Config, "smollm2-vllm", [PYTHON, "policy.temperature=0.7", *overrides])

@@ -1,18 +1,20 @@
-"""The commands that `trainers` adds to `kernelgym`, through the `kernelgym.commands` entry points."""
+"""The commands that `trainers` adds to `kernelgym`, through the `kernelgym.commands` entry points.
+
+Each imports what it needs when it runs, which keeps `--help` quick.
+"""
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kernelgym.arguments import Overrides
-from kernelgym.config import load_config
-from trainers.config import Config
 from trainers.export import Keep, export_chats
-from trainers.plan import Job, Plan, make_plan
-from trainers.resume import resumed_config
 from trainers.stopping import exit_on_sigterm
+
+if TYPE_CHECKING:
+    from trainers.plan import Plan
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a shipped config's name.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in run.dir, or with this config's latest.")]
@@ -30,7 +32,7 @@ def train(
 
     Example: kernelgym train quickstart recipe=kevin seed=1 train.steps=20
     """
-    plan = _plan(config, overrides, Job.DRY_RUN if dry_run else Job.TRAIN, resume)
+    plan = _plan(config, overrides, "DRY_RUN" if dry_run else "TRAIN", resume)
     if dry_run:
         from trainers.dry_run import print_plan
 
@@ -46,7 +48,7 @@ def sft(config: ConfigName, overrides: Overrides = None, resume: Resume = False)
 
     Example: kernelgym sft quickstart run.dir=runs/cold-start
     """
-    plan = _plan(config, overrides, Job.SFT, resume)
+    plan = _plan(config, overrides, "SFT", resume)
 
     from trainers.pipeline import run_cold_start
 
@@ -58,7 +60,7 @@ def collect(config: ConfigName, overrides: Overrides = None, resume: Resume = Fa
 
     Example: kernelgym collect lora-1gpu policy.model=NAME policy.api.url=http://127.0.0.1:8000/v1
     """
-    plan = _plan(config, overrides, Job.COLLECT, resume)
+    plan = _plan(config, overrides, "COLLECT", resume)
 
     from trainers.collect import run_collection
 
@@ -95,9 +97,14 @@ def prepare_process() -> None:
     exit_on_sigterm()
 
 
-def _plan(name: str, overrides: list[str] | None, job: Job, resume: bool) -> Plan:
+def _plan(name: str, overrides: list[str] | None, job_name: str, resume: bool) -> "Plan":
+    from kernelgym.config import load_config
+    from trainers.config import Config
+    from trainers.plan import Job, make_plan
+    from trainers.resume import resumed_config
+
     prepare_process()
-    config = load_config(Config, name, overrides or ())
+    job, config = Job[job_name], load_config(Config, name, overrides or ())
     stem = "collect-" * (job is Job.COLLECT) + Path(name).stem
     stored = resumed_config(config, name, stem, overrides or ()) if resume else None
     return make_plan(stored or config, stem, job, resumed=stored is not None)

@@ -1,4 +1,4 @@
-"""The config of every command that has a policy. `docs/config.md` describes each key."""
+"""The config of every command that has a policy."""
 
 import re
 from contextlib import suppress
@@ -8,12 +8,13 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from kernelgym.config import EnvConfig, GradingConfig, PoolConfig, Section
+from kernelgym.config import EnvConfig, GradingConfig, PoolConfig
 from kernelgym.errors import suggest
 from kernelgym.files import DATA
 from rewards.advantages import ESTIMATORS
 from rewards.rejection import ImportanceConfig, MismatchConfig, ProfilingConfig
 from rewards.scores import ScoreConfig
+from rewards.section import Section
 from rewards.shaping import SpeedBonusConfig
 
 TINY = "tiny"
@@ -31,14 +32,21 @@ Url = Annotated[str, AfterValidator(_web_address)]
 
 class RunConfig(Section):
     dir: str | None = None
+    """It must be new or empty, except with [`--resume`](runs.md#resume). Null is `runs/CONFIG-TIME`, after the
+    command's name unless that is `train` or `sft`."""
     wandb_project: str | None = None
+    """Log to this W&B project."""
 
 
 class TasksConfig(Section):
     source: str | list[str] = "builtin"
+    """A [task source](tasks.md), or a list of them."""
     eval_source: str | list[str] | None = None
+    """Tasks to evaluate on. They are removed from training."""
     holdout: int = Field(0, ge=0)
+    """Or hold this many of `tasks.source` out, chosen by the seed."""
     curriculum: bool = False
+    """[Prefer](training.md#choosing-tasks) tasks with a pass rate near a half."""
 
     @model_validator(mode="after")
     def _one_way_to_evaluate(self) -> Self:
@@ -49,13 +57,21 @@ class TasksConfig(Section):
 
 class VllmConfig(Section):
     url: Url | list[Url] | None = None
+    """Use this [running server](gpus.md#your-own-servers), or a list of them, and start none."""
     python: str | None = None
+    """The Python that has vLLM. Null is this one."""
     gpus: tuple[int, ...] | None = None
+    """Indices of the GPUs that serve. Null is [one](gpus.md#the-gpu-plan)."""
     tensor_parallel: int | None = Field(None, ge=1)
+    """GPUs in each server. Null is all that serve."""
     sync: Literal["disk", "lora", "nccl"] | None = None
+    """How [weights](gpus.md#weights) reach vLLM. Null is `disk`, or `lora` for an adapter."""
     args: tuple[str, ...] = ()
+    """More arguments for the server."""
     timeout: float = Field(1800, gt=0)
+    """Seconds to wait for start-up, or for one reply."""
     max_logprob_gap: float | None = Field(None, gt=0)
+    """A larger mean gap after a weight update stops the run. Null is 0.005, or 0.05 in `fp16` and 0.2 in `bf16`."""
 
     @property
     def urls(self) -> list[str]:
@@ -64,11 +80,17 @@ class VllmConfig(Section):
 
 class ApiConfig(Section):
     url: Url | None = None
+    """For `collect`, `eval` and `optimize`: an OpenAI-compatible endpoint, which often ends in `/v1`."""
     key_env: str | None = None
+    """The name of the environment variable that holds its key."""
     concurrency: int = Field(16, ge=1)
+    """Requests at once."""
     retries: int = Field(8, ge=0)
+    """For each request."""
     timeout: float = Field(1800, gt=0)
+    """Seconds that it may stay silent."""
     body: dict[str, Any] = Field(default_factory=dict)
+    """More fields for each request. A null removes one of ours."""
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
@@ -82,22 +104,36 @@ class ApiConfig(Section):
 
 class AdapterConfig(Section):
     rank: int | None = Field(None, ge=1, le=512)
+    """Train a LoRA adapter of this rank, in the cold start and in RL."""
     alpha: float = Field(32, gt=0)
+    """The adapter's output is scaled by this over the rank."""
     modules: str | list[str] = "all-linear"
+    """Or a list of names, as in PEFT's `target_modules`."""
 
 
 class PolicyConfig(Section):
     model: str
+    """A Hub name, a folder with a model or an adapter, or `tiny` to build one from the cold-start data. An adapter is
+    merged in, unless `policy.lora.rank` is set to go on with it."""
     engine: Literal["transformers", "vllm"] = "transformers"
+    """Sample in this process, or from a `vllm` server."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Of the computation. The weights that are optimised stay float32."""
     gradient_checkpointing: bool = False
+    """Recompute activations, to save memory."""
     lora: AdapterConfig = AdapterConfig()
     temperature: float = Field(1.0, ge=0.01)
+    """For sampling, and for the trainer's log-probabilities."""
     max_reply_tokens: int = Field(8192, ge=1)
+    """In one turn, thinking included."""
     max_context_tokens: int = Field(18432, ge=2)
+    """Prompt and reply together. The model's own limit applies too."""
     enable_thinking: bool | None = None
+    """Passed to the chat template, if set."""
     keep_thinking: bool = True
+    """If false, earlier replies lose their `<think>` part in later prompts. Some templates do that anyway."""
     batch_size: int = Field(32, ge=1)
+    """Replies sampled at once by `transformers`."""
     vllm: VllmConfig = VllmConfig()
     api: ApiConfig = ApiConfig()
 
@@ -114,36 +150,62 @@ class PolicyConfig(Section):
 
 class SftConfig(Section):
     data: str | None = None
+    """[Chats](cold-start.md#data) in JSON Lines, in Parquet or at `hf:OWNER/NAME`; or `demonstrations` to generate
+    chats for `chains` and `row-chains` tasks."""
     demonstrations: int = Field(1000, ge=1)
+    """How many chats to generate."""
     epochs: float = Field(4, gt=0)
+    """Passes over the chats."""
     batch_size: int = Field(8, ge=1)
+    """Rows in a forward pass, on each rank."""
     gradient_accumulation: int = Field(1, ge=1)
+    """Forward passes in a step."""
     chats_per_step: int | None = Field(None, ge=1)
+    """Or choose the accumulation so that a step holds about this many chats, on any number of ranks."""
     learning_rate: float = Field(2e-5, gt=0)
+    """At its peak."""
     schedule: Literal["cosine", "constant"] = "cosine"
+    """`cosine` has 10% warm-up."""
     save_every: int = Field(500, ge=1)
+    """Steps between the places that `--resume` can go on from."""
 
 
 class CollectConfig(Section):
     samples: int = Field(1, ge=1)
+    """The teacher's episodes for each task."""
     tasks: int | None = Field(None, ge=1)
+    """How many training tasks it gets, chosen by the seed. Null is all."""
 
 
 class AlgorithmConfig(Section):
     estimator: str = "trloo"
+    """Or `grpo`."""
     gamma: float = Field(1.0, ge=0, le=1)
+    """Discount between turns."""
     group: Literal["turn", "task"] = "turn"
+    """The turns of a task at one index share a baseline, or with `task` all of its turns."""
     std_floor: float | None = Field(None, gt=0)
+    """If set, divide advantages by their group's standard deviation, or by this if it is larger."""
     speed_bonus: SpeedBonusConfig = SpeedBonusConfig()
     drop_regressions: bool = False
+    """Leave a turn that scores nothing, after one that scored, out of loss and baseline."""
     signal: Literal["any_turn", "last_turn"] = "any_turn"
+    """A group has signal if any advantage is not 0, or with `last_turn` if its last scores have a standard deviation of
+    0.001."""
     replace_rounds: int = Field(0, ge=0)
+    """How often in a step groups with no signal are [replaced](training.md#choosing-tasks)."""
     clip_low: float = Field(0.8, gt=0, le=1)
+    """PPO's lower bound on the ratio."""
     clip_high: float = Field(1.28, ge=1)
+    """PPO's upper bound on the ratio."""
     dual_clip: float = Field(3.0, gt=1)
+    """The bound for negative advantages."""
     normaliser_tokens: int = Field(1000, ge=1)
+    """The summed loss is divided by this times the turns in a full batch."""
     kl: float = Field(0.0, ge=0)
+    """The weight of the KL divergence from the policy before RL. Each rank then keeps a copy of that."""
     entropy: float = Field(0.0, ge=0)
+    """The weight of an entropy bonus."""
     mrs: MismatchConfig = MismatchConfig()
     tis: ImportanceConfig = ImportanceConfig()
     prs: ProfilingConfig = ProfilingConfig()
@@ -158,38 +220,65 @@ class AlgorithmConfig(Section):
 
 class TrainConfig(Section):
     steps: int = Field(300, ge=1)
+    """One batch of episodes each."""
     tasks_per_step: int = Field(16, ge=1)
+    """Tasks in a batch."""
     episodes_per_task: int = Field(16, ge=1)
+    """The size of a group."""
     learning_rate: float = Field(1e-6, gt=0)
+    """Constant."""
     weight_decay: float = Field(0.01, ge=0)
+    """AdamW's."""
     max_grad_norm: float = Field(1.0, ge=0)
+    """0 turns clipping off."""
     gradient_accumulation: int | None = Field(None, ge=1)
+    """If set, a micro-batch also holds at most a full batch's turns divided by this."""
     micro_batch_tokens: int | None = Field(None, ge=1)
+    """With padding. It changes memory and speed, not the update. Null is `policy.max_context_tokens`."""
     updates_per_step: int = Field(1, ge=1)
+    """AdamW updates, each on a share of the batch."""
     overlap: bool = False
+    """Sample the next step [during the update](training.md#mismatch)."""
     gpus: tuple[int, ...] | None = None
+    """Indices of the GPUs that train, with a rank on each. Null is `[0]`."""
     processes: int | None = Field(None, ge=1)
+    """Ranks. They take the first GPUs, or share the CPU. Null is one for each GPU that trains."""
     parallel: Literal["ddp", "fsdp", "zero2", "zero3"] = "ddp"
+    """`fsdp` is FSDP2, and the last two are DeepSpeed's."""
     save_every: int = Field(50, ge=1)
+    """The last step is always saved."""
     keep_checkpoints: int | None = Field(None, ge=1)
+    """Keep only this many of the newest, and `step-0`. Null keeps all."""
     max_infra_share: float = Field(0.25, ge=0, le=1)
+    """Stop when more of a batch's episodes than this cannot be graded."""
 
 
 class EvalConfig(Section):
     every: int | None = Field(None, ge=1)
+    """Steps between evaluations. One always runs before RL and one after it."""
     samples: int = Field(8, ge=1)
+    """Episodes for each held-out task."""
     top_p: float = Field(0.95, gt=0, le=1)
+    """For `collect` too. Training samples at 1."""
     turns: int | None = Field(None, ge=1)
+    """Attempts in an evaluation's episode. Null is `env.max_turns`."""
     history: Literal["all", "best", "window", "last"] = "all"
+    """The [earlier turns](evaluation.md#test-time-scaling) that the policy sees."""
     window: int = Field(4, ge=1)
+    """How many turns it sees, unless `eval.history` is `all`."""
     compile: bool = True
+    """`kernelgym eval` also compares with `torch.compile`."""
     solutions: str | None = None
+    """`kernelgym eval` grades this folder's solutions, and needs no policy."""
 
 
 class AblationConfig(Section):
     variants: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    """For [`kernelgym ablate`](ablations.md): names, each with the keys that it sets."""
     grid: dict[str, list[Any]] = Field(default_factory=dict)
+    """Keys, each with a list of values."""
     seeds: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    """Each variant runs on each. None means `seed` alone."""
 
 
 class Config(GradingConfig):

@@ -6,14 +6,9 @@ from typing import Annotated
 import typer
 
 from kernelgym.arguments import Overrides
-from kernelgym.config import load_config
 from kernelgym.errors import UserError
 from kernelgym.tasks.sources import one_task
 from trainers.cli import ConfigName, prepare_process
-from trainers.config import Config
-from trainers.evaluation.plan import plan_evaluation, plan_search
-from trainers.evaluation.variants import plan_ablation
-from trainers.run_folder import dump_config
 
 
 def evaluate(
@@ -26,6 +21,11 @@ def evaluate(
 
     Example: kernelgym eval eval/kernelbench policy.model=runs/mine/checkpoints/step-300
     """
+    from kernelgym.config import load_config
+    from trainers.config import Config
+    from trainers.evaluation.plan import plan_evaluation
+    from trainers.run_folder import dump_config
+
     prepare_process()
     plan = plan_evaluation(load_config(Config, config, overrides or ()), Path(config).stem, resume)
     if dry_run:
@@ -48,6 +48,10 @@ def optimize(
 
     Example: kernelgym optimize my_module.py policy.model=NAME policy.api.url=http://127.0.0.1:8000/v1
     """
+    from kernelgym.config import load_config
+    from trainers.config import Config
+    from trainers.evaluation.plan import plan_search
+
     prepare_process()
     plan = plan_search(load_config(Config, config, overrides or ()), one_task(task))
     stem = "".join(letter if letter.isalnum() else "_" for letter in plan.tasks[0].name)
@@ -71,6 +75,8 @@ def ablate(
 
     Example: kernelgym ablate ablations/quickstart ablation.seeds=[0,1]
     """
+    from trainers.evaluation.variants import plan_ablation
+
     prepare_process()
     ablation = plan_ablation(config, overrides or [])
     if dry_run:
