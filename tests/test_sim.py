@@ -27,6 +27,13 @@ def test_language(grader, reference, kernel, preamble):
     assert verdict.correct, verdict.feedback
 
 
+def test_bfloat16_is_computed_or_left_to_a_gpu(grader):
+    halves = task("return x * x + x", "torch.rand(20, 50).bfloat16()")
+    assert (verdict := grader.grade(halves, solution("y = tl.fma(x, x, x)"))).correct, verdict.feedback
+    atomic = solution("y = x * x + x", before="out.zero_()").replace("tl.store(", "tl.atomic_add(")
+    assert grader.grade(halves, atomic).status == "unverified"
+
+
 def test_cuda_shaped_host_code(grader):
     host = """
         assert x.is_cuda and x.device.type == "cuda" and torch.cuda.is_available()

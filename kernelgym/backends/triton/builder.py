@@ -103,6 +103,8 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return super().create_masked_store(pointers, value, self._allowed(pointers, mask, store=True), *args)
 
     def create_atomic_rmw(self, operation: Any, pointers: Handle, value: Handle, mask: Handle, *args: Any) -> Handle:
+        if value.dtype.scalar == tl.bfloat16:
+            raise UnsupportedError("the simulator has no atomics on bfloat16")
         allowed = self._allowed(pointers, self._allowed(pointers, mask, store=True), store=False)
         return super().create_atomic_rmw(operation, pointers, value, allowed, *args)
 
@@ -121,6 +123,10 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def unary_op(self, value: Handle, op: Any) -> Handle:
         self.meter.step(value.data.size, flops=SPECIAL_FUNCTION_FLOPS * value.data.size)
         return _narrow(super().unary_op(_widen(value), op), value.dtype)
+
+    def create_fma(self, x: Handle, y: Handle, z: Handle) -> Handle:
+        self.meter.step(z.data.size, flops=2 * z.data.size)
+        return _narrow(super().create_fma(_widen(x), _widen(y), _widen(z)), z.dtype)
 
     def create_idiv(self, lhs: Handle, rhs: Handle) -> Handle:
         self.meter.step(lhs.data.size, integer_ops=DIVISION_OPS * lhs.data.size)
