@@ -46,7 +46,7 @@ def run_collection(plan: Plan) -> None:
             finally:
                 collector.flush()
         if collector.cut_off:
-            monitor.say(f"{collector.cut_off} replies were cut off. Raise policy.max_reply_tokens.")
+            monitor.say(f"{collector.cut_off} replies were cut off, by policy.max_reply_tokens or by the service.")
         if not left:
             monitor.say(f"All {count} tasks had their episodes already.")
         if collector.missed:

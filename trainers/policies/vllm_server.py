@@ -24,6 +24,7 @@ STOP_SECONDS = 30
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # Dev mode opens the unauthenticated routes that reload weights, so everything stays on loopback.
+_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 _ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -71,7 +72,7 @@ class VllmServer:
     ) -> None:
         self._log, self.url = log, f"http://127.0.0.1:{port}"
         python = Path(config.vllm.python or sys.executable).expanduser()
-        command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1", f"--port={port}"]
+        command = [str(python), "-m", _MODULE, "--host=127.0.0.1", f"--port={port}"]
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
         environment = {**({} if gpus else _CPU_DEFAULTS), **environment, **_ENVIRONMENT}
         if config.lora.rank:
