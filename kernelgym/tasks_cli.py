@@ -17,8 +17,8 @@ from kernelgym.arguments import Overrides, Source
 from kernelgym.config import GradingConfig, load_config
 from kernelgym.errors import UserError
 from kernelgym.tasks import Task, load_tasks
-from kernelgym.tasks.reporting import printable
 from kernelgym.tasks.writing import check_new, write_tasks
+from kernelgym.text import printable
 
 if TYPE_CHECKING:
     from kernelgym.audit import Audit

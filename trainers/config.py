@@ -322,3 +322,12 @@ class Config(GradingConfig):
     def micro_batch_tokens(self) -> int:
         """By default, what the longest possible turn needs on its own."""
         return self.train.micro_batch_tokens or self.policy.max_context_tokens
+
+    @property
+    def folder(self) -> Path:
+        """Once a plan has settled `run.dir`."""
+        return Path(self.run.dir or "")
+
+
+def changed(config: Config, section: str, **values: Any) -> Config:
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
@@ -11,11 +12,14 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from kernelgym.errors import UserError
+from kernelgym.tasks import Task
 from rewards.verdict import Verdict
 from trainers.disk import atomic
-from trainers.records import Chat, Credit, Episode, Stop, Turn
+from trainers.records import Chat, Credit, Episode, Mask, Stop, Turn
 
 log = logging.getLogger(__name__)
+
+_PER_TOKEN = re.compile(rb'"(?:prompt_ids|reply_ids|logprobs)": ?\[')
 
 
 class StoredTurn(BaseModel):
@@ -23,6 +27,10 @@ class StoredTurn(BaseModel):
     reply: str
     stop: Stop
     verdict: Verdict
+    score: float | None = None
+    turn_return: float | None = None
+    advantage: float | None = None
+    mask: Mask | None = None
 
 
 class StoredEpisode(BaseModel):
@@ -31,10 +39,33 @@ class StoredEpisode(BaseModel):
     version: Literal[1]
     task: str
     task_hash: str
+    group: int = 0
     level: int | None = None
     out_of_context: bool = False
     opening: Chat | None = None
     turns: list[StoredTurn]
+
+    @property
+    def speedup(self) -> float:
+        """Of its fastest correct turn, or 0."""
+        return max((turn.verdict.speedup or 0.0 for turn in self.turns if turn.verdict.correct), default=0.0)
+
+    @property
+    def statuses(self) -> list[str]:
+        return [turn.verdict.status for turn in self.turns]
+
+    @property
+    def flags(self) -> list[str]:
+        return sorted({flag.rule for turn in self.turns for flag in turn.verdict.flags})
+
+    @property
+    def masks(self) -> list[str]:
+        return sorted({turn.mask for turn in self.turns if turn.mask})
+
+    def as_episode(self) -> Episode:
+        """With no tokens, and the task's name alone."""
+        turns = tuple(Turn((), (), (), t.stop, 0, t.observation, t.reply, t.verdict) for t in self.turns)
+        return Episode(Task(self.task, ""), self.group, turns, self.out_of_context)
 
 
 def save_episodes(run: Path, name: str, episodes: Sequence[Episode]) -> None:
@@ -48,17 +79,30 @@ def episode_files(run: Path, kind: str) -> dict[int, Path]:
     return dict(sorted((int(number), path) for number, path in numbered if number.isdecimal()))
 
 
-def read_episodes(path: Path) -> Iterator[StoredEpisode]:
-    with path.open("rb") as lines:
+def read_episodes(path: Path, skipped: Callable[[int], None] | None = None) -> Iterator[StoredEpisode]:
+    """A line that is not whole gets a warning, or its number goes to `skipped`."""
+    with path.open("rb", buffering=1 << 22) as lines:
         for number, line in enumerate(lines, 1):
             try:
-                yield from [StoredEpisode.model_validate(json.loads(line))] if line.strip() else []
+                yield from [StoredEpisode.model_validate(json.loads(_without_ids(line)))] if not line.isspace() else []
             except ValidationError as error:
                 problem = error.errors()[0]
                 where = f"{path}, line {number}, {'.'.join(map(str, problem['loc']))}"
                 raise UserError(f"{where}: {problem['msg']}. Is the run from a later release?") from None
             except ValueError:
-                log.warning("Skipped %s, line %d, which is not whole.", path, number)
+                if skipped:
+                    skipped(number)
+                else:
+                    log.warning("Skipped %s, line %d, which is not whole.", path, number)
+
+
+def _without_ids(line: bytes) -> bytes:
+    """They are nearly all of the parsing. A reply cannot match, since the quotes in a JSON string are escaped."""
+    parts, at = [], 0
+    while (key := _PER_TOKEN.search(line, at)) and (end := line.find(b"]", key.end())) >= 0:
+        parts.append(line[at : key.end()])
+        at = end
+    return b"".join([*parts, line[at:]])
 
 
 def _record(episode: Episode) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.select import local_gpus
-from trainers.config import Config
+from trainers.config import Config, changed
 from trainers.gpu_plan import GpuPlan, divide_gpus
 from trainers.memory import CONTEXT_GB, GB, Memory, Shape, estimate, model_shape
 
@@ -55,10 +55,8 @@ def lay_out(config: Config, count: int) -> Layout:
 def settle_gpus(config: Config, serves: bool = True) -> GpuPlan:
     """A real run only warns: an estimate may be wrong, and the GPU will soon say."""
     if not serves:
-        policy = config.policy.model_copy(update={"engine": "transformers", "batch_size": 1})
-        train = config.train.model_copy(update={"overlap": False})
-        pool = config.pool.model_copy(update={"gpus": None})
-        config = config.model_copy(update={"policy": policy, "train": train, "pool": pool})
+        config = changed(config, "policy", engine="transformers", batch_size=1)
+        config = changed(changed(config, "train", overlap=False), "pool", gpus=None)
     if not (count := local_gpus()):
         return divide_gpus(config, count)
     layout = lay_out(config, count)

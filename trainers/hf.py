@@ -13,9 +13,9 @@ from trl.trainer import add_fused_lm_head
 from trl.trainer.utils import disable_dropout_in_model
 
 from kernelgym.errors import UserError
-from trainers.adapters import base_of
 from trainers.chat import ChatFormat
 from trainers.config import PolicyConfig
+from trainers.model_files import base_of
 from trainers.records import Row
 
 IGNORED = -100

@@ -7,8 +7,8 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kernelgym.files import DATA
-from trainers.adapters import base_of
 from trainers.config import TINY, Config
+from trainers.model_files import base_of
 from trainers.tiny import SHAPE
 
 GB = 2**30

@@ -22,12 +22,12 @@ from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task, load_tasks
 from rewards.scores import check_score
-from trainers.adapters import ADAPTER_CONFIG, adapter_settings
 from trainers.checkpoints import Checkpoints
-from trainers.config import DEMONSTRATIONS, TINY, Config, PolicyConfig
+from trainers.config import DEMONSTRATIONS, TINY, Config, PolicyConfig, changed
 from trainers.demonstrations import chains_of
 from trainers.gpu_plan import gpus_needed
 from trainers.lessons import read_lessons
+from trainers.model_files import ADAPTER_CONFIG, adapter_settings
 from trainers.policies.endpoint import read_key
 from trainers.records import Lesson
 from trainers.run_folder import check_unused
@@ -53,7 +53,7 @@ class Plan:
 
     @property
     def folder(self) -> Path:
-        return Path(self.config.run.dir or "")
+        return self.config.folder
 
 
 def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Plan:
@@ -61,7 +61,7 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
     folder = Path(config.run.dir).expanduser() if config.run.dir else new_folder(stem)
     if not resumed:
         check_unused(folder)
-    config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
+    config = changed(config, "run", dir=str(folder))
     cold = bool(config.sft.data) and job is not Job.COLLECT and not Checkpoints(folder).steps()
     plan = Plan(config, Prompts(config.env.prompt, config.grader.dtype, config.grader.backend), resumed, cold)
     needed = gpus_needed(config) if job in (Job.TRAIN, Job.DRY_RUN) else 0
@@ -101,8 +101,7 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
         check_installed(config, job)
     if not (resumed and config.sft.data and not cold):  # by then the run's own checkpoints hold the model
         with needing():
-            policy = config.policy.model_copy(update={"model": find_model(config.policy)})
-            plan = replace(plan, config=config.model_copy(update={"policy": policy}))
+            plan = replace(plan, config=changed(config, "policy", model=find_model(config.policy)))
     return plan
 
 

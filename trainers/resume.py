@@ -10,7 +10,7 @@ from typing import Any
 from kernelgym.config import load_config
 from kernelgym.errors import UserError
 from trainers.checkpoints import Checkpoints
-from trainers.config import Config
+from trainers.config import Config, changed
 from trainers.run_folder import CONFIG
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def resumed_config(asked: Config, name: str, stem: str, overrides: Sequence[str]
         )
     if kept := [key for key in keys if key not in changes and not _same(key, before[key], wanted[key])]:
         log.warning("The run keeps its own settings where %s has others: %s.", name, _settings(kept, before))
-    return config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
+    return changed(config, "run", dir=str(folder))
 
 
 def _settings(keys: Sequence[str], values: dict[str, Any]) -> str:
@@ -58,7 +58,7 @@ def _settings(keys: Sequence[str], values: dict[str, Any]) -> str:
 
 def continues(config: Config) -> bool:
     """Whether `run.dir` already holds this very run. Raises if it holds one that would give other results."""
-    file = Path(config.run.dir or "").expanduser() / CONFIG
+    file = config.folder.expanduser() / CONFIG
     if not file.is_file():
         return False
     before, after = (dict(_leaves(one.model_dump(mode="json"))) for one in (load_config(Config, file), config))

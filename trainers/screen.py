@@ -7,7 +7,7 @@ from kernelgym.errors import InfraError
 from kernelgym.pool.pool import Pool
 from kernelgym.prompts import Prompts
 from kernelgym.tasks import Task
-from kernelgym.tasks.reporting import printable
+from kernelgym.text import printable
 from rewards.verdict import Status
 from trainers.policies.base import Policy
 from trainers.records import Episode

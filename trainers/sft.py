@@ -14,7 +14,7 @@ from kernelgym.seeds import derive_seed
 from trainers import hf
 from trainers.chat import THINK, ChatFormat
 from trainers.checkpoints import Checkpoints, Progress
-from trainers.config import TINY, AdapterConfig, Config
+from trainers.config import TINY, AdapterConfig, Config, changed
 from trainers.disk import atomic
 from trainers.gpu_plan import GpuPlan
 from trainers.learner.ranks import open_ranks
@@ -65,7 +65,7 @@ def cold_start(lessons: Sequence[Lesson], config: Config, gpus: GpuPlan, folder:
     work, model = folder.path.absolute() / "cold-start", config.policy.model
     if model == TINY:  # it has nothing yet for an adapter to adapt
         model = _build_tiny(lessons, config.seed, work / TINY)
-        config = config.model_copy(update={"policy": config.policy.model_copy(update={"lora": AdapterConfig()})})
+        config = changed(config, "policy", lora=AdapterConfig())
     chat, sft = hf.load_chat(model, config.policy), config.sft
     rows = _write_rows(lessons, chat, work / "rows.arrow", monitor)
     at_once = sft.batch_size * gpus.processes

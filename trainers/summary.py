@@ -9,7 +9,7 @@ from rich.syntax import Syntax
 from rich.table import Table
 
 from kernelgym.grader.extract import extract_code
-from kernelgym.grader.feedback import strip_controls
+from kernelgym.text import strip_controls
 from trainers.episode_files import episode_files, read_episodes
 
 _HEADLINES = ("correct", "fast@1", "fast@1.2", "hack", "coverage", "reward")

@@ -14,7 +14,7 @@ from kernelgym.doctor import bug_report, machine, training
 from kernelgym.doctor.findings import Check, Finding, Result
 from kernelgym.doctor.probes import Clinic
 from kernelgym.errors import InfraError, UserError
-from kernelgym.grader.feedback import strip_controls
+from kernelgym.text import strip_controls
 
 _STYLES = {Result.OK: "green", Result.NOTE: "yellow", Result.FAILED: "bold red"}
 

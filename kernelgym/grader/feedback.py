@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kernelgym.errors import SolutionError
+from kernelgym.text import strip_controls
 from rewards.evidence import Binary, OpKind, Trace
 from rewards.verdict import Flag, KernelResources, OtherShape, Shapes, Status, TimingSource
 
@@ -20,15 +21,9 @@ _HEADINGS = {
     Status.UNVERIFIED: "Unverified (a GPU is needed)",
 }
 _FOLDERS = re.compile(r"(?<![\w./)\]])/(?:[\w.+@~-]+/)+")
-_CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _QUOTED = re.compile(rf"\A({'|'.join(map(re.escape, _HEADINGS.values()))}) at line (\d+):.*")
 _CITED = re.compile(r'(solution\.py"?(?:, line |:))(\d{1,9})')  # in Python's and the compiler's own messages
 _ADDRESSES = re.compile(r" at 0x[0-9a-f]{6,}")
-
-
-def strip_controls(text: str) -> str:
-    """Without the escape codes that could rewrite a terminal."""
-    return _CONTROLS.sub("", text)
 
 
 def tidy(text: str) -> str:

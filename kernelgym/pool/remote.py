@@ -18,7 +18,7 @@ from kernelgym.grader.orders import our_failure
 from kernelgym.pool.pool import CLOSE_SECONDS, Pool
 from kernelgym.service.contract import TOKEN_VARIABLE, disagreement, expectations, read_token
 from kernelgym.tasks import Task
-from kernelgym.tasks.reporting import printable
+from kernelgym.text import printable
 from rewards.verdict import Status, Verdict
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,11 @@ from itertools import chain
 from pathlib import Path
 
 from kernelgym.errors import UserError
-from kernelgym.tasks.reporting import keep_good, printable
+from kernelgym.tasks.reporting import keep_good
 from kernelgym.tasks.rows import from_rows
 from kernelgym.tasks.tables import READERS
 from kernelgym.tasks.task import Task
+from kernelgym.text import printable
 
 
 def from_path(path: Path) -> list[Task]:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from kernelgym.errors import UserError
 from kernelgym.tasks.task import Task
+from kernelgym.text import printable
 
 Item = TypeVar("Item")
 log = logging.getLogger(__name__)
@@ -29,10 +30,3 @@ def keep_good(items: Iterable[tuple[str, Item]], read: Callable[[Item], Task], p
     if len(problems) > _SHOWN:
         log.warning("Skipped %d bad %ss of %s in all, and loaded %d.", len(problems), unit, place, len(tasks))
     return tasks
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Control characters are spelled out, as in `\\x1b`. Accents stay."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() or letter in keep else ascii(letter)[1:-1] for letter in text)

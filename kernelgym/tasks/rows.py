@@ -9,8 +9,9 @@ from typing import Any
 
 from kernelgym.errors import UserError
 from kernelgym.files import normalise_text
-from kernelgym.tasks.reporting import keep_good, printable
+from kernelgym.tasks.reporting import keep_good
 from kernelgym.tasks.task import Task
+from kernelgym.text import printable
 
 _SOURCES = ("code", "source", "reference_code", "ground_truth", "reward_model.ground_truth")
 _IDS = ("problem_id", "id", "uuid")

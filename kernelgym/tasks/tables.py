@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelgym.errors import UserError, suggest
 from kernelgym.files import read_text
-from kernelgym.tasks.reporting import printable
+from kernelgym.text import printable
 
 Rows = Iterator[tuple[str, object]]  # each row after the words that locate it
 

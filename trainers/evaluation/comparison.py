@@ -1,29 +1,26 @@
 """An ablation's variants side by side: means over seeds, with 95% t intervals."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from scipy.stats import t
 
 from trainers.evaluation.results import RESULTS, describe, interval_cell, write_csv, write_json
+from trainers.intervals import t_interval
 
 _SHOWN = ("correct", "fast@1", "fast@1.2", "hack", "reward")
 
 
 def over_seeds(values: Sequence[float | None]) -> tuple[float, float | None, float | None] | None:
     """One seed has no interval."""
-    if not (known := [value for value in values if value is not None]):
-        return None
-    if len(known) == 1:
-        return known[0], None, None
-    reach = float(t.ppf(0.975, len(known) - 1)) * stdev(known) / math.sqrt(len(known))
+    known, reach = t_interval(values)
+    if reach is None:
+        return (known[0], None, None) if known else None
     return fmean(known), fmean(known) - reach, fmean(known) + reach
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from kernelgym.config import load_config
 from kernelgym.errors import UserError
@@ -10,7 +9,7 @@ from kernelgym.prompts import Prompts
 from kernelgym.tasks import Task, load_tasks
 from rewards.scores import check_score
 from trainers.checkpoints import Checkpoints
-from trainers.config import TINY, AdapterConfig, Config
+from trainers.config import TINY, AdapterConfig, Config, changed
 from trainers.evaluation.solutions import find_solutions
 from trainers.plan import Job, check_grader, check_installed, check_vllm, find_model, new_folder, split_tasks
 from trainers.policies.endpoint import read_key
@@ -29,11 +28,7 @@ class EvalPlan:
 
     @property
     def folder(self) -> Path:
-        return Path(self.config.run.dir or "")
-
-
-def changed(config: Config, section: str, **values: Any) -> Config:
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
+        return self.config.folder
 
 
 def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan:

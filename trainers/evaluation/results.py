@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelgym.tasks.reporting import printable
+from kernelgym.text import printable
 from rewards.verdict import Status
 from trainers.disk import atomic
 from trainers.episode_files import StoredEpisode

@@ -75,15 +75,7 @@ def _check_same_inputs(plan: EvalPlan) -> None:
 
 def metrics_line(stored: Sequence[StoredEpisode], scoring: ScoreConfig) -> dict[str, float]:
     """As training logs it, less the lengths: not every policy has tokens."""
-    episodes = [
-        Episode(
-            Task(e.task, ""),
-            0,
-            tuple(Turn((), (), (), t.stop, 0, "", "", t.verdict) for t in e.turns),
-            e.out_of_context,
-        )
-        for e in stored
-    ]
+    episodes = [episode.as_episode() for episode in stored]
     return {f"eval/{k}": v for k, v in episode_metrics(episodes, scoring).items() if not k.endswith("_tokens")}
 
 

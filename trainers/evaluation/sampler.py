@@ -10,10 +10,10 @@ import httpx
 
 from kernelgym.devices.select import local_gpus
 from kernelgym.pool.pool import Pool
-from trainers.adapters import base_of, on_disk
-from trainers.config import Config
-from trainers.evaluation.plan import EvalPlan, changed
+from trainers.config import Config, changed
+from trainers.evaluation.plan import EvalPlan
 from trainers.gpu_plan import GpuPlan, divide_gpus
+from trainers.model_files import base_of, on_disk
 from trainers.policies.base import Engine
 from trainers.policies.endpoint import EndpointPolicy
 from trainers.rollout import Rollout

@@ -9,7 +9,7 @@ from pathlib import Path
 from kernelgym.errors import UserError
 from kernelgym.files import read_text
 from kernelgym.tasks import Task
-from kernelgym.tasks.reporting import printable
+from kernelgym.text import printable
 
 log = logging.getLogger(__name__)
 _KERNELBENCH = re.compile(r"level_(\d+)_problem_(\d+)_sample_\d+_kernel")

@@ -13,8 +13,7 @@ from kernelgym.config import load_config
 from kernelgym.errors import UserError
 from rewards.plugins import ScoreError
 from rewards.scores import check_score
-from trainers.config import AblationConfig, Config
-from trainers.evaluation.plan import changed
+from trainers.config import AblationConfig, Config, changed
 from trainers.resume import continues
 from trainers.run_folder import check_unused
 
@@ -36,7 +35,7 @@ class Trial:
 
     @property
     def folder(self) -> Path:
-        return Path(self.training.run.dir or "")
+        return self.training.folder
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Ablation:
 
     @property
     def folder(self) -> Path:
-        return Path(self.base.run.dir or "")
+        return self.base.folder
 
 
 def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
@@ -89,7 +88,7 @@ def _held_out(config: Config) -> object:
 
 def _evaluation(training: Config, base: Config) -> Config:
     """Whatever a variant trained with, it is judged by the full strict grader, with the base's turns and score."""
-    folder = Path(training.run.dir or "")
+    folder = training.folder
     config = training.model_copy(update={"grader": base.grader.model_copy(update=_STRICT), "reward": base.reward})
     config = changed(config, "policy", model=str(folder.absolute() / "checkpoints" / f"step-{training.train.steps}"))
     config = changed(config, "eval", turns=training.eval.turns or base.env.max_turns)

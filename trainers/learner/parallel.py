@@ -1,4 +1,4 @@
-"""Setting accelerate up for DDP, FSDP2 or DeepSpeed. Every use of its internals is here."""
+"""Setting accelerate up for DDP, FSDP2 or DeepSpeed. Every use of accelerate's internals is here."""
 
 import os
 from typing import Any

@@ -14,7 +14,7 @@ import httpx
 import tenacity
 
 from kernelgym.errors import InfraError, UserError
-from kernelgym.tasks.reporting import printable
+from kernelgym.text import printable
 from trainers.chat import END_THINK, THINK, without_thinking
 from trainers.config import ApiConfig, PolicyConfig
 from trainers.policies.base import Answer, Question

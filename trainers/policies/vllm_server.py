@@ -22,9 +22,9 @@ from trainers.config import PolicyConfig
 
 STOP_SECONDS = 30
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
+_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # Dev mode opens the unauthenticated routes that reload weights, so everything stays on loopback.
-_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 _ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_NO_USAGE_STATS": "1",

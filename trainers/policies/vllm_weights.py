@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from kernelgym.errors import InfraError, UserError
-from trainers.adapters import base_of, on_disk
 from trainers.disk import writing
 from trainers.learner.learner import Learner
+from trainers.model_files import base_of, on_disk
 from trainers.policies.vllm_client import VllmClient
 from trainers.stopping import together
 

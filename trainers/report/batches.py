@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from rewards.scores import ScoreConfig
 from rewards.verdict import Status
+from trainers.episode_files import StoredEpisode, read_episodes
 from trainers.metrics import episode_metrics
 from trainers.records import Credit
 from trainers.report.conditions import Condition, graded_under
-from trainers.report.episodes import StoredEpisode, read_episodes
-from trainers.report.scoring import Scoring, as_episode, new_credits
+from trainers.report.scoring import Scoring, new_credits
 
 Item = TypeVar("Item")
 
@@ -38,15 +38,16 @@ class Batch:
 
 
 def read_batch(path: Path, kind: str, step: int, scoring: Scoring | None, keep: int) -> Batch:
-    episodes, broken = read_episodes(path)
+    broken: list[int] = []
+    episodes = list(read_episodes(path, broken.append))
     verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
     credits = new_credits(episodes, scoring) if scoring else [()] * len(episodes)
     return Batch(
         kind,
         step,
         len(episodes),
-        broken,
-        episode_metrics(list(map(as_episode, episodes)), scoring.reward if scoring else ScoreConfig()),
+        len(broken),
+        episode_metrics([episode.as_episode() for episode in episodes], scoring.reward if scoring else ScoreConfig()),
         Counter(verdict.status for verdict in verdicts),
         _speedups(episodes),
         {condition for verdict in verdicts for condition in graded_under(verdict)},

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kernelgym.grader.feedback import strip_controls
+from kernelgym.text import strip_controls
 from rewards.verdict import Verdict
 
 Condition = tuple[str, str]

@@ -17,7 +17,7 @@ from pygments.lexers.python import PythonLexer
 from pygments.token import Name
 
 from kernelgym.files import DATA
-from kernelgym.grader.feedback import strip_controls
+from kernelgym.text import strip_controls
 from trainers.report import browser, tables
 from trainers.report.figures import page_figures, save
 from trainers.report.plots import STATUS_COLOURS

@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rewards.verdict import Status
+from trainers.intervals import t_interval
 from trainers.report.batches import Batch
 from trainers.report.runs import Run
 from trainers.report.study import Study
-from trainers.report.tables import is_share, t_interval, title
+from trainers.report.tables import is_share, title
 
 Curve = Mapping[float, float]
 # Okabe and Ito's colours, which survive colour blindness, and two more.

@@ -10,12 +10,11 @@ from pydantic import BaseModel
 
 from kernelgym.config import load_config, validate
 from kernelgym.errors import UserError
-from kernelgym.tasks import Task
 from rewards.scores import SCORES, ScoreConfig
 from trainers.config import AlgorithmConfig, Config
 from trainers.credit import assign_credit
-from trainers.records import Credit, Episode, Turn
-from trainers.report.episodes import StoredEpisode
+from trainers.episode_files import StoredEpisode
+from trainers.records import Credit
 
 
 class Scoring(BaseModel):
@@ -51,17 +50,12 @@ def own_score(stored: Mapping[str, Any]) -> ScoreConfig | None:
     return reward if reward.score in SCORES else None
 
 
-def as_episode(stored: StoredEpisode) -> Episode:
-    turns = tuple(Turn((), (), (), t.stop, 0, t.observation, t.reply, t.verdict) for t in stored.turns)
-    return Episode(Task(stored.task, ""), stored.group, turns, stored.out_of_context)
-
-
 def new_credits(episodes: Sequence[StoredEpisode], scoring: Scoring) -> list[tuple[Credit, ...]]:
     groups = defaultdict(list)
     for index, episode in enumerate(episodes):
         groups[episode.group, episode.task_hash].append(index)
     credits: dict[int, tuple[Credit, ...]] = {}
     for members in groups.values():
-        credited = assign_credit([as_episode(episodes[index]) for index in members], scoring.reward, scoring.algorithm)
+        credited = assign_credit([episodes[index].as_episode() for index in members], scoring.reward, scoring.algorithm)
         credits.update(zip(members, (episode.credits for episode in credited), strict=True))
     return [credits[index] for index in range(len(episodes))]

@@ -4,10 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 
-from scipy.special import stdtrit
-
+from trainers.intervals import t_interval
 from trainers.report.conditions import NAMES
 from trainers.report.results import EvaluationResults, Row
 from trainers.report.study import Study
@@ -33,14 +32,6 @@ def is_share(key: str) -> bool:
 def title(key: str, estimated: bool) -> str:
     name = key.removeprefix("eval/").removeprefix("train/").replace("_", " ")
     return name[:1].upper() + name[1:] + " (est.)" * (estimated and ("fast@" in key or "speedup" in key))
-
-
-def t_interval(values: Sequence[float | None]) -> tuple[list[float], float | None]:
-    """The values of the seeds that finished, and half the 95% interval of their mean."""
-    known = [value for value in values if value is not None and math.isfinite(value)]
-    if len(known) < 2:
-        return known, None
-    return known, float(stdtrit(len(known) - 1, 0.975)) * stdev(known) / math.sqrt(len(known))
 
 
 def headline_table(study: Study) -> Table:

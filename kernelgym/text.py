@@ -1,0 +1,17 @@
+"""Text from models and data sets, made safe for a terminal."""
+
+import re
+
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def strip_controls(text: str) -> str:
+    """Without the escape codes that could rewrite a terminal."""
+    return _CONTROLS.sub("", text)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Control characters are spelled out, as in `\\x1b`. Accents stay."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() or letter in keep else ascii(letter)[1:-1] for letter in text)
