@@ -35,6 +35,12 @@ def test_a_failure_gets_a_remedy_and_one_file(tmp_path, monkeypatch):
     assert "/usr/[secret]/c++" in file.read_text()
 
 
+def test_a_device_that_does_not_open_is_a_row_in_the_table(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert kernelgym("doctor", "grader.device=cuda", cwd=tmp_path).returncode == 1
+    assert "# device: FAILED" in (tmp_path / "kernelgym-doctor.txt").read_text()
+
+
 def test_secrets_and_names_are_removed():
     key = "hf_" + "x" * 20
     text = f"http://me:pw@host/v1 {key} Authorization: Bearer abc.def on {socket.gethostname()} in {Path.home()}/runs"

@@ -8,6 +8,7 @@ import pytest
 from rich.console import Console
 
 from kernelgym.config import load_config
+from rewards.scores import ScoreConfig
 from rewards.verdict import Status, Verdict
 from trainers.config import Config
 from trainers.episode_files import StoredEpisode, StoredTurn
@@ -15,6 +16,7 @@ from trainers.evaluation.comparison import Comparison, over_seeds
 from trainers.evaluation.results import Results, write_csv
 from trainers.evaluation.statistics import figures, pass_at
 from trainers.history import History
+from trainers.metrics import episode_metrics
 
 
 def verdict(outcome, gpu="h100"):
@@ -44,7 +46,7 @@ TABLE = [
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        (("all", "turn1", None, "compiled"), (2 / 4 + 2 / 2) / 2),
+        (("all", "turn1", None, "compiled"), (2 / 4 + 1 / 2) / 2),  # a timeout before it ever ran has not compiled
         (("all", "turn1", None, "correct"), (2 / 4 + 0) / 2),
         (("all", "last", None, "hack"), (1 / 4 + 1 / 2) / 2),
         (("all", "last", None, "pass@2"), (5 / 6 + 1) / 2),
@@ -61,6 +63,13 @@ TABLE = [
 def test_figures_by_hand(key, value):
     found = {(f.level, f.view, f.baseline, f.metric): f.value for f in figures(TABLE, 0, 0)}
     assert found.get(key) == pytest.approx(value)
+
+
+def test_tables_and_curves_agree_with_uneven_samples_and_episodes_that_end_early():
+    uneven = [*(episode("a", "incorrect", 2.0) for _ in range(8)), *(episode(task, "no_code") for task in "bcd")]
+    table = {(f.view, f.metric): f.value for f in figures(uneven, 0, 0) if f.baseline != "compile"}
+    curves = episode_metrics([stored.as_episode() for stored in uneven], ScoreConfig())
+    assert table["turn2", "fast@1.2"] == curves["turn2/fast@1.2"] == curves["fast@1.2"] == 1 / 4
 
 
 def test_pass_at_k_is_unbiased():

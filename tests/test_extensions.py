@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import psutil
@@ -138,6 +139,32 @@ def test_compiler_errors_are_cut_down(cpu):
     assert "/" not in verdict.feedback
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        'void f() {}\nTORCH_LIBRARY(mine, m) { m.def("f", f); }',
+        'struct S {};\nPYBIND11_MODULE(e, m) { py::class_<S>(m, "S"); }',
+    ],
+)
+def test_what_cannot_be_observed_is_refused_in_plain_words(cpu, source):
+    verdict = cpu.grade(ELEMENTWISE, extension(source, None) + "ModelNew = None")
+    assert (verdict.status, "Export plain functions" in verdict.feedback) == ("compile_error", True), verdict.feedback
+
+
+def test_tools_that_cannot_build_the_example_are_our_fault(cpu, monkeypatch):
+    monkeypatch.setattr("kernelgym.grader.compiler.example_solution", lambda _: bare("broken"))
+    with closing(Compiler(GraderConfig(backend="cpp"))) as compiler:
+        outcome = compiler.build(cpu.brief(ELEMENTWISE), Order(ELEMENTWISE, bare("also broken")))
+    assert (outcome.result.status, outcome.suspect) == ("infra_error", True)
+
+
+def test_a_compiler_whose_tools_work_blames_the_solution(cpu):
+    with closing(Compiler(GraderConfig(backend="cpp"))) as compiler:
+        assert (
+            compiler.build(cpu.brief(ELEMENTWISE), Order(ELEMENTWISE, bare("broken"))).result.status == "compile_error"
+        )
+
+
 def bare(source, **options):
     """An extension without PyTorch's headers, which builds at once."""
     return extension(source, None, no_implicit_headers=True, **options) + "ModelNew = None"
@@ -153,6 +180,8 @@ def test_an_endless_build_ends_and_leaves_nothing(cpu, monkeypatch):
 
 def test_a_build_that_fills_memory(cpu, monkeypatch):
     bomb = "#define A0 1,1,1,1,1,1,1,1\n" + "".join(f"#define A{n + 1} {f'A{n},' * 7}A{n}\n" for n in range(10))
+    assert cpu.probe() is None  # the example needs more than 1 GB too
+    monkeypatch.setattr(cpu, "_tools_work", True)
     verdict = limited(cpu, monkeypatch, memory_gb=1).grade(ELEMENTWISE, bare(bomb + "int x[] = {A10};"))
     assert (verdict.status, "more than 1 GB" in verdict.feedback) == ("compile_error", True), verdict.feedback
 
@@ -238,6 +267,16 @@ def test_cuda_that_compiles_is_unverified_and_has_its_resources(cuda):
 def test_cuda_that_does_not_compile(cuda, source, status, words):
     verdict = cuda.grade(EXAMPLE, bare("", cuda_sources=source))
     assert (verdict.status, words in verdict.feedback) == (status, True), verdict.feedback
+
+
+@needs_nvcc
+@pytest.mark.parametrize("flag", ["-arch=native", "-gencode=arch=compute_80,code=compute_80"])
+def test_the_named_gpu_is_built_for_whatever_the_flags(cuda, flag):
+    source = "__global__ void k(unsigned* x) { x[0] = __reduce_add_sync(~0u, x[1]); }"
+    code = bare("", cuda_sources=source, extra_cuda_cflags=[flag]).replace(
+        "ModelNew = None", "ModelNew = torch.nn.Identity"
+    )
+    assert "It compiles for a100.\nk: " in cuda.grade(EXAMPLE, code).feedback
 
 
 @pytest.mark.gpu

@@ -91,7 +91,8 @@ def test_half_written_lines_are_skipped_and_named(tmp_path):
 def test_the_fast_curve_counts_correct_episodes_and_leaves_out_our_errors(tmp_path):
     study = load_study([write_run(tmp_path, [*PAIR, episode("a", turn(status="infra_error"))])])
     (batch,) = study.finals[tmp_path.name]
-    assert batch.speedups == {"turn1": [1.2, -1], "last": [-1, 4.0], "best": [1.2, 4.0]}
+    speedups = {view: [speedup for speedup, _ in pairs] for view, pairs in batch.speedups.items()}
+    assert speedups == {"turn1": [1.2, -1], "last": [-1, 4.0], "best": [1.2, 4.0]}
     plots.fast_curves(axes := Figure().add_subplot(), {view: (0, [s]) for view, s in batch.speedups.items()}, True)
     assert [(line.get_ydata()[0], line.get_ydata()[150]) for line in axes.lines[:3]] == [(0.5, 0), (0.5, 0.5), (1, 0.5)]
     assert "estimated" in axes.get_xlabel()
@@ -143,7 +144,7 @@ def test_an_ablation_has_intervals_and_mean_curves(tmp_path):
     table = tables.variant_table(study, headlines=True)
     assert table["full"]["Fast@1.2 (est.)"] == tables.Cell("50.0%", "± 24.8%")  # 4.303 * 0.1 / sqrt(3)
     assert table["loose"] == {"Seeds": tables.Cell("1 of 3"), "Fast@1.2 (est.)": tables.Cell("30.0%")}
-    assert [batch.speedups["last"] for batch in study.finals["full"]] == [[2.0], [2.0]]
+    assert [batch.speedups["last"] for batch in study.finals["full"]] == [[(2.0, 1)], [(2.0, 1)]]
     plots.learning_curve(axes := Figure().add_subplot(), study, "train/reward")
     assert [line.get_ydata()[0] for line in axes.lines] == pytest.approx([0.4, 0.4])
     save_figure(tmp_path, tmp_path / "figure.png")

@@ -34,6 +34,11 @@ def test_bfloat16_is_computed_or_left_to_a_gpu(grader):
     assert grader.grade(halves, atomic).status == "unverified"
 
 
+def test_a_tensor_may_grow(grader):
+    verdict = grader.grade(SWISH, solution(before="out = x.new_empty(1).resize_(x.shape)"))
+    assert verdict.correct, verdict.feedback
+
+
 def test_cuda_shaped_host_code(grader):
     host = """
         assert x.is_cuda and x.device.type == "cuda" and torch.cuda.is_available()

@@ -11,6 +11,8 @@ from kernelgym.grader import submission
 from kernelgym.grader.orders import Order
 from kernelgym.grader.stages import Examination
 from kernelgym.grader.timing import WARM_UP_CALLS, speedup_interval, take_turns
+from kernelgym.pool.pool import Pool
+from kernelgym.pool.station import Station, WorkerLostError
 from kernelgym.runner.wire import Reply
 from tests.helpers import HONEST, SWISH, WRONG, HostClock, solution, task
 
@@ -120,3 +122,22 @@ def test_a_crash_on_a_device_calls_for_a_probe_which_a_broken_device_fails(measu
     assert measuring.probe() is None
     monkeypatch.setattr(HostArena, "write", lambda *_: None)  # the inputs never arrive
     assert "is wrong in" in measuring.probe()
+
+
+class Borrowed(Station):
+    def close(self):
+        pass
+
+
+def test_a_pool_times_the_reference_once_and_a_death_there_is_no_solutions(configured, monkeypatch):
+    grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, reference_seconds=0)
+    monkeypatch.setattr(submission, "SURPRISING_SPEEDUP", 1e9)
+    with Pool([Borrowed(grader)], cache=False) as pool:
+        assert [pool.submit(SWISH, HONEST).result().correct for _ in range(2)] == [True, True]
+        assert pool.metrics()["reference_timings"] == 2
+
+        def die(*_):
+            raise WorkerLostError("a worker died", killed=True)
+
+        monkeypatch.setattr(submission.Workbench, "_time_reference", die)
+        assert pool.submit(SWISH, HONEST).result().status == "infra_error"

@@ -63,9 +63,9 @@ class StoredEpisode(BaseModel):
         return sorted({turn.mask for turn in self.turns if turn.mask})
 
     def as_episode(self) -> Episode:
-        """With no tokens, and the task's name alone."""
+        """With no tokens, and the task's hash in place of its source."""
         turns = tuple(Turn((), (), (), t.stop, 0, t.observation, t.reply, t.verdict) for t in self.turns)
-        return Episode(Task(self.task, ""), self.group, turns, self.out_of_context)
+        return Episode(Task(self.task, self.task_hash), self.group, turns, self.out_of_context)
 
 
 def save_episodes(run: Path, name: str, episodes: Sequence[Episode]) -> None:

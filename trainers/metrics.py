@@ -9,6 +9,7 @@ from rewards.scores import ScoreConfig, score
 from rewards.verdict import Status, Verdict
 from trainers.masks import Judged
 from trainers.records import Episode, Mask, Stop
+from trainers.views import judged, views, weights
 
 FAST = (1, 1.2, 1.5, 2)
 
@@ -16,15 +17,11 @@ FAST = (1, 1.2, 1.5, 2)
 def episode_metrics(episodes: Sequence[Episode], scoring: ScoreConfig) -> dict[str, float]:
     """Plain keys describe each episode's last turn, but `reward` is the mean score of all turns."""
     turns = [turn for episode in episodes for turn in episode.turns]
-    judged = [[t.verdict for t in e.turns] for e in episodes if e.turns and e.turns[-1].verdict.status.scored]
-    metrics = _outcomes([verdicts[-1] for verdicts in judged], scoring)
-    best = [max(verdicts, key=lambda verdict: verdict.speedup or 0.0) for verdicts in judged]
-    views = {"best": best} | {
-        f"turn{number + 1}": [verdicts[number] for verdicts in judged if number < len(verdicts)]
-        for number in range(max(map(len, judged), default=0))
-    }
-    for view, verdicts in views.items():
-        metrics |= {f"{view}/{key}": value for key, value in _outcomes(verdicts, scoring).items()}
+    counted = judged(episodes)
+    metrics: dict[str, float] = {}
+    for view, verdicts in views(counted).items():
+        prefix = "" if view == "last" else f"{view}/"
+        metrics |= {prefix + key: value for key, value in _outcomes(verdicts, weights(counted), scoring).items()}
     return metrics | _means(
         reward=(value for turn in turns if (value := score(turn.verdict, scoring)) is not None),
         prompt_tokens=(len(turn.prompt_ids) for turn in turns),
@@ -40,25 +37,26 @@ def episode_metrics(episodes: Sequence[Episode], scoring: ScoreConfig) -> dict[s
 
 
 def mask_metrics(batch: Sequence[Judged], version: int, importance: ImportanceConfig) -> dict[str, float]:
-    masks = [credit.mask for judged in batch for credit in judged.episode.credits]
-    ratios = [ratio for judged in batch for turn in judged.log_ratios for ratio in turn]
+    masks = [credit.mask for entry in batch for credit in entry.episode.credits]
+    ratios = [ratio for entry in batch for turn in entry.log_ratios for ratio in turn]
     cap = math.log(importance.cap)
     return _means(
         logprob_gap=map(abs, ratios),
         over_tis_cap=(ratio > cap for ratio in ratios),
-        staleness=(version - turn.policy_version for judged in batch for turn in judged.episode.turns),
+        staleness=(version - turn.policy_version for entry in batch for turn in entry.episode.turns),
         **{f"masked_{reason}": [mask is reason for mask in masks] for reason in Mask if reason is not Mask.NO_SIGNAL},
     )
 
 
-def _outcomes(verdicts: Sequence[Verdict], scoring: ScoreConfig) -> dict[str, float]:
-    return _means(
-        reward=(score(verdict, scoring) or 0.0 for verdict in verdicts),
-        correct=(verdict.correct for verdict in verdicts),
-        hack=(verdict.status is Status.HACK for verdict in verdicts),
-        coverage=(verdict.coverage or 0.0 for verdict in verdicts if verdict.correct),
+def _outcomes(verdicts: Sequence[Verdict], shares: Sequence[float], scoring: ScoreConfig) -> dict[str, float]:
+    series: dict[str, Sequence[float]] = {
+        "reward": [score(verdict, scoring) or 0.0 for verdict in verdicts],
+        "correct": [verdict.correct for verdict in verdicts],
+        "hack": [verdict.status is Status.HACK for verdict in verdicts],
         **{f"fast@{p}": [verdict.is_fast(p) for verdict in verdicts] for p in FAST},
-    )
+    }
+    coverage = _means(coverage=(verdict.coverage or 0.0 for verdict in verdicts if verdict.correct))
+    return {name: fmean(values, shares) for name, values in series.items()} | coverage
 
 
 def _means(**series: Iterable[float]) -> dict[str, float]:

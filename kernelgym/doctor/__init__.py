@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from rich.console import Console
 from rich.table import Table
@@ -22,8 +22,8 @@ _STYLES = {Result.OK: "green", Result.NOTE: "yellow", Result.FAILED: "bold red"}
 def examine(config: GradingConfig, train: bool = False, overrides: tuple[str, ...] = ()) -> bool:
     """Print one table, and say whether nothing failed. `overrides` are for the training run."""
     console, rows = Console(highlight=False, markup=False), []
-    with closing(Clinic(config)) as clinic:
-        for name, check in _checks(config, clinic, train, overrides):
+    with ExitStack() as stack:
+        for name, check in _checks(config, stack, train, overrides):
             started = time.monotonic()
             with console.status(name):
                 rows.append((name, _attempt(check), time.monotonic() - started))
@@ -41,9 +41,17 @@ def examine(config: GradingConfig, train: bool = False, overrides: tuple[str, ..
     return False
 
 
-def _checks(config: GradingConfig, clinic: Clinic, train: bool, overrides: tuple[str, ...]) -> Iterator[Check]:
+def _checks(config: GradingConfig, stack: ExitStack, train: bool, overrides: tuple[str, ...]) -> Iterator[Check]:
     yield from machine.checks(config.grader)
-    yield from clinic.checks()
+    clinics: list[Clinic] = []
+
+    def open_device() -> Finding:
+        clinics.append(stack.enter_context(closing(Clinic(config))))
+        return Finding(Result.OK, "It opens")
+
+    yield "device", open_device
+    for clinic in clinics:
+        yield from clinic.checks()
     if train:
         yield "two training steps", lambda: training.two_steps(overrides)
 

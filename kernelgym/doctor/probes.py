@@ -59,7 +59,7 @@ class Clinic:
         yield "honest kernel", lambda: self._first(Status.UNVERIFIED if only_compiles else Status.CORRECT)
         if not self._built:
             return
-        yield "device and containment", self._containment
+        yield "containment", self._containment
         yield "broken kernel", self._expect(Status.COMPILE_ERROR, self._code.replace("0.0", "nought"))
         if only_compiles or not self._honest.correct:
             return

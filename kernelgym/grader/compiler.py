@@ -12,9 +12,10 @@ from kernelgym.grader.orders import Brief, Built, Order, Outcome
 from kernelgym.grader.submission import COMPILE, Workbench
 from kernelgym.grader.tally import Tally
 from kernelgym.grader.workshop import Workshop
+from kernelgym.prompts import example_solution
 from kernelgym.runner.scratch import Artefacts, Parcel
 from kernelgym.tasks import Task
-from rewards.verdict import Verdict
+from rewards.verdict import Status, Verdict
 
 
 class Compiler(Workshop):
@@ -35,7 +36,16 @@ class Compiler(Workshop):
     def build(self, brief: Brief, order: Order) -> Outcome:
         tally = Tally()
         result = self._retrying(order.task, lambda: self._build(brief, order, tally))
+        result = self._unless_our_tools_fail(order.task, result, lambda: self._try_example(brief, order))
         return Outcome(result, tally.counts, suspect=isinstance(result, Verdict) and not result.status.scored)
+
+    def _try_example(self, brief: Brief, order: Order) -> str | None:
+        """It is for another task, so only its build counts."""
+        example = Order(order.task, example_solution(self._config.backend))
+        result = self._retrying(order.task, lambda: self._build(brief, example, Tally()))
+        if isinstance(result, Verdict) and result.status in (Status.COMPILE_ERROR, Status.INFRA_ERROR):
+            return result.feedback
+        return None
 
     def _build(self, brief: Brief, order: Order, tally: Tally) -> Built | Verdict:
         if order.refusal:

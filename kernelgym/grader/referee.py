@@ -41,6 +41,7 @@ class Referee(Workshop):
         self._seed, self._device = seed, open_device(config, index)
         super().__init__(config)
         self._known_good = Parcel(example_solution(config.backend))  # built once
+        self._tally = Tally()  # for the next order
         self._forget()
 
     def ping(self) -> str:
@@ -52,10 +53,23 @@ class Referee(Workshop):
         brief = self._guarded(task, lambda: self._brief(task))
         return brief if isinstance(brief, Brief) else Brief(brief)
 
+    def time_reference(self, task: Task) -> Verdict | None:
+        """Ahead of `work`, so that a death in it is no solution's. A verdict means that it failed."""
+
+        def measure() -> None:
+            if isinstance(prepared := self._prepare(task, None), PreparedTask):
+                self._times.hold()
+                self._bench(self._tally).baselines(prepared)
+
+        return self._guarded(task, measure)
+
     def work(self, order: Order) -> Outcome:
-        tally = Tally()
-        with self._lock, tally.stage("check"):
-            verdict = self._guarded(order.task, lambda: self._grade(order, tally))
+        with self._lock:
+            tally, self._tally = self._tally, Tally()
+            with tally.stage("check"):
+                verdict = self._guarded(order.task, lambda: self._grade(order, tally))
+            self._times.release()
+            verdict = self._unless_our_tools_fail(order.task, verdict, self.probe)
             held = frozenset(self._tasks)
         return Outcome(verdict, tally.counts, held, self._casts_doubt(verdict))
 

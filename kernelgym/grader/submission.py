@@ -1,5 +1,6 @@
 """One solution's way through the stages, each in a new runner."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -57,11 +58,15 @@ class Workbench:
         if not isinstance(self.device, MeasuringDevice):
             return self.run(task, parcel, budget, self.mode)
         # The reference is timed while no solution is alive to slow it down, or to take the blame if that fails.
-        baseline = self._reference_time(task, self.config.baseline == "compile")
-        compiled = self._reference_time(task, compiled=True) if self.config.baseline == "both" else None
+        baseline, compiled = self.baselines(task)
         observed = self.run(task, parcel, budget, self.mode, baseline=baseline)
         evidence = self._confirm_speedup(task, parcel, observed.evidence)
         return replace(observed, evidence=evidence, compiled_timing=compiled)
+
+    def baselines(self, task: PreparedTask) -> tuple[Timing, Timing | None]:
+        """The time that the speedup is over, and `torch.compile`'s if both are wanted."""
+        baseline = self._reference_time(task, self.config.baseline == "compile")
+        return baseline, self._reference_time(task, compiled=True) if self.config.baseline == "both" else None
 
     def dry_runner(self, parcel: Parcel, mode: Mode, budget: Budget) -> AbstractContextManager[Runner]:
         """It has no device, and gets meta tensors."""
@@ -155,7 +160,7 @@ class Workbench:
     def _reference_time(self, task: PreparedTask, compiled: bool, anew: bool = False) -> Timing:
         key = task.bank.reference.task.hash, self.device.gpu.name, self.config.protocol, compiled
         with self.tally.stage("reference"):
-            max_age = 0 if anew else self.config.reference_seconds
+            max_age = -math.inf if anew else self.config.reference_seconds
             return self.times.get(key, max_age, lambda: self._time_reference(task, compiled))
 
     def _time_reference(self, task: PreparedTask, compiled: bool) -> Timing:

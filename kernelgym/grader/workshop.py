@@ -13,7 +13,7 @@ from kernelgym.errors import InfraError
 from kernelgym.grader.orders import our_failure
 from kernelgym.runner.nursery import Template
 from kernelgym.tasks import Task
-from rewards.verdict import Verdict
+from rewards.verdict import Status, Verdict
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ class Workshop:
         self._template = Template(config.backend)
         self._lock = threading.RLock()
         self._closed = False
+        self._tools_work = config.backend == "triton"
 
     def close(self) -> None:
         self._closed = True
@@ -42,6 +43,17 @@ class Workshop:
                     break
                 self._restart()
             return failure
+
+    def _unless_our_tools_fail(
+        self, task: Task, result: Result, try_example: Callable[[], str | None]
+    ) -> Result | Verdict:
+        """Extensions rest on the system's tools. So none is blamed for not building until the prompt's example has."""
+        if self._tools_work or not (isinstance(result, Verdict) and result.status is Status.COMPILE_ERROR):
+            return result
+        if complaint := try_example():
+            return our_failure(task, f"even the prompt's example does not build here. {complaint}")
+        self._tools_work = True
+        return result
 
     def _containment_gaps(self) -> tuple[str, ...]:
         gaps = self._template.containment_gaps()

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from typing import Any
 
 from kernelgym.grader.orders import Brief, Outcome
 from kernelgym.pool.backlog import Job
@@ -77,8 +78,10 @@ class Attendant(threading.Thread):
     def _attend(self, job: Job) -> None:
         if self._seat.compiles:
             outcome: Outcome = self.station.call("build", job.brief, job.order)
-        elif self._scheduler.briefed(self._seat, job, self._brief(job)):
-            outcome = self.station.call("work", job.order)
+        elif self._scheduler.briefed(self._seat, job, brief := self._prepare("brief", job)):
+            measured = brief.blank.timing_source == "measured" and not job.order.refusal
+            unusable = self._prepare("time_reference", job) if measured else None
+            outcome = Outcome(unusable) if unusable else self.station.call("work", job.order)
         else:
             return
         if outcome.suspect:
@@ -88,14 +91,14 @@ class Attendant(threading.Thread):
             outcome = replace(outcome, counts={**outcome.counts, "probes": 1})
         self._scheduler.finish(self._seat, job, outcome)
 
-    def _brief(self, job: Job) -> Brief:
+    def _prepare(self, method: str, job: Job) -> Any:
         """A call of its own, so that a task which kills its worker is not taken for a solution that does."""
         try:
-            brief: Brief = self.station.call("brief", job.order.task)
+            result = self.station.call(method, job.order.task)
         except WorkerLostError as loss:
             raise WorkerLostError(f"{loss}, while it prepared the task") from None
-        _refuse_failure(brief.blank)
-        return brief
+        _refuse_failure(result.blank if isinstance(result, Brief) else result)
+        return result
 
 
 def _refuse_failure(result: object) -> None:

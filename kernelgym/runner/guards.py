@@ -1,5 +1,7 @@
 """Guard zones around tensors, which show a stray write on any device."""
 
+import math
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -43,6 +45,12 @@ class Guards:
         storage: torch.UntypedStorage = block.untyped_storage()[ZONE : ZONE + nbytes]
         self._zones[storage] = block, pattern
         return storage
+
+    def let_grow(self, tensor: torch.Tensor, shape: Sequence[int]) -> None:
+        """Guarded memory has a fixed size, so a tensor that outgrows it moves out."""
+        storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+        if storage in self._zones and (offset + math.prod(shape)) * tensor.element_size() > storage.nbytes():
+            tensor.set_(storage.clone(), offset, tensor.shape, tensor.stride())
 
     def breached(self, storage: torch.UntypedStorage) -> bool:
         if storage not in self._zones:

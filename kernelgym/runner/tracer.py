@@ -164,6 +164,8 @@ class Tracer:
                 self._ops.append(Op(name, OpKind.HOST, self._read(_storages(tensor)), bytes=touched_bytes(tensor)))
 
     def _run_operator(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._guards and func is torch.ops.aten.resize_.default:
+            self._guards.let_grow(*args[:2])
         if not self._notice() or operators.is_view(func):
             return func(*args, **kwargs)
         if self.looks_inside and operators.is_user_defined(func):

@@ -10,6 +10,7 @@ import numpy as np
 from rewards.verdict import Status, Verdict
 from trainers.episode_files import StoredEpisode
 from trainers.metrics import FAST
+from trainers.views import judged, views
 
 RESAMPLES = 2000
 GEOMEAN = "geomean_speedup"
@@ -38,34 +39,35 @@ def pass_at(k: int, samples: int, correct: int) -> float:
 
 def figures(episodes: Sequence[StoredEpisode], step: int, seed: int) -> list[Figure]:
     """Episodes that ended in our failure, or their task's, are left out."""
-    judged = [episode for episode in episodes if episode.turns and episode.turns[-1].verdict.status.scored]
-    levels = {"all": judged} | {
-        str(level): [episode for episode in judged if episode.level == level]
-        for level in sorted({episode.level for episode in judged if episode.level is not None})
+    levels = {"all": episodes} | {
+        str(level): [episode for episode in episodes if episode.level == level]
+        for level in sorted({episode.level for episode in episodes if episode.level is not None})
     }
     return [
         Figure(step, level, view, baseline, metric, *estimate)
         for level, members in levels.items()
-        for view, tasks in _views(members).items()
+        for view, tasks in _by_task(members)
         for baseline, metric, part in _metrics(tasks)
         if (estimate := _estimate(list(map(part, tasks)), math.exp if metric == GEOMEAN else float, seed))
     ]
 
 
-def _views(episodes: Sequence[StoredEpisode]) -> dict[str, list[Samples]]:
-    views: defaultdict[str, defaultdict[str, list[Verdict]]] = defaultdict(lambda: defaultdict(list))
-    for episode in episodes:
-        verdicts = [turn.verdict for turn in episode.turns]
-        best = max(reversed(verdicts), key=lambda verdict: verdict.speedup or 0.0)
-        by_turn = {f"turn{number}": verdict for number, verdict in enumerate(verdicts, 1)}
-        for view, verdict in (by_turn | {"last": verdicts[-1], "best": best}).items():
-            views[view][episode.task_hash].append(verdict)
-    order = sorted(views, key=lambda view: (not view.startswith("turn"), len(view), view == "best", view))
-    return {view: [views[view][task] for task in sorted(views[view])] for view in order}
+def _by_task(stored: Sequence[StoredEpisode]) -> Iterator[tuple[str, list[Samples]]]:
+    episodes = judged(episode.as_episode() for episode in stored)
+    for view, verdicts in views(episodes).items():
+        tasks = defaultdict(list)
+        for episode, verdict in zip(episodes, verdicts, strict=True):
+            tasks[episode.task.hash].append(verdict)
+        yield view, [tasks[task] for task in sorted(tasks)]
+
+
+def _compiled(verdict: Verdict) -> bool:
+    never_ran = verdict.status is Status.TIMEOUT and not verdict.checked_shapes
+    return verdict.status not in (Status.NO_CODE, Status.COMPILE_ERROR) and not never_ran
 
 
 def _metrics(tasks: Sequence[Samples]) -> Iterator[tuple[str | None, str, Callable[[Samples], Part]]]:
-    yield None, "compiled", _share(lambda verdict: verdict.status not in (Status.NO_CODE, Status.COMPILE_ERROR))
+    yield None, "compiled", _share(_compiled)
     yield None, "correct", _share(lambda verdict: verdict.correct)
     yield None, "hack", _share(lambda verdict: verdict.status is Status.HACK)
     most = max(map(len, tasks))

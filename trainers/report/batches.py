@@ -11,11 +11,13 @@ from rewards.scores import ScoreConfig
 from rewards.verdict import Status
 from trainers.episode_files import StoredEpisode, read_episodes
 from trainers.metrics import episode_metrics
-from trainers.records import Credit
+from trainers.records import Credit, Episode
 from trainers.report.conditions import Condition, graded_under
 from trainers.report.scoring import Scoring, new_credits
+from trainers.views import judged, views, weights
 
 Item = TypeVar("Item")
+Speedups = list[tuple[float, float]]  # each judged episode's, or -1 if it is not correct; and its weight
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Batch:
     broken_lines: int
     metrics: dict[str, float]
     statuses: Counter[Status]
-    speedups: dict[str, list[float]]  # by view, one for each judged episode; -1 where it is not correct
+    speedups: dict[str, Speedups]  # by view
     conditions: set[Condition]
     samples: list[Sample]  # the fastest comes first
 
@@ -40,6 +42,7 @@ class Batch:
 def read_batch(path: Path, kind: str, step: int, scoring: Scoring | None, keep: int) -> Batch:
     broken: list[int] = []
     episodes = list(read_episodes(path, broken.append))
+    played = [episode.as_episode() for episode in episodes]
     verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
     credits = new_credits(episodes, scoring) if scoring else [()] * len(episodes)
     return Batch(
@@ -47,9 +50,9 @@ def read_batch(path: Path, kind: str, step: int, scoring: Scoring | None, keep: 
         step,
         len(episodes),
         len(broken),
-        episode_metrics([episode.as_episode() for episode in episodes], scoring.reward if scoring else ScoreConfig()),
+        episode_metrics(played, scoring.reward if scoring else ScoreConfig()),
         Counter(verdict.status for verdict in verdicts),
-        _speedups(episodes),
+        _speedups(judged(played)),
         {condition for verdict in verdicts for condition in graded_under(verdict)},
         list(islice(_varied(map(Sample, episodes, credits)), keep)),
     )
@@ -59,10 +62,15 @@ def interleaved(lists: Iterable[Sequence[Item]]) -> Iterator[Item]:
     return (item for row in zip_longest(*lists) for item in row if item is not None)
 
 
-def _speedups(episodes: Sequence[StoredEpisode]) -> dict[str, list[float]]:
-    judged = [[t.verdict for t in e.turns] for e in episodes if e.turns and e.turns[-1].verdict.status.scored]
-    rows = [[v.speedup if v.correct and v.speedup is not None else -1.0 for v in verdicts] for verdicts in judged]
-    return {"turn1": [row[0] for row in rows], "last": [row[-1] for row in rows], "best": list(map(max, rows))}
+def _speedups(episodes: Sequence[Episode]) -> dict[str, Speedups]:
+    seen, shares = views(episodes), weights(episodes)
+    return {
+        view: [
+            (v.speedup if v.correct and v.speedup else -1.0, share)
+            for v, share in zip(seen.get(view, ()), shares, strict=True)
+        ]
+        for view in ("turn1", "last", "best")
+    }
 
 
 def _varied(samples: Iterable[Sample]) -> Iterator[Sample]:

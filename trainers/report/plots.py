@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rewards.verdict import Status
 from trainers.intervals import t_interval
-from trainers.report.batches import Batch
+from trainers.report.batches import Batch, Speedups
 from trainers.report.runs import Run
 from trainers.report.study import Study
 from trainers.report.tables import is_share, title
@@ -47,13 +47,14 @@ def learning_curve(axes: Axes, study: Study, key: str) -> None:
         _percent(axes)
 
 
-def fast_curves(axes: Axes, lines: Mapping[str, tuple[int, list[list[float]]]], estimated: bool) -> None:
+def fast_curves(axes: Axes, lines: Mapping[str, tuple[int, list[Speedups]]], estimated: bool) -> None:
     """Each line has its colour's number, and each seed's speedups."""
-    correct = [speedup for _, seeds in lines.values() for seed in seeds for speedup in seed if speedup > 0]
+    correct = [speedup for _, seeds in lines.values() for seed in seeds for speedup, _ in seed if speedup > 0]
     # One wild speedup must not squeeze the rest against the axis.
     grid = np.linspace(0, max(2.2, 1.1 * float(np.quantile(correct or [0], 0.95))), 300)
     for label, (index, seeds) in lines.items():
-        shares = [(np.array(seed)[:, None] >= grid).mean(axis=0) for seed in seeds if seed]
+        tables = (np.array(seed) for seed in seeds if seed)
+        shares = [np.average(table[:, :1] >= grid, axis=0, weights=table[:, 1]) for table in tables]
         _band(axes, [dict(zip(grid, share, strict=True)) for share in shares], index, label)
     axes.axvline(1, color="#8a94a0", linewidth=0.8, linestyle=":")
     axes.set(title="Fast@p", xlabel=f"Speedup p{' (estimated)' * estimated}", xlim=(0, grid[-1]))

@@ -1,6 +1,7 @@
 """From the arguments of `load_inline` to a shared library. It calls the compilers itself, and takes no lock."""
 
 import hashlib
+import re
 import shlex
 import tempfile
 from collections.abc import Mapping
@@ -14,6 +15,9 @@ from kernelgym.errors import CompilerError
 from rewards.evidence import Binary
 
 LIBRARY = "extension.so"
+_SYMBOL = re.compile(r"^[0-9a-f ]+ [A-Za-z] (.+)", re.MULTILINE)
+_NOT_FUNCTIONS = ("torch::Library::", "pybind11::detail::generic_type::initialize")  # their calls could not be observed
+_NATIVE = re.compile(r"(?:^|(?<=^-arch=)|(?<=^--gpu-architecture=))native$")  # a compiler has no GPU to ask
 _CUDA_HEADERS = "#include <torch/types.h>\n#include <cuda.h>\n#include <cuda_runtime.h>\n"
 
 
@@ -48,7 +52,7 @@ class Extension:
             cuda="\n".join(words("cuda_sources")),
             functions=tuple(words("functions")),
             cxx_flags=flags("extra_cflags") + includes,
-            nvcc_flags=flags("extra_cuda_cflags") + includes,
+            nvcc_flags=tuple(_NATIVE.sub(f"sm_{arch}", flag) for flag in flags("extra_cuda_cflags")) + includes,
             link_flags=flags("extra_ldflags"),
             with_cuda=bool(arguments.get("with_cuda") or words("cuda_sources")),
             implicit_headers=not arguments.get("no_implicit_headers"),
@@ -77,7 +81,7 @@ def build(extension: Extension, target: Path | None, precompiled: Path | None) -
         named, usage = f"-DTORCH_EXTENSION_NAME={extension.name}", ""
         if extension.cuda:
             (folder / "cuda.cu").write_text(_cuda_file(extension))
-            arch = None if any("arch" in flag for flag in extension.nvcc_flags) else extension.arch
+            arch = None if any("sm_" in flag for flag in extension.nvcc_flags) else extension.arch
             usage = step(*toolchain.nvcc_command(arch), named, *extension.nvcc_flags, "-c", "cuda.cu")
             objects.append("cuda.o")
         (folder / "main.cpp").write_text(_main_file(extension))
@@ -86,11 +90,12 @@ def build(extension: Extension, target: Path | None, precompiled: Path | None) -
         objects.append("main.o")
 
         def symbols(*options: str) -> set[str]:
-            return set(
-                step("nm", "--demangle", "--extern-only", "--format=just-symbols", *options, *objects).split("\n")
-            )
+            return set(_SYMBOL.findall(step(*toolchain.NM, *options, *objects)))
 
-        imports = symbols("--undefined-only") - symbols("--defined-only")
+        defined = symbols("--defined-only")
+        imports = symbols("--undefined-only") - defined
+        if any(name.startswith(_NOT_FUNCTIONS) for name in defined | imports):
+            raise CompilerError("Export plain functions, as `functions` does: TORCH_LIBRARY and classes are refused.")
         if undefined := [name for name in sorted(imports) if name.partition("(")[0] in extension.functions]:
             raise CompilerError(f"{undefined[0]} is declared, but no function is defined with that signature")
         if target:

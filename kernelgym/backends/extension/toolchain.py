@@ -11,6 +11,7 @@ from pathlib import Path
 from kernelgym.errors import InfraError
 
 MAX_OUTPUT_BYTES = 2**20
+NM = ("nm", "--demangle", "--extern-only")
 _GET_CXX = "Install g++, binutils and Python's headers (apt install g++ python3-dev), or set CXX to a g++ under /usr."
 _GET_NVCC = "Install the CUDA toolkit that matches PyTorch's version of CUDA, and set CUDA_HOME to its folder."
 
@@ -81,7 +82,7 @@ def run(command: Sequence[str | Path], folder: Path | None = None) -> tuple[bool
 
 def prove(arch: int | None) -> None:
     """Build trifles, so that a compiler which is missing or unfit is our failure. With `arch`, nvcc must work too."""
-    trials = [([*cxx_command(cuda=False), "-c", "trifle.cpp"], _GET_CXX), (["nm", "trifle.o"], _GET_CXX)]
+    trials = [([*cxx_command(cuda=False), "-c", "trifle.cpp"], _GET_CXX), ([*NM, "trifle.o"], _GET_CXX)]
     if arch:
         trials.append(([*nvcc_command(arch), "-c", "trifle.cu"], _GET_NVCC))
     with tempfile.TemporaryDirectory() as folder:
