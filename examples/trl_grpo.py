@@ -11,6 +11,7 @@ from kernelgym.adapters.trl import KernelReward
 parser = argparse.ArgumentParser()
 parser.add_argument("model", help="a folder, or a name on the Hugging Face Hub")
 parser.add_argument("--tasks", default="builtin")
+parser.add_argument("--backend", default="triton", help="triton, cuda or cpp")
 parser.add_argument("--url", help="of a `kernelgym serve`; without it, this process grades")
 parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--tokens", type=int, default=2048, help="the most in a reply")
@@ -24,6 +25,7 @@ config = GRPOConfig(
     bf16=False,  # so that it runs without a GPU too
     report_to="none",
 )
-with closing(KernelReward(pool={"url": args.url})) as reward:
-    trainer = GRPOTrainer(args.model, reward_funcs=reward, args=config, train_dataset=task_dataset(args.tasks))
+dataset = task_dataset(args.tasks, backend=args.backend)
+with closing(KernelReward(grader={"backend": args.backend}, pool={"url": args.url})) as reward:
+    trainer = GRPOTrainer(args.model, reward_funcs=reward, args=config, train_dataset=dataset)
     trainer.train()

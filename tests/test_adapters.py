@@ -15,6 +15,7 @@ from kernelgym.adapters import task_dataset, verl
 from kernelgym.adapters.trl import KernelReward
 from kernelgym.errors import InfraError
 from kernelgym.pool.pool import Pool
+from kernelgym.prompts import Prompts
 from rewards.scores import ScoreConfig, score
 from tests.helpers import DECOY, HONEST, ROOT, SWISH, WRONG, task
 from tests.serving import FAILURE, Troubled, serving
@@ -81,6 +82,13 @@ def test_trl_gets_no_reward_for_our_failure_and_stops_if_it_lasts(failing):
 def test_a_misspelt_setting_is_explained():
     with pytest.raises(UserError, match="Did you mean 'url'"):
         KernelReward(pool={"uri": "http://127.0.0.1:1"})
+
+
+def test_the_data_sets_prompts_follow_the_backend():
+    (row,) = task_dataset(SWISH, dtype="bf16", backend="cuda")
+    assert row["prompt"] == Prompts("default", "bf16", "cuda").opening(SWISH)
+    with pytest.raises(UserError, match="cpp"):
+        task_dataset(SWISH, backend="c++")
 
 
 def as_verl_calls_it(row, reply, reward_kwargs):

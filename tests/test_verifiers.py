@@ -27,7 +27,7 @@ def play(endpoint, pool, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     (tmp_path / "task.py").write_text(SWISH.source)
 
-    def play(*script, source="task.py", pool=pool):
+    def play(*script, source="task.py", pool=pool, **settings):
         import verifiers.v1 as vf
 
         async def episode():
@@ -39,7 +39,8 @@ def play(endpoint, pool, tmp_path, monkeypatch):
         monkeypatch.setattr(pool, "close", lambda: None)
         client = vf.EvalClientConfig(base_url=f"http://127.0.0.1:{endpoint.server_port}/v1", api_key_var="TEACHER_KEY")
         taskset = {"id": "kernelgym-env", "source": str(tmp_path / source)}
-        env = vf.load_environment(vf.resolve_env_config({"taskset": taskset, "reward": {"score": "autotriton"}}))
+        settings |= {"taskset": taskset, "reward": {"score": "autotriton"}}
+        env = vf.load_environment(vf.resolve_env_config(settings))
         return asyncio.run(episode())
 
     return play
@@ -53,6 +54,11 @@ def test_an_episode_has_three_turns_with_feedback_between(play, endpoint):
     assert [
         words in text for words, text in zip((SWISH.source.strip(), "Incorrect", "Correct"), asked, strict=True)
     ] == [True] * 3
+
+
+def test_the_prompt_follows_the_backend(play, endpoint):
+    play(completion(HONEST), grader={"backend": "cuda"}, max_turns=1)
+    assert "writing CUDA kernels" in endpoint.seen[0][2]["messages"][0]["content"]
 
 
 def test_a_data_sets_own_prompt_opens_the_episode(play, endpoint, tmp_path):

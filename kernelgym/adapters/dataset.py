@@ -2,15 +2,19 @@
 
 from typing import Any
 
+from kernelgym.config import GradingConfig, validate
 from kernelgym.prompts import Prompts
 from kernelgym.tasks import TaskSource, load_tasks
 
 
-def task_dataset(tasks: TaskSource = "builtin", prompt: str = "default", dtype: str | None = None) -> Any:
-    """A `datasets.Dataset` in verl's format, which `load_tasks` reads too. The prompt names `dtype`, if given."""
+def task_dataset(
+    tasks: TaskSource = "builtin", prompt: str = "default", dtype: str | None = None, backend: str = "triton"
+) -> Any:
+    """A `datasets.Dataset` in verl's format, which `load_tasks` reads too. `dtype` and `backend` are the grader's."""
     from datasets import Dataset  # it takes seconds, and a reward worker has no use for it
 
-    prompts = Prompts(prompt, dtype)
+    grader = validate(GradingConfig, {"grader": {"dtype": dtype, "backend": backend}}).grader
+    prompts = Prompts(prompt, grader.dtype, grader.backend)
     return Dataset.from_list(
         [
             {

@@ -95,7 +95,8 @@ class KernelEnv(vf.Env[KernelEnvConfig]):
 
     async def start(self) -> None:
         settings = self.config.model_dump(include=set(Settings.model_fields))
-        self._prompts = Prompts(self.config.prompt, validate(Settings, settings).grader.dtype)
+        grader = validate(Settings, settings).grader
+        self._prompts = Prompts(self.config.prompt, grader.dtype, grader.backend)
         self._scorer = Scorer(settings)
 
     async def stop(self) -> None:
