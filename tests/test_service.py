@@ -18,6 +18,7 @@ from kernelgym.config import PoolConfig, ServeConfig, load_config
 from kernelgym.pool.pool import Pool
 from kernelgym.service import gate, release_jobs
 from kernelgym.service.listener import listen
+from kernelgym.service.server import _with_free_baseline
 from tests.helpers import DECOY, HONEST, ROOT, SWISH, WRONG, eventually, solution
 from tests.serving import FAILURE, TOKEN, Troubled, command, serving, troubled
 
@@ -325,6 +326,12 @@ def test_the_command_serves_both_baselines_and_drains_on_sigterm(threads):
         assert client.get("/results/slow").json() == result
         assert result["speedup"] == pytest.approx(1, abs=0.2)  # it is 2 over eager, which launches two kernels
         assert process.wait(30) == 0
+
+
+@pytest.mark.parametrize(("backend", "baseline"), [("triton", "both"), ("cuda", "both"), ("cpp", "eager")])
+def test_the_second_baseline_is_added_only_where_it_is_an_estimate(monkeypatch, backend, baseline):
+    monkeypatch.setattr("kernelgym.devices.select.local_gpus", lambda: 0)
+    assert _with_free_baseline(ServeConfig(grader={"backend": backend})).baseline == baseline
 
 
 def test_the_manual_lists_every_route_and_its_snippet_runs(service, capsys):

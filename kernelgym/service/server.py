@@ -86,8 +86,8 @@ def _with_free_baseline(config: ServeConfig) -> GraderConfig:
     from kernelgym.devices.select import local_gpus  # brings torch, which a refused address must not wait for
 
     grader = config.grader
-    on_sim = grader.device == "sim" or (grader.device == "auto" and not (config.pool.address or local_gpus()))
-    if on_sim and "baseline" not in grader.model_fields_set:
+    falls_back = grader.device == "auto" and grader.may_use_gpu and not (config.pool.address or local_gpus())
+    if (grader.device == "sim" or falls_back) and "baseline" not in grader.model_fields_set:
         return grader.model_copy(update={"baseline": "both"})
     return grader
 
