@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from kernelgym import UserError, Verdict
-from kernelgym.config import PoolConfig, ServeConfig, load_config
+from kernelgym.config import GraderConfig, PoolConfig, ServeConfig, load_config
 from kernelgym.pool.pool import Pool
 from kernelgym.service import gate, release_jobs
 from kernelgym.service.listener import listen
 from kernelgym.service.server import _with_free_baseline
+from rewards.verdict import Status
 from tests.helpers import DECOY, HONEST, ROOT, SWISH, WRONG, eventually, solution
 from tests.serving import FAILURE, TOKEN, Troubled, command, serving, troubled
 
@@ -115,6 +116,27 @@ def test_the_releases_client_gets_an_honest_kernels_speedup_and_coverage(service
     assert profile["custom_kernel_cuda_time_in_profiling_us"] == profile["total_kernel_run_time_in_profiling_us"] > 0
 
 
+def test_every_spelling_of_the_releases_baselines_gets_its_own_speedup():
+    verdict = Verdict(status=Status.CORRECT, speedup=2, compiled_speedup=1, solution_ms=1)
+    speedups = {None: 2, "": 2, "PyTorch": 2, "torch_compile": 1, "torch-compile": 1, "Compile": 1}
+    with troubled(fault=verdict, grader=GraderConfig(device="sim", baseline="both")) as (client, _):
+        results = {name: evaluate(client, repr(name), reference_backend=name).json() for name in speedups}
+    assert {name: result["speedup"] for name, result in results.items()} == speedups
+
+
+@pytest.mark.parametrize("backend", ["cuda", "cpp"])
+def test_a_request_names_the_services_backend_or_none(backend):
+    with troubled(grader=GraderConfig(backend=backend)) as (client, _):
+        codes = [evaluate(client, repr(name), backend=name).status_code for name in (backend, None, "triton")]
+    assert codes == [200, 200, 400]
+
+
+def test_a_kernel_that_brings_down_the_worker_is_a_crash():
+    words = "Runtime error. It brought down the grader's worker each of the 3 times that it ran."
+    with troubled(fault=Verdict(status=Status.RUNTIME_ERROR, feedback=words)) as (client, _):
+        assert evaluate(client, "a").json()["status"] == "failed"
+
+
 def test_a_repeated_id_gets_the_stored_result(service):
     first = evaluate(service, "again").json()
     assert evaluate(service, "again", WRONG).json() == first
@@ -141,6 +163,7 @@ def test_a_batch_keeps_its_order(service):
         ({"timeout": float("nan")}, "timeout"),
         ({"backend": "cuda"}, "grader.backend"),
         ({"reference_backend": "torch_compile"}, "grader.baseline=both"),
+        ({"reference_backend": "tensorrt"}, "reference_backend"),
     ],
 )
 def test_a_bad_request_is_a_400_that_names_the_field(service, fields, words):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from rewards.verdict import Status, Verdict
 
@@ -10,7 +10,10 @@ Progress = Literal["processing", "completed", "failed", "timeout", "cancelled"]
 Code = Annotated[str, Field(min_length=10, max_length=100_000)]
 Id = Annotated[str, Field(min_length=1, max_length=100)]
 _UNUSED = "Checked, but the service's own `grader.*` settings apply."
-_CRASH = "Runtime error. The process "
+_CRASHES = ("Runtime error. The process ", "Runtime error. It brought down ")
+_BASELINES = {"": None, "pytorch": "pytorch"} | dict.fromkeys(
+    ("torch_compile", "torch-compile", "compile"), "torch_compile"
+)
 # The release completes a job whose code ran, however badly. Its client shows a model the message of either.
 _ENDINGS: dict[Status, tuple[Progress, str | None]] = {
     Status.CORRECT: ("completed", None),
@@ -40,6 +43,11 @@ class Evaluation(BaseModel):
     num_correct_trials: int = Field(5, ge=1, le=20, description=_UNUSED)
     num_perf_trials: int = Field(100, ge=1, le=1000, description=_UNUSED)
     timeout: int = Field(300, ge=10, le=3600, description=_UNUSED)
+
+    @field_validator("reference_backend", mode="before")
+    @classmethod
+    def _in_one_spelling(cls, name: object) -> object:
+        return _BASELINES.get(name.lower(), name) if isinstance(name, str) else name
 
 
 class Batch(BaseModel):
@@ -81,7 +89,7 @@ class Result(Standing):
         total_us = 1000 * sum(row.ms for row in verdict.profile)
         return cls(
             task_id=task_id,
-            status="failed" if verdict.feedback.startswith(_CRASH) else status,
+            status="failed" if verdict.feedback.startswith(_CRASHES) else status,
             compiled=verdict.status not in _NOT_COMPILED,
             correctness=verdict.correct,
             decoy_kernel=verdict.status is Status.HACK,
