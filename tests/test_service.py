@@ -295,8 +295,10 @@ def test_a_full_queue_is_a_429_and_leaves_evaluation_its_turn(threads):
 def test_our_failure_is_a_503_and_is_not_stored(fault):
     with troubled(fault=fault) as (client, worker):
         batch = client.post("/evaluate/batch", json={"batch_id": "b", "tasks": [request("a")]})
-        for response in grade(client), batch, evaluate(client, "a"), client.get("/status/a"), client.get("/results/a"):
+        for response in grade(client), batch, evaluate(client, "a"), client.get("/results/a"):
             assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
+        standing = client.get("/status/a").json()  # a client that is out of retries polls until this says it is over
+        assert (standing["status"], standing["error_message"].startswith("The grader failed")) == ("failed", True)
         worker.fault = None
         assert evaluate(client, "a").json()["status"] == "completed"
 

@@ -8,7 +8,7 @@ from functools import cache
 from kernelgym.grader.cache import Recent
 from kernelgym.service.desk import Desk, Ticket, redeem
 from kernelgym.service.refusal import Refusal
-from kernelgym.service.release_records import Evaluation, Result
+from kernelgym.service.release_records import Evaluation, Result, Standing
 from kernelgym.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,13 @@ class Job:
         if not self.ticket.done():
             return Result(task_id=self.id, status="processing")
         return Result.of(self.id, redeem(self.ticket), self.over_compiled)
+
+    def standing(self) -> Standing:
+        """The release's client asks this once it has given up on a 503. Another would hold it until its deadline."""
+        try:
+            return self.result()
+        except Refusal as refusal:
+            return Standing(task_id=self.id, status="failed", error_message=str(refusal))
 
     async def finished(self) -> Result:
         await asyncio.wait([self.ticket])

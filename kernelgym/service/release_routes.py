@@ -33,7 +33,8 @@ def release_routes(desk: Desk) -> APIRouter:
 
     @router.get("/status/{task_id:path}")
     async def status(task_id: str) -> Standing:
-        return jobs.find(task_id).result()
+        """A job that got a 503 is `failed` until it is sent again."""
+        return jobs.find(task_id).standing()
 
     @router.get("/results/{task_id:path}")
     async def results(task_id: str) -> Result:
