@@ -172,6 +172,21 @@ def test_a_bad_request_is_a_400_that_names_the_field(service, fields, words):
     assert (response.status_code, words in response.json()["detail"], len(response.text) < 300) == (400, True, True)
 
 
+@pytest.mark.parametrize(
+    ("expect", "status", "words"),
+    [
+        ({"skip_checks": ["all", "all"], "tf32": False}, 200, "incorrect"),
+        ({"skip_checks": []}, 409, "grader.skip_checks=[all], but grader.skip_checks=[] was"),
+        ({"gpu": "H100", "tf32": True}, 409, "but grader.gpu=H100 grader.tf32=true was"),
+        ({"grader.baseline": "eager"}, 409, "Did you mean 'baseline'?"),
+    ],
+)
+def test_settings_that_do_not_hold_are_named(expect, status, words):
+    with troubled(grader=GraderConfig(device="sim", skip_checks=("all",))) as (client, _):
+        response = grade(client, expect=expect)
+    assert (response.status_code, words in response.text) == (status, True)
+
+
 def test_64_clients_each_get_their_own_result(service, threads):
     """Each error quotes its author's own line, though most of them share one verdict in the pool."""
 

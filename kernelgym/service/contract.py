@@ -1,5 +1,6 @@
 """What the service and a remote pool agree on: the token, the request, and when their settings fit."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from kernelgym.config import GraderConfig
-from kernelgym.errors import UserError
+from kernelgym.errors import UserError, suggest
 
 TOKEN_VARIABLE = "KERNELGYM_TOKEN"
 MIN_TOKEN_CHARS = 8
@@ -42,6 +43,8 @@ def expectations(grader: GraderConfig) -> dict[str, Any]:
 
 
 def disagreement(expected: Mapping[str, Any], served: Mapping[str, Any]) -> str | None:
+    if (unknown := next((key for key in expected if key not in served), None)) is not None:
+        return f"The service has no grader setting '{unknown:.100}'. {suggest(unknown[:100], served)}"
     keys = [key for key, value in expected.items() if not _fits(key, value, served)]
     if not keys:
         return None
@@ -53,7 +56,9 @@ def _fits(key: str, value: Any, served: Mapping[str, Any]) -> bool:
         return True
     if (key, value, served.get(key)) == ("baseline", "eager", "both"):  # `speedup` is over eager in either
         return True
-    return key in served and served[key] == value
+    if isinstance(value, list) and isinstance(served[key], list):  # the checks to skip, in any order
+        return set(map(str, value)) == set(served[key])
+    return bool(served[key] == value)
 
 
 def _settings(keys: list[str], values: Mapping[str, Any]) -> str:
@@ -62,6 +67,6 @@ def _settings(keys: list[str], values: Mapping[str, Any]) -> str:
     def spelled(value: Any) -> str:
         if isinstance(value, list):
             return f"[{','.join(map(str, value))}]"
-        return "null" if value is None else str(value).lower()
+        return value if isinstance(value, str) else json.dumps(value)
 
     return " ".join(f"grader.{key}={spelled(values.get(key))}" for key in keys)
