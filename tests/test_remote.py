@@ -175,7 +175,7 @@ def test_a_full_queue_is_waited_out_and_uses_up_no_try(monkeypatch):
 def test_closing_cancels_the_work_at_the_service():
     with troubled(held=True) as (client, _):
         with connect(client.url) as far:
-            futures = [far.submit(SWISH, code(number), evaluation=bool(number)) for number in range(3)]
-            assert eventually(lambda: client.get("/queue/status").json()["pending"] == 2)
+            futures = [far.submit(SWISH, code(number), evaluation=bool(number)) for number in range(32)]
+            assert eventually(lambda: client.get("/queue/status").json()["pending"] == 31)
         assert all(future.cancelled() for future in futures)
         assert eventually(lambda: client.get("/queue/status").json()["pending"] == 0)

@@ -140,7 +140,8 @@ class RemotePool(Pool):
                         raise
             return request.result()
         finally:
-            request.cancel()
+            if not request.cancelling():  # a second one would stop httpx from closing the connection
+                request.cancel()
 
     def _count(self, **counts: int) -> None:
         with self._room:
