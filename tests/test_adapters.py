@@ -3,6 +3,8 @@
 import importlib
 import re
 import runpy
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -119,6 +121,17 @@ def test_verl(url, pool):
     ]
     assert [[result[key] for result in results] for key in ("hack", "unscored")] == [[0, 0, 1, 0], [0, 0, 0, 1]]
     assert all(result.keys() == results[0].keys() for result in results)  # verl stacks them by the first one's keys
+
+
+def test_verl_needs_no_training_library_of_ours_to_reach_a_service(url):
+    """verl pins other versions of them, so the manual installs this project without them."""
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys("torch triton transformers trl peft datasets ray fastapi scipy".split()))
+from kernelgym.adapters.verl import compute_score
+assert compute_score("", {HONEST!r}, {SWISH.source!r}, pool={{"url": {url!r}}})["correct"]
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=120)
 
 
 def test_verl_gets_an_error_for_our_failure(failing):
