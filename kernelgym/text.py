@@ -6,8 +6,8 @@ _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def strip_controls(text: str) -> str:
-    """Without the escape codes that could rewrite a terminal."""
-    return _CONTROLS.sub("", text)
+    """Without the escape codes that could rewrite a terminal, or halves of characters, which UTF-8 cannot hold."""
+    return _CONTROLS.sub("", text).encode(errors="replace").decode()
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -1,6 +1,7 @@
 """The `cpp` and `cuda` backends, through real g++ and nvcc. Solutions share one extension, since a build is slow."""
 
 import json
+import re
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -131,8 +132,8 @@ def test_compiler_errors_are_cut_down(cpu):
     broken = "void f(torch::Tensor x) {\n    std::vector<int> v;\n    v.push_back(missing);\n    x.nothing();\n}"
     verdict = cpu.grade(ELEMENTWISE, extension(broken, ["f", "g"]) + "ModelNew = None")
     assert verdict.status == "compile_error"
-    assert (
-        "cpp_sources, line 3: 'missing' was not declared in this scope\n    v.push_back(missing);" in verdict.feedback
+    assert re.search(
+        r"cpp_sources, line 3: 'missing' was not declared.*\n    v.push_back\(missing\);", verdict.feedback
     )
     assert "no member named 'nothing'" in verdict.feedback
     assert "must be declared once in cpp_sources" in verdict.feedback

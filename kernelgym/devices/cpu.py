@@ -78,6 +78,10 @@ class Cpu(MeasuringDevice):
         return _stopwatch(self).uncharged_ms()
 
     def profile(self, call: Callable[[], None]) -> list[tuple[str, float]]:
+        """The quickest of a few: the profiler's own allocations send the first into page faults."""
+        return min((self._profile(call) for _ in range(3)), key=lambda events: sum(ms for _, ms in events))
+
+    def _profile(self, call: Callable[[], None]) -> list[tuple[str, float]]:
         """An extension's function is an annotation, and has the time that PyTorch's operators inside it leave."""
         with profile(activities=[ProfilerActivity.CPU]) as profiler:
             call()

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from dataclasses import replace
 from functools import partial
 
 from kernelgym.config import GraderConfig
@@ -77,8 +76,6 @@ def redeem(ticket: Ticket) -> Verdict:
     if error := ticket.exception():
         raise Refusal(503, f"The grader failed: it raised {type(error).__name__}. The service's log has more.")
     verdict = ticket.result()
-    # A task's own error may hold half of a Unicode character, which JSON in UTF-8 cannot.
-    verdict = replace(verdict, feedback=verdict.feedback.encode(errors="replace").decode())
     if verdict.status is Status.INFRA_ERROR:
         raise Refusal(503, verdict.feedback)
     return verdict
