@@ -125,7 +125,7 @@ def _read_batch(path: Path) -> list[tuple[Task, str]]:
     return entries
 
 
-def _add_commands() -> None:
+def add_commands() -> None:
     for command in entry_points(group="kernelgym.commands"):
         if command.module.startswith("trainers."):
             try:
@@ -138,7 +138,7 @@ def _add_commands() -> None:
 def main() -> None:
     logging.basicConfig(format="%(message)s")
     try:
-        _add_commands()
+        add_commands()
         app()
     except (UserError, InfraError, ScoreError) as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -1,11 +1,16 @@
 import re
+import shlex
 
 import pytest
+import typer
 
+from docs.config_reference import keys
 from kernelgym import Task, Verdict
+from kernelgym.cli import add_commands, app
 from kernelgym.config import CHECKS
 from rewards.verdict import Status
-from tests.helpers import ROOT, solution
+from tests.helpers import ROOT, kernelgym, solution
+from trainers.config import Config
 
 
 def snippets(page):
@@ -32,3 +37,41 @@ def test_the_example_task_can_referee(grader):
 
 def test_every_check_is_described():
     assert [name for name in CHECKS if f"| `{name}` |" not in (ROOT / "docs" / "grading.md").read_text()] == []
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = [
+    shlex.split(line, comments=True)
+    for page in PAGES
+    for line in re.findall(r"^(?:\$ )?kernelgym (.*)", page.read_text().replace("\\\n", ""), re.MULTILINE)
+]
+
+
+def test_every_command_has_real_options_and_config_keys():
+    known = {"recipe", *dict(keys(Config))}
+    add_commands()
+    for words in COMMANDS:
+        command = typer.main.get_command(app)
+        for word in words:
+            command = getattr(command, "commands", {}).get(word, command)
+        assert not hasattr(command, "commands"), words
+        options = {option for parameter in command.params for option in parameter.opts}
+        assert {word for word in words if word.startswith("--")} <= options, words
+        assert {key[1] for word in words if (key := re.match(r"([a-z_.]+)=", word))} <= known, words
+
+
+@pytest.mark.parametrize(
+    "words", sorted({tuple(c) for c in COMMANDS if c[0] == "check" and "builtin/" in c[1]}), ids=" ".join
+)
+def test_checks_run(words):
+    assert kernelgym(*words).returncode == 0
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, (page.name, path, anchor)
