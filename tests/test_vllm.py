@@ -178,7 +178,7 @@ def test_weights_by_adapter_and_the_tied_server_under_them(tmp_path):
             assert update(engine) < 1e-4
 
         url = engine.clients[0].url
-        teacher = f"policy.api.url={url}/v1", "policy.api.body.model=null", "policy.max_reply_tokens=8"
+        teacher = f"policy.api.url={url}/v1", "policy.api.body={model: null, min_tokens: 3, stop: [' ']}"
         few = "collect.tasks=1", "pool.kind=local", "pool.workers=1", f"run.dir={tmp_path / 'teacher'}"
         result = kernelgym("collect", "smollm2-vllm", *teacher, *few)
         assert result.returncode == 0, result.stderr

@@ -38,6 +38,8 @@ class Interpreter:
         self._lock = threading.Lock()
         self._patches = [*_stock_patches(), *_libdevice_patches(), *self._call_patches(), *shortcuts()]
         self._patches += [(tl, "range", tensor_range), (tl, "static_range", static_range)]
+        # Triton 3.6's own fails under NumPy 2.4, in every loop with a bound that is known only at run time.
+        self._patches.append((tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())))
         self._originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._patches]
         # For `from triton.language import load`, which no patch of a module can reach.
         self._replacements = {id(old): new for (*_, old), (*_, new) in zip(self._originals, self._patches, strict=True)}
