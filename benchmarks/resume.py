@@ -20,7 +20,7 @@ def moments(run: Path) -> dict[str, Callable[[], bool]]:
         "in the cold start": logged("sft-metrics.jsonl", 700),
         "while a checkpoint is written": (run / "checkpoints" / ".step-4.partial").exists,
         "between checkpoints": logged("metrics.jsonl", 11),
-        "before the last evaluation ends": (run / "checkpoints" / "step-16").exists,
+        "before the last evaluation ends": (run / "checkpoints" / "step-12").exists,
     }
 
 

@@ -23,7 +23,7 @@ sft:
 algorithm:
   normaliser_tokens: 25
 train:
-  steps: 16
+  steps: 12
   tasks_per_step: 4
   episodes_per_task: 8
   learning_rate: 2.0e-4

@@ -5,7 +5,6 @@ tasks:
   source: [chains, row-chains]
   holdout: 32
 train:
-  steps: 12
   save_every: 12
 eval:
   compile: false
