@@ -1,8 +1,12 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from kernelgym.config import GradingConfig
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Config overrides, such as seed=1.")]
 Source = Annotated[
@@ -13,3 +17,10 @@ Source = Annotated[
         "each after a colon: level=1,2 id=1-10 name=*conv* hash=3fa2 split=train holdout=0.1 seed=0 hf_split=level_1",
     ),
 ]
+
+
+def grading_config(overrides: Sequence[str] | None) -> "GradingConfig":
+    """The schema loads only now, which keeps `--help` quick."""
+    from kernelgym.config import GradingConfig, load_config
+
+    return load_config(GradingConfig, overrides=overrides or ())

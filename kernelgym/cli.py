@@ -10,8 +10,7 @@ from typing import Annotated
 
 import typer
 
-from kernelgym.arguments import Overrides
-from kernelgym.config import GradingConfig, ServeConfig, load_config
+from kernelgym.arguments import Overrides, grading_config
 from kernelgym.errors import InfraError, UserError
 from kernelgym.files import read_records, read_text
 from kernelgym.imports import refuse_shadow
@@ -56,7 +55,7 @@ def check(
     paths, overrides = ([], arguments) if batch else (arguments[:2], arguments[2:])
     if not batch and len(paths) < 2:
         raise UserError("Give a task and a solution, or --batch FILE. See kernelgym check --help.")
-    config = load_config(GradingConfig, overrides=overrides)
+    config = grading_config(overrides)
     entries = _read_batch(batch) if batch else [(one_task(paths[0]), read_text(Path(paths[1]), "solution"))]
 
     from kernelgym.grader.grader import Grader
@@ -79,7 +78,7 @@ def doctor(
 ) -> None:
     """Show what this machine has, and prove it by grading kernels whose verdicts are known. Exit 1 if a check fails."""
     given = overrides or []
-    config = load_config(GradingConfig, overrides=[i for i in given if not train or i.startswith(("grader.", "seed="))])
+    config = grading_config([i for i in given if not train or i.startswith(("grader.", "seed="))])
 
     from kernelgym.doctor import examine
 
@@ -95,6 +94,8 @@ def serve(
     no_token: Annotated[bool, typer.Option("--no-token", help="Let all who can reach --host run code as you.")] = False,
 ) -> None:
     """Offer the grader over HTTP, to this trainer and to others."""
+    from kernelgym.config import ServeConfig, load_config
+
     config = load_config(ServeConfig, overrides=overrides or ())
 
     from kernelgym.service import server

@@ -13,8 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from kernelgym.arguments import Overrides, Source
-from kernelgym.config import GradingConfig, load_config
+from kernelgym.arguments import Overrides, Source, grading_config
 from kernelgym.errors import UserError
 from kernelgym.tasks import Task, load_tasks
 from kernelgym.tasks.writing import check_new, write_tasks
@@ -70,7 +69,7 @@ def audit(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each task.")] = False,
 ) -> None:
     """Say of each task whether it can tell right from wrong, and how long it takes. This runs the tasks' code."""
-    config, tasks = load_config(GradingConfig, overrides=overrides or ()), load_tasks(source)
+    config, tasks = grading_config(overrides), load_tasks(source)
 
     from kernelgym.audit import Auditor
 
@@ -93,7 +92,7 @@ def synth(
     avoid: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="Leave out what is near these.")] = None,
 ) -> None:
     """Compose new tasks of one to five operators. Each is audited, and no two are alike."""
-    config = load_config(GradingConfig, overrides=[*(overrides or ()), *([] if seed is None else [f"seed={seed}"])])
+    config = grading_config([*(overrides or ()), *([] if seed is None else [f"seed={seed}"])])
     check_new(out)
     avoided = load_tasks(avoid) if avoid else []
 

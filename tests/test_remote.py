@@ -85,7 +85,12 @@ def test_eval(url, tmp_path, monkeypatch, capfd, caplog):
 
 def test_train(url, tmp_path, capfd, caplog):
     short = ["sft.demonstrations=16", "train.steps=1", "train.tasks_per_step=1", "train.episodes_per_task=2"]
-    short += ["tasks.source=chains:name=relu_sigmoid,relu_sin_neg", "tasks.holdout=1", "eval.samples=1", "env.max_turns=1"]
+    short += [
+        "tasks.source=chains:name=relu_sigmoid,relu_sin_neg",
+        "tasks.holdout=1",
+        "eval.samples=1",
+        "env.max_turns=1",
+    ]
     cli.train("quickstart", [*short, f"pool.url={url}", f"run.dir={tmp_path}"])
     step = lines(tmp_path / "metrics.jsonl")[-1]
     assert (step["step"], step["pool/verdicts"] >= 2, step["pool/infra_errors"]) == (1, True, 0)
