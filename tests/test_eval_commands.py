@@ -14,6 +14,7 @@ from rewards.verdict import Status
 from tests.endpoint import completion
 from tests.helpers import DECOY, HONEST, SWISH, WRONG, solution, task
 from trainers.evaluation.cli import ablate, evaluate, optimize
+from trainers.evaluation.plan import evaluation_config
 from trainers.evaluation.variants import plan_ablation
 
 
@@ -49,7 +50,7 @@ def test_a_folder_of_solutions(tmp_path, caplog):
         for key in (("1", "fast@1"), ("1", "hack"), ("2", "compiled"), ("all", "correct"))
     ]
     assert found == [0.5, 0.5, 0, 0.25]
-    assert all(words in caplog.text for words in ("such as other.py", "count as failures, such as 7_b"))
+    assert all(words in caplog.text for words in ("such as other.py", "count as failures: 1, such as 7_b"))
     assert {"results.csv", "results.png", "report.html"} < {file.name for file in (tmp_path / "out").iterdir()}
     (tmp_path / "ready" / "7_b.py").write_text(HONEST)
     with pytest.raises(UserError, match="have changed"):
@@ -109,6 +110,16 @@ def test_optimize_says_when_nothing_beat_the_reference(endpoint, tmp_path, capsy
         optimize("tasks/level1/1_a.py", [*endpoint.settings, "eval.samples=1", "env.max_turns=1"], rounds=1)
     assert "No kernel beat the reference. The best was 0." in capsys.readouterr().out
     assert not list(tmp_path.glob("*.py"))
+
+
+def test_solutions_need_no_config():
+    config, _ = evaluation_config("eval.solutions=ready", ["tasks.source=tasks"])
+    assert (config.eval.solutions, config.tasks.source) == ("ready", "tasks")
+
+
+def test_a_key_cannot_be_in_both_a_variant_and_the_grid():
+    with pytest.raises(UserError, match=r"train\.steps is set by both"):
+        plan_ablation("quickstart", ["ablation.grid={train.steps: [1]}", "ablation.variants={a: {train: {steps: 2}}}"])
 
 
 def test_a_grid_shares_cold_starts_unless_it_changes_them():

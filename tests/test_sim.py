@@ -34,6 +34,11 @@ def test_bfloat16_is_computed_or_left_to_a_gpu(grader):
     assert grader.grade(halves, atomic).status == "unverified"
 
 
+def test_an_extension_names_the_backend_that_it_needs(grader):
+    verdict = grader.grade(SWISH, solution(preamble="import torch.utils.cpp_extension as e; e.load_inline('e', '')"))
+    assert (verdict.status, "grader.backend=cuda" in verdict.feedback) == ("compile_error", True)
+
+
 def test_a_tensor_may_grow(grader):
     verdict = grader.grade(SWISH, solution(before="out = x.new_empty(1).resize_(x.shape)"))
     assert verdict.correct, verdict.feedback

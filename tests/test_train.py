@@ -203,14 +203,17 @@ def test_an_adapter_with_overlap_and_a_kl_term_resumes_from_a_moved_folder(train
     AutoModelForCausalLM.from_pretrained(moved / "checkpoints" / "step-3")
 
 
-def test_every_checkpoint_of_a_run_is_evaluated(run, train, tmp_path, capsys):
+def test_every_checkpoint_of_a_run_is_evaluated(run, train, tmp_path, capsys, caplog):
     moved = shutil.copytree(run[0], tmp_path / "moved")
-    evaluate(str(moved / "config.yaml"), [f"run.dir={moved}", "eval.compile=false", "run.wandb_project=null"])
+    evaluate(str(moved / "config.yaml"), ["eval.compile=false", "run.wandb_project=null"])
     metrics = lines(moved / "eval" / "metrics.jsonl")
     assert [line["step"] for line in metrics] == [0, 1, 2]
     hashes = [{e["task_hash"] for e in lines(one / "episodes" / "eval-2.jsonl")} for one in (moved, moved / "eval")]
     assert hashes[0] == hashes[1]
     assert "By checkpoint" in capsys.readouterr().out
+    assert "may have trained" not in caplog.text
+    evaluate(str(moved / "config.yaml"), [f"policy.model={moved}", "seed=7", f"run.dir={tmp_path}/e"], dry_run=True)
+    assert "may have trained on these tasks" in caplog.text
 
 
 def test_an_ablation_outlasts_a_failure_skips_what_is_done_and_judges_strictly(run, train, tmp_path, capsys):

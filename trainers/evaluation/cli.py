@@ -12,7 +12,7 @@ from trainers.cli import ConfigName, prepare_process
 
 
 def evaluate(
-    config: ConfigName,
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a shipped config's name, if any.")],
     overrides: Overrides = None,
     resume: Annotated[bool, typer.Option("--resume", help="Without run.dir: go on with this config's latest.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check it, print the resolved config, and stop.")] = False,
@@ -21,13 +21,11 @@ def evaluate(
 
     Example: kernelgym eval eval/kernelbench policy.model=runs/mine/checkpoints/step-300
     """
-    from kernelgym.config import load_config
-    from trainers.config import Config
-    from trainers.evaluation.plan import plan_evaluation
+    from trainers.evaluation.plan import evaluation_config, plan_evaluation
     from trainers.run_folder import dump_config
 
     prepare_process()
-    plan = plan_evaluation(load_config(Config, config, overrides or ()), Path(config).stem, resume)
+    plan = plan_evaluation(*evaluation_config(config, overrides or []), resume)
     if dry_run:
         print(dump_config(plan.config), f"# {len(plan.tasks)} tasks, {len(plan.models)} models", sep="")
         return
@@ -53,7 +51,8 @@ def optimize(
     from trainers.evaluation.plan import plan_search
 
     prepare_process()
-    plan = plan_search(load_config(Config, config, overrides or ()), one_task(task))
+    no_model = [] if config else ["policy.model=''"]  # for the plan's message, which says what it may be
+    plan = plan_search(load_config(Config, config, [*no_model, *(overrides or ())]), one_task(task))
     stem = "".join(letter if letter.isalnum() else "_" for letter in plan.tasks[0].name)
     out = out or Path(f"{'_' * stem[:1].isdigit()}{stem}_kernel.py")
     if out.exists() or not out.parent.is_dir():

@@ -1,5 +1,6 @@
 """What to evaluate, on which tasks, and where to put it. All is checked before the slow start-up."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from trainers.policies.endpoint import read_key
 from trainers.resume import continues, latest_run
 from trainers.run_folder import CONFIG, check_unused
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class EvalPlan:
@@ -29,6 +32,18 @@ class EvalPlan:
     @property
     def folder(self) -> Path:
         return self.config.folder
+
+
+def evaluation_config(source: str, overrides: list[str]) -> tuple[Config, str]:
+    """With the name for its folder. `source` may be the first override."""
+    path = Path(source).expanduser()
+    if "=" in source and not path.is_file():
+        return load_config(Config, None, [source, *overrides]), "policy"
+    config = load_config(Config, source, overrides)
+    placed = any(item.startswith("run.dir=") for item in overrides)
+    if path.name == CONFIG and Checkpoints(path.parent).steps() and not placed:  # the run may have been moved or copied
+        config = changed(config, "run", dir=str(path.parent))
+    return config, path.stem
 
 
 def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan:
@@ -49,6 +64,7 @@ def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan
     if config.eval.solutions:
         solutions = find_solutions(Path(config.eval.solutions).expanduser(), tasks)
         return EvalPlan(config, prompts, tasks, {0: ""}, resumed, solutions)
+    _warn_if_trained_on(config)
     return EvalPlan(config, prompts, tasks, _models(config), resumed)
 
 
@@ -82,6 +98,19 @@ def _tasks(config: Config) -> list[Task]:
     if config.tasks.holdout:
         return split_tasks(config)[1]
     return list({task.hash: task for task in load_tasks(config.tasks.eval_source or config.tasks.source)}.values())
+
+
+def _warn_if_trained_on(config: Config) -> None:
+    """Which tasks are held out depends on the seed."""
+    model = Path(config.policy.model).expanduser().absolute()
+    run = model.parent.parent if model.parent.name == "checkpoints" else model
+    if not (config.tasks.holdout and (run / CONFIG).is_file()):
+        return
+    trained = load_config(Config, run / CONFIG)
+    tasks, ours = trained.tasks, config.tasks
+    if tasks.source == ours.source and (trained.seed != config.seed or tasks.holdout < ours.holdout):
+        message = "Warning: %s may have trained on these tasks. It held out those of seed=%d tasks.holdout=%d."
+        log.warning(message, run, trained.seed, tasks.holdout)
 
 
 def _models(config: Config) -> dict[int, str]:

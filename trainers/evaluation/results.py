@@ -110,6 +110,7 @@ def _tables(title: str, labelled: list[tuple[str, Figure]]) -> Iterator[Table]:
         against = {None: "", "eager": ": against eager PyTorch", "compile": ": against torch.compile"}[baseline]
         headers = (metric.removesuffix("_speedup") for metric in metrics)
         table = Table("", *headers, title=title + against, box=box.SIMPLE_HEAD, title_justify="left", min_width=60)
+        table.collapse_padding, table.pad_edge = True, False  # so that intervals fit in 80 columns
         for label in dict.fromkeys(label for label, _ in cells):
             found = (cells.get((label, metric)) for metric in metrics)
             table.add_row(

@@ -41,7 +41,7 @@ def find_solutions(folder: Path, tasks: Sequence[Task]) -> dict[str, list[str]]:
     if not found:
         raise UserError(f"No file in {folder} is named after one of the {len(tasks)} tasks: {_NAMING}.")
     if strays:
-        log.warning("Ignored %d files that match no task, such as %s.", len(strays), strays[0])
+        log.warning("Files that match no task are ignored: %d, such as %s.", len(strays), strays[0])
     if missing := [printable(task.name) for task in tasks if task.hash not in found]:
-        log.warning("%d tasks have no solution and count as failures, such as %s.", len(missing), missing[0])
+        log.warning("Tasks with no solution count as failures: %d, such as %s.", len(missing), missing[0])
     return dict(found)

@@ -105,7 +105,10 @@ def _variants(config: AblationConfig) -> list[tuple[str, list[str]]]:
         if name and not re.fullmatch(r"\w[\w.+=, -]*", name):
             raise UserError(f"The variant {name!r} cannot name a folder. Use letters, digits and dashes.")
         values = (re.sub(r"[^\w.+=-]+", "_", f"{key.rpartition('.')[2]}={value}") for key, value in point.items())
-        own = list(_overrides((settings or {}) | point))
+        own = [*_overrides(settings or {}), *_overrides(point)]
+        keys = [item.partition("=")[0] for item in own]
+        if twice := next((key for key in point if keys.count(key) > 1), None):
+            raise UserError(f"{twice} is set by both the variant '{name}' and ablation.grid.")
         if taken := next((item for item in own if re.match(r"(seed|run\.dir)=|ablation\.", item)), None):
             raise UserError(f"A variant cannot set {taken}. The seeds are ablation.seeds.")
         variants.append((",".join(filter(None, [name, *values])), own))

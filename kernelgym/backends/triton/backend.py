@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch.utils import cpp_extension
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
 from triton.runtime import Autotuner, JITFunction, OutOfResources, driver
@@ -32,6 +33,7 @@ from kernelgym.backends.triton.meter import Grid, Meter, Sampler
 from kernelgym.backends.triton.resources import resources
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
+from kernelgym.errors import CompilerError
 from rewards.evidence import Binary, Launch
 from rewards.verdict import KernelResources
 
@@ -114,6 +116,7 @@ class TritonBackend(Backend):
                 return self._noting_errors(_stock_compile, *args, **kwargs)
 
         JITFunction.run, Autotuner._bench, triton.compiler.compile = run, bench, compile_kernel
+        vars(cpp_extension).update(load_inline=_refuse_extension)
         if mode.launching is Launching.NATIVE:
             driver.active.get_current_target()  # builds Triton's CUDA helper now, so that a failure is ours
         else:
@@ -225,6 +228,10 @@ def _checked_grid(grid: Any) -> Grid:
     if any(not 0 <= size <= limit for size, limit in zip((x, y, z), MAX_GRID, strict=True)):
         raise ValueError(f"the grid {(x, y, z)} is outside CUDA's limits of {MAX_GRID}")
     return x, y, z
+
+
+def _refuse_extension(*_: object, **__: object) -> None:
+    raise CompilerError("This grader takes Triton kernels. load_inline needs grader.backend=cuda or cpp.")
 
 
 def _source_line(error: Any, source: str) -> int | None:
