@@ -53,7 +53,8 @@ class Comparison:
         for variant, metrics in self.results().items():
             cells = (_cell(metrics.get(f"eval/{name}", ()), share=name != "reward") for name in _SHOWN)
             table.add_row(Text(variant), str(sum(map(bool, self._runs[variant]))), *cells)
-        console.print(table, soft_wrap=False)
+        table.width = console.measure(table, options=console.options.update_width(200)).maximum  # never cut a figure
+        console.print(table, soft_wrap=False, crop=False)
         console.print("Shares are of last turns, in percent. Below each mean is its 95% t interval over seeds.")
         if len(self._conditions) > 1:
             console.print("Warning: these runs were not all evaluated alike.", style="bold red")
