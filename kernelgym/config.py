@@ -46,7 +46,7 @@ class GraderConfig(Section):
     other_shapes: int = Field(0, ge=0, le=8)
     """Grade a correct solution at this many [other sizes](grading.md#other-shapes-and-types) too."""
     timed_calls: int = Field(20, ge=3)
-    """The most timed calls, after three to warm up."""
+    """The most timed calls, after three to warm up. [`cpu`](extensions.md#the-cpu-device) may add more."""
     timing_error: float = Field(0.005, ge=0, lt=1)
     """Timing stops, after at least 8 calls, when the median's relative standard error is below this."""
     reference_seconds: float = Field(600, ge=0)

@@ -10,7 +10,7 @@ from kernelgym.devices.gpus import gpu_spec
 from kernelgym.grader import submission
 from kernelgym.grader.orders import Order
 from kernelgym.grader.stages import Examination
-from kernelgym.grader.timing import WARM_UP_CALLS, speedup_interval, take_turns
+from kernelgym.grader.timing import WARM_UP_CALLS, speedup_interval, take_turns, while_quick
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.station import Station, WorkerLostError
 from kernelgym.runner.wire import Reply
@@ -141,3 +141,15 @@ def test_a_pool_times_the_reference_once_and_a_death_there_is_no_solutions(confi
 
         monkeypatch.setattr(submission.Workbench, "_time_reference", die)
         assert pool.submit(SWISH, HONEST).result().status == "infra_error"
+
+
+def test_spare_trials_are_new_and_hide_the_verified_ones(measuring, monkeypatch):
+    bank = measuring._prepare(SWISH, None).bank
+    first, second = (list(bank.timed_trials(8, series)) for series in (0, 1))
+    mixed = bank.with_spares(first, 3, 40)
+    assert (mixed[:3], len([trial for trial in mixed if trial.tolerances])) == (first[:3], 8)
+    assert any(trial.tolerances for trial in mixed[20:])
+    assert len({trial.number for trial in (*mixed, *bank.with_spares(second, 3, 40))}) == 96
+    assert list(while_quick(mixed, 8)) == mixed
+    monkeypatch.setattr("kernelgym.grader.timing.SPARE_SECONDS", -1)
+    assert list(while_quick(mixed, 8)) == mixed[:8]

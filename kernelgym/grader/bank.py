@@ -1,6 +1,7 @@
 """A task's trials. Only seeds and tolerances are kept: inputs and answers can be made again from them."""
 
 import math
+import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ from kernelgym.runner.operators import name_of, tensors_in
 # Where a hidden input makes the output vanish, cancellation leaves honest errors on the scale of the usual output.
 SCALE_FLOOR = 0.01
 FEW_OUTPUTS = 16
+
+_SPARES = 10**6  # times the number of a series of trials, which keeps their numbers apart
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,13 @@ class Bank:
             if number not in self._timed:
                 self._timed[number] = self._trial(number, "plain")
             yield self._timed[number] or Trial(number, "plain", ())  # too ill-conditioned to verify, but fit to time
+
+    def with_spares(self, trials: list[Trial], kept: int, count: int) -> list[Trial]:
+        """`count` more with new values. They are not verified, so after the first `kept` the order is hidden."""
+        spares = (Trial(_SPARES * trials[0].number + n, "plain", ()) for n in range(count))
+        mixed = [*trials[kept:], *spares]
+        random.Random(self.reference.seed("spares", trials[0].number)).shuffle(mixed)
+        return [*trials[:kept], *mixed]
 
     def _differ(self, usual: list[torch.Tensor], number: int, variation: str) -> bool:
         outputs = self.reference.outputs(self.reference.inputs(number, variation), number)

@@ -44,8 +44,8 @@ class Examination:
                 raise error from None
         return (first, *(self._call("trace", trial).trace for trial in trials[1:]))
 
-    def time(self, trial: Trial, verify: bool) -> Call:
-        return self._call("time", trial, verify), self._runner.wall_ms
+    def time(self, trial: Trial, verify: bool, **options: int) -> Call:
+        return self._call("time", trial, verify, **options), self._runner.wall_ms
 
     def profile(self, trial: Trial) -> tuple[tuple[str, float], ...]:
         """An empty profile happens now and then, and is nobody's fault."""

@@ -1,10 +1,10 @@
 """One solution's way through the stages, each in a new runner."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.config import GraderConfig
@@ -17,7 +17,16 @@ from kernelgym.grader.protocols import Protocol, protocol_for
 from kernelgym.grader.reuse import ReferenceTimes, Values
 from kernelgym.grader.stages import Examination
 from kernelgym.grader.tally import Tally
-from kernelgym.grader.timing import WARM_UP_CALLS, Call, Timer, take_turns
+from kernelgym.grader.timing import (
+    FEWEST_TIMED_CALLS,
+    SPARES_PER_CALL,
+    WARM_UP_CALLS,
+    Call,
+    Timer,
+    take_turns,
+    while_quick,
+)
+from kernelgym.runner import linux
 from kernelgym.runner.client import Budget, Runner
 from kernelgym.runner.nursery import Template
 from kernelgym.runner.scratch import Parcel
@@ -140,15 +149,21 @@ class Workbench:
         verify = self._protocol.verifies_timed_calls
         if not self.device.is_host:
             return [baseline, *self._time(trials, partial(exam.time, verify=verify))]
+        core = cache(lambda _: linux.current_core())  # the same for both sides, since cores differ too
+        spares = SPARES_PER_CALL * self.config.timed_calls
+        mixed = task.bank.with_spares(trials, WARM_UP_CALLS + FEWEST_TIMED_CALLS, spares)
         with self._reference_exam(task, self.config.baseline == "compile") as reference:
 
             def time_reference(trial: Trial) -> Call:
                 with _as_our_failure():
-                    return reference.time(trial, verify)
+                    return reference.time(trial, verify, core=core(trial.number))
 
-            return self._time(trials, time_reference, partial(exam.time, verify=verify))
+            def time_solution(trial: Trial) -> Call:
+                return exam.time(trial, verify, core=core(trial.number))
 
-    def _time(self, trials: list[Trial], *timers: Timer) -> list[Timing]:
+            return self._time(while_quick(mixed, len(trials)), time_reference, time_solution)
+
+    def _time(self, trials: Iterable[Trial], *timers: Timer) -> list[Timing]:
         self.template.quiet()
         return take_turns(timers, trials, self.config.timing_error)
 

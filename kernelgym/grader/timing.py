@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kernelgym.grader.bank import Trial
 from kernelgym.runner.wire import Reply
@@ -10,11 +11,12 @@ from rewards.evidence import Timing
 
 WARM_UP_CALLS = 3
 FEWEST_TIMED_CALLS = 8
+SPARES_PER_CALL, SPARE_SECONDS = 6, 8  # on a shared CPU, one call differs from the next by a fifth
 Call = tuple[Reply, float]  # with its milliseconds by the referee's clock
 Timer = Callable[[Trial], Call]
 
 
-def take_turns(timers: Sequence[Timer], trials: Sequence[Trial], error: float) -> list[Timing]:
+def take_turns(timers: Sequence[Timer], trials: Iterable[Trial], error: float) -> list[Timing]:
     """Call each on each trial, so that all see the same drift, until every median's relative error is below `error`."""
     sides: list[tuple[Timer, list[Call]]] = [(timer, []) for timer in timers]
     for number, trial in enumerate(trials):
@@ -25,6 +27,15 @@ def take_turns(timers: Sequence[Timer], trials: Sequence[Trial], error: float) -
         if all(len(calls) >= FEWEST_TIMED_CALLS and _relative_error(_summary(calls)) < error for _, calls in sides):
             break
     return [_summary(calls) for _, calls in sides]
+
+
+def while_quick(trials: Sequence[Trial], fewest: int) -> Iterator[Trial]:
+    """Beyond `fewest`, only for as long as they cost little."""
+    started = time.monotonic()
+    for number, trial in enumerate(trials):
+        if number >= fewest and time.monotonic() - started > SPARE_SECONDS:
+            return
+        yield trial
 
 
 def speedup_interval(reference: Timing, solution: Timing) -> tuple[float, float]:

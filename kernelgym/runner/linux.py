@@ -56,6 +56,10 @@ def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
     _prctl(_SET_PDEATHSIG, by)
 
 
+def current_core() -> int:
+    return int(_libc.sched_getcpu())
+
+
 def adopt_orphans() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
 

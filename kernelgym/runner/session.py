@@ -9,7 +9,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
@@ -204,8 +204,13 @@ class Session:
             result, trace = self._tracer.trace(lambda: self._model(*inputs), inputs)
         return self._answer(result, trace=trace, binary=self._backend.binary())
 
-    def time(self, inputs: list[Any], seed: int, profile: bool = False, knock_out: bool = False) -> Reply:
+    def time(
+        self, inputs: list[Any], seed: int, profile: bool = False, knock_out: bool = False, core: int | None = None
+    ) -> Reply:
         assert isinstance(self._device, MeasuringDevice)
+        if core is not None:
+            with suppress(OSError):  # it only lessens noise
+                os.sched_setaffinity(0, [core])
         results = []
 
         def call() -> None:
