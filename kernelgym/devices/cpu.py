@@ -19,6 +19,7 @@ from kernelgym.devices.gpus import Gpu
 from kernelgym.runner import linux
 
 MAX_FLUSH_MB = 64
+SPACERS, SPACER_BYTES = 8, 2**23
 _LANES = {"AVX512": 16, "AVX2": 8}  # of float32; anything else has at least 4
 _FLOPS_PER_LANE = 4  # in a cycle: two multiply-adds
 
@@ -102,16 +103,26 @@ class _Stopwatch:
         self._block = np.ones(int(min(2 * device.gpu.l2_mb, MAX_FLUSH_MB) * 2**20) // 8, np.uint64)
         self._others: float | None = None
         self._slack = 0.0
+        self._draws = np.random.default_rng()
+        self._spacers: list[Any] = []
 
     def time(self, call: Callable[[], None]) -> float:
         if self._others is None:
             self._others = self._others_seconds()
+        self._stir_heap()
         self._block.max()  # flushes the caches
         own, started = self._own(), self._clock()
         call()
         wall = self._clock() - started
         self._slack = max(wall - (self._own() - own), 0)  # a thread that waits for another is not charged twice
         return wall * 1000
+
+    def _stir_heap(self) -> None:
+        """Where a process's buffers happen to lie makes it a tenth faster or slower, so each call gets other places."""
+        self._spacers.clear()
+        sizes = self._draws.integers(1, SPACER_BYTES, SPACERS)
+        blocks = [np.ones(size, np.uint8) for size in sizes]
+        self._spacers = blocks[1::2]  # the rest leave holes
 
     def uncharged_ms(self) -> float:
         """What other threads have used since the last call, whether inside it, before it or after it."""

@@ -153,6 +153,9 @@ class Workbench:
         spares = SPARES_PER_CALL * self.config.timed_calls
         mixed = task.bank.with_spares(trials, WARM_UP_CALLS + FEWEST_TIMED_CALLS, spares)
         with self._reference_exam(task, self.config.baseline == "compile") as reference:
+            if self.config.baseline != "compile":
+                with _as_our_failure():  # so that its heap has the same past as the solution's
+                    reference.check(task.bank.trials[: self.trials])
 
             def time_reference(trial: Trial) -> Call:
                 with _as_our_failure():
