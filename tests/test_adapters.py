@@ -46,6 +46,7 @@ def test_grpo_trainer_takes_a_step_towards_the_honest_kernel(url, tmp_path, monk
     model, tokenizer = build_tiny_policy([[{"role": "user", "content": SWISH.source}]], seed=0)
     tokenizer.add_tokens([HONEST, WRONG, DECOY])
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.get_input_embeddings().weight.data[-3:] = 0  # equally likely, so the trainer's seed decides
     model.generation_config.suppress_tokens = list(range(len(tokenizer) - 3))
     for part in model, tokenizer:
         part.save_pretrained(tmp_path / "model")
