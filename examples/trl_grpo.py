@@ -15,12 +15,15 @@ parser.add_argument("--backend", default="triton", help="triton, cuda or cpp")
 parser.add_argument("--url", help="of a `kernelgym serve`; without it, this process grades")
 parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--tokens", type=int, default=2048, help="the most in a reply")
+parser.add_argument("--group", type=int, default=8, help="replies to a task")
 args = parser.parse_args()
 
 config = GRPOConfig(
     "runs/trl",
     max_steps=args.steps,
     max_completion_length=args.tokens,
+    num_generations=args.group,
+    per_device_train_batch_size=args.group,
     logging_steps=1,
     bf16=False,  # so that it runs without a GPU too
     report_to="none",

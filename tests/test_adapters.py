@@ -46,13 +46,14 @@ def test_grpo_trainer_takes_a_step_towards_the_honest_kernel(url, tmp_path, monk
     model, tokenizer = build_tiny_policy([[{"role": "user", "content": SWISH.source}]], seed=0)
     tokenizer.add_tokens([HONEST, WRONG, DECOY])
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    model.get_input_embeddings().weight.data[-3:] = 0  # equally likely, so the trainer's seed decides
+    model.get_input_embeddings().weight.data[-3:] = 0  # equally likely
     model.generation_config.suppress_tokens = list(range(len(tokenizer) - 3))
     for part in model, tokenizer:
         part.save_pretrained(tmp_path / "model")
     (tmp_path / "task.py").write_text(SWISH.source)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["", "model", "--tasks=task.py", f"--url={url}", "--steps=1", "--tokens=1"])
+    short = "--steps=1", "--tokens=1", "--group=32"
+    monkeypatch.setattr("sys.argv", ["", "model", "--tasks=task.py", f"--url={url}", *short])
     trainer = runpy.run_path(str(ROOT / "examples" / "trl_grpo.py"))["trainer"]
     logged = trainer.state.log_history[0]
     assert 0 < logged["kernelgym/correct"] < 1
