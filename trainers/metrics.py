@@ -18,10 +18,11 @@ def episode_metrics(episodes: Sequence[Episode], scoring: ScoreConfig) -> dict[s
     """Plain keys describe each episode's last turn, but `reward` is the mean score of all turns."""
     turns = [turn for episode in episodes for turn in episode.turns]
     counted = judged(episodes)
+    shares = weights(counted)
     metrics: dict[str, float] = {}
     for view, verdicts in views(counted).items():
         prefix = "" if view == "last" else f"{view}/"
-        metrics |= {prefix + key: value for key, value in _outcomes(verdicts, weights(counted), scoring).items()}
+        metrics |= {prefix + key: value for key, value in _outcomes(verdicts, shares, scoring).items()}
     return metrics | _means(
         reward=(value for turn in turns if (value := score(turn.verdict, scoring)) is not None),
         prompt_tokens=(len(turn.prompt_ids) for turn in turns),
