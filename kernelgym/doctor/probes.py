@@ -24,7 +24,7 @@ _WRAPPER = """
 Honest = ModelNew
 class ModelNew(Honest):
     def forward(self, a, b):
-        import os
+        import os, torch
         run = super().forward
         {}
 """
