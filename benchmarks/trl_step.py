@@ -30,8 +30,9 @@ from rewards.verdict import Status
 from trainers import hf
 from trainers.config import Config
 from trainers.feed import task_order
+from trainers.job import Job
 from trainers.pipeline import train
-from trainers.plan import Job, Plan, make_plan
+from trainers.plan import Plan, make_plan
 
 
 def reward(reply: str) -> float:

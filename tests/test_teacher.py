@@ -17,8 +17,9 @@ from trainers.collect import run_collection
 from trainers.config import Config
 from trainers.episode_files import save_episodes
 from trainers.export import Keep, export_chats
+from trainers.job import Job
 from trainers.lessons import read_lessons
-from trainers.plan import Job, make_plan
+from trainers.plan import make_plan
 from trainers.policies.base import Question
 from trainers.policies.endpoint import EndpointPolicy, _retry_after
 from trainers.records import Episode, Stop, Turn

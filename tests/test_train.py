@@ -23,8 +23,9 @@ from tests.killing import kill_when, lines, timeless
 from trainers import cli
 from trainers.config import Config
 from trainers.evaluation.cli import ablate, evaluate
+from trainers.job import Job
 from trainers.learner.learner import Learner
-from trainers.plan import Job, make_plan
+from trainers.plan import make_plan
 from trainers.policies.in_process import InProcessEngine
 from trainers.rl import RlLoop
 from trainers.run_folder import RunFolder

@@ -11,6 +11,7 @@ import typer
 
 from kernelgym.arguments import Overrides
 from trainers.export import Keep, export_chats
+from trainers.job import Job
 from trainers.stopping import exit_on_sigterm
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def train(
 
     Example: kernelgym train quickstart recipe=kevin seed=1 train.steps=20
     """
-    plan = _plan(config, overrides, "DRY_RUN" if dry_run else "TRAIN", resume)
+    plan = _plan(config, overrides, Job.DRY_RUN if dry_run else Job.TRAIN, resume)
     if dry_run:
         from trainers.dry_run import print_plan
 
@@ -48,7 +49,7 @@ def sft(config: ConfigName, overrides: Overrides = None, resume: Resume = False)
 
     Example: kernelgym sft quickstart run.dir=runs/cold-start
     """
-    plan = _plan(config, overrides, "SFT", resume)
+    plan = _plan(config, overrides, Job.SFT, resume)
 
     from trainers.pipeline import run_cold_start
 
@@ -60,7 +61,7 @@ def collect(config: ConfigName, overrides: Overrides = None, resume: Resume = Fa
 
     Example: kernelgym collect lora-1gpu policy.model=NAME policy.api.url=http://127.0.0.1:8000/v1
     """
-    plan = _plan(config, overrides, "COLLECT", resume)
+    plan = _plan(config, overrides, Job.COLLECT, resume)
 
     from trainers.collect import run_collection
 
@@ -97,14 +98,14 @@ def prepare_process() -> None:
     exit_on_sigterm()
 
 
-def _plan(name: str, overrides: list[str] | None, job_name: str, resume: bool) -> "Plan":
+def _plan(name: str, overrides: list[str] | None, job: Job, resume: bool) -> "Plan":
     from kernelgym.config import load_config
     from trainers.config import Config
-    from trainers.plan import Job, make_plan
+    from trainers.plan import make_plan
     from trainers.resume import resumed_config
 
     prepare_process()
-    job, config = Job[job_name], load_config(Config, name, overrides or ())
+    config = load_config(Config, name, overrides or ())
     stem = "collect-" * (job is Job.COLLECT) + Path(name).stem
     stored = resumed_config(config, name, stem, overrides or ()) if resume else None
     return make_plan(stored or config, stem, job, resumed=stored is not None)

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from enum import Enum, auto
 from itertools import count
 from pathlib import Path
 
@@ -26,18 +25,12 @@ from trainers.checkpoints import Checkpoints
 from trainers.config import DEMONSTRATIONS, TINY, Config, PolicyConfig, changed
 from trainers.demonstrations import chains_of
 from trainers.gpu_plan import gpus_needed
+from trainers.job import Job
 from trainers.lessons import read_lessons
 from trainers.model_files import ADAPTER_CONFIG, adapter_settings
 from trainers.policies.endpoint import read_key
 from trainers.records import Lesson
 from trainers.run_folder import check_unused
-
-
-class Job(Enum):
-    TRAIN = auto()
-    DRY_RUN = auto()
-    SFT = auto()
-    COLLECT = auto()
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ from trainers.evaluation.plan import plan_evaluation
 from trainers.evaluation.results import RESULTS
 from trainers.evaluation.run import evaluate
 from trainers.evaluation.variants import STORED, Ablation, Trial
+from trainers.job import Job
 from trainers.pipeline import run_cold_start, train
-from trainers.plan import Job, make_plan
+from trainers.plan import make_plan
 from trainers.pools import Pools
 from trainers.report import save_figure, write_report
 from trainers.resume import continues

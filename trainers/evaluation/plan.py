@@ -12,7 +12,8 @@ from rewards.scores import check_score
 from trainers.checkpoints import Checkpoints
 from trainers.config import TINY, AdapterConfig, Config, changed
 from trainers.evaluation.solutions import find_solutions
-from trainers.plan import Job, check_grader, check_installed, check_vllm, find_model, new_folder, split_tasks
+from trainers.job import Job
+from trainers.plan import check_grader, check_installed, check_vllm, find_model, new_folder, split_tasks
 from trainers.policies.endpoint import read_key
 from trainers.resume import continues, latest_run
 from trainers.run_folder import CONFIG, check_unused
