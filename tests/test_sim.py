@@ -123,4 +123,6 @@ def test_what_only_a_gpu_can_run_is_unverified(grader):
 def test_a_near_miss_is_an_error_only_while_bounds_are_checked(configured):
     unmasked = HONEST.replace(", mask=i < n", "")
     assert "offset 1000 of x_ptr, which has 1000 elements" in configured().grade(SWISH, unmasked).feedback
+    far = HONEST.replace("x_ptr + i", "x_ptr + 2**40 + i")
+    assert "in 1000 lanes, far from any of its tensors" in configured().grade(SWISH, far).feedback
     assert configured(skip_checks=["bounds"]).grade(SWISH, unmasked).correct

@@ -84,7 +84,7 @@ class TritonBackend(Backend):
     def warm(self) -> None:
         kernel, x = triton.jit(_warm_kernel), torch.zeros(16)
         _target_without_gpu(gpu_spec("h100"))
-        kernel.run(x, BLOCK=16, grid=(1,), warmup=True)
+        resources(kernel.run(x, BLOCK=16, grid=(1,), warmup=True))
         driver.set_active(None)
         fitted()  # a runner may not be able to read the file
         meter = Meter((1, 1, 1))

@@ -1,5 +1,6 @@
 """The interpreter's loads and stores: bounded, and counted."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +16,8 @@ Span = tuple[torch.UntypedStorage, int, int]
 
 
 class Memory:
+    _near: float = 4096  # bytes, as in a guard zone. Further off, which tensor is nearest is the allocator's whim
+
     def __init__(
         self,
         tensors: dict[str, torch.Tensor],
@@ -67,8 +70,8 @@ class Memory:
 
     def _error(self, address: int, lanes: int, size: int, store: bool) -> OutOfBoundsError:
         what = f"out-of-bounds {'store' if store else 'load'} in {lanes} lanes"
-        if not self._spans:
-            return OutOfBoundsError(what)
+        if all(_distance(address, span) > self._near for span in self._spans.values()):
+            return OutOfBoundsError(f"{what}, far from any of its tensors")
         name, (_, start, end) = min(self._spans.items(), key=lambda item: _distance(address, item[1]))
         offset = (address - start) // size
         hint = ". 32-bit offsets overflow at this size" if offset < -FAR // size else ""
@@ -80,6 +83,8 @@ class Memory:
 
 class Phantom(Memory):
     """Made-up addresses for meta tensors. Accesses are counted and bounded, and none goes ahead."""
+
+    _near = math.inf
 
     def __init__(self, tensors: dict[str, torch.Tensor], meter: Meter, checks_bounds: bool) -> None:
         self._starts: dict[torch.UntypedStorage, int] = {}
