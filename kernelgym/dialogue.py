@@ -30,6 +30,13 @@ class Dialogue:
         self.messages.append({"role": "assistant", "content": reply})
         return self._pending
 
+    def withdraw(self) -> None:
+        """Take back a reply whose verdict has not been received."""
+        if self._pending:
+            self._pending.cancel()
+            self._pending = None
+            self.messages.pop()
+
     def receive(self) -> Verdict:
         """An episode goes on after a success, and ends early only if it cannot be scored."""
         assert self._pending, "send a reply first"

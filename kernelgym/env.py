@@ -1,6 +1,7 @@
 """`KernelGym-v0`: an episode is one task and a fixed number of attempts at it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -49,7 +50,17 @@ class Episodes:
         messages = [dict(message) for message in dialogue.messages]
         return dialogue, {"task": dialogue.task.name, "turn": 0, "messages": messages}
 
-    def finish(self, dialogue: Dialogue) -> Step:
+    def step(self, dialogues: Sequence[Dialogue], actions: Sequence[str]) -> list[Step]:
+        """If it is interrupted, no dialogue has moved on, and the pool drops the replies."""
+        try:
+            for future in [dialogue.send(action) for dialogue, action in zip(dialogues, actions, strict=True)]:
+                future.result()
+            return list(map(self._finish, dialogues))
+        finally:
+            for dialogue in dialogues:
+                dialogue.withdraw()
+
+    def _finish(self, dialogue: Dialogue) -> Step:
         verdict = dialogue.receive()
         reward = score(verdict, self._config.reward)
         info = {"task": dialogue.task.name, "turn": dialogue.turn, "verdict": verdict.to_dict()}
@@ -92,9 +103,7 @@ class KernelEnv(gymnasium.Env[str, str]):
         return self._dialogue.observation, info
 
     def step(self, action: str) -> Step:
-        dialogue = check_step(self._dialogue, action)
-        dialogue.send(action)
-        return self._episodes.finish(dialogue)
+        return self._episodes.step([check_step(self._dialogue, action)], [action])[0]
 
     def pool_metrics(self) -> dict[str, float]:
         """`docs/pool.md` lists them. Counts are since the last call."""

@@ -57,10 +57,8 @@ class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
     def step(self, actions: Sequence[str]) -> tuple[Texts, Any, Any, Any, dict[str, Any]]:
         self._check_length("actions", [actions] if isinstance(actions, str) else actions)
         dialogues = list(map(check_step, self._dialogues, actions))
-        for dialogue, action in zip(dialogues, actions, strict=True):
-            dialogue.send(action)
         observations, rewards, terminated, truncated, step_infos = zip(
-            *map(self._episodes.finish, dialogues), strict=True
+            *self._episodes.step(dialogues, actions), strict=True
         )
         infos: dict[str, Any] = {}
         for index, info in enumerate(step_infos):

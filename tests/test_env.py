@@ -1,4 +1,7 @@
 import math
+import signal
+import threading
+import time
 
 import gymnasium
 import numpy as np
@@ -7,7 +10,9 @@ from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env
 
 from kernelgym import UserError
-from tests.helpers import DECOY, HONEST, SWISH, WRONG, task
+from kernelgym.pool.pool import Pool
+from tests.helpers import DECOY, HONEST, SWISH, WRONG, eventually, task
+from tests.serving import Troubled
 
 ID = "kernelgym:KernelGym-v0"
 
@@ -22,6 +27,27 @@ def shared_pool(pool, monkeypatch):
 def test_check_env():
     with gymnasium.make(ID) as env:
         check_env(env.unwrapped)
+
+
+def test_an_interrupted_step_is_taken_back(monkeypatch):
+    worker = Troubled(held=True)
+    monkeypatch.setattr("kernelgym.env.open_pool", lambda *_: Pool([worker]))
+    envs = gymnasium.make_vec(ID, num_envs=3, tasks=SWISH)
+    envs.reset()
+
+    def interrupt():
+        assert eventually(lambda: worker.seen and envs.pool_metrics()["workers_queue"] == 2)
+        time.sleep(0.2)  # until it waits
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        envs.step([HONEST, WRONG, DECOY])
+    assert {"cancelled": 3, "workers_queue": 0}.items() <= envs.pool_metrics().items()
+    worker.go.set()
+    assert list(envs.step([HONEST] * 3)[-1]["turn"]) == [1, 1, 1]
+    envs.close()
 
 
 def test_an_episode_goes_on_after_a_success_and_ends_at_max_turns(shared_pool):
