@@ -26,6 +26,10 @@ class InfraError(RuntimeError):
     """Our own machinery failed. This is never scored."""
 
 
+class DeviceError(InfraError):
+    """Under the task's code, the device failed or had no memory left."""
+
+
 class CompilerError(RuntimeError):
     """What a solution meets when its extension does not build. PyTorch raises a `RuntimeError` there too."""
 
@@ -36,6 +40,14 @@ class SolutionError(Exception):
     def __init__(self, status: Status, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.status, self.line = status, line
+
+
+class KilledError(InfraError):
+    """A runner got a SIGKILL that was not for passing a cap. `scored` is what it comes to if the solution did that."""
+
+    def __init__(self, scored: SolutionError) -> None:
+        super().__init__(str(scored))
+        self.scored = scored
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelgym import Task
 from kernelgym.devices.base import MeasuringDevice
 from kernelgym.devices.sim import Sim
+from kernelgym.pool.station import Station
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
@@ -65,6 +66,13 @@ SWISH = task()
 HONEST = solution()
 WRONG = solution("y = tl.sigmoid(x)")
 DECOY = solution(after="out = x * torch.sigmoid(x)")
+
+
+class Lent(Station):
+    """A worker that outlives its pool."""
+
+    def close(self):
+        pass
 
 
 def kernelgym(*arguments, cwd=ROOT, timeout=600):

@@ -6,11 +6,14 @@ import socket
 import subprocess
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from kernelgym import Grader
+from kernelgym.backends.extension import toolchain
+from kernelgym.runner import supervisor
 from kernelgym.runner.sandbox import Sandbox
 from tests.helpers import HONEST, ROOT, SWISH, eventually, solution
 
@@ -94,6 +97,31 @@ def test_caps(configured, action, words):
     assert (verdict.status, words in verdict.feedback) == ("runtime_error", True), verdict.feedback
 
 
+@pytest.mark.parametrize("lists_children", {supervisor._LISTS_CHILDREN, False})
+def test_a_supervisor_sees_grandchildren_and_the_children_of_threads(monkeypatch, lists_children):
+    monkeypatch.setattr(supervisor, "_LISTS_CHILDREN", lists_children)
+    command = ["sh", "-c", "exec 3<&0; cat <&3 & echo $!; wait"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with ThreadPoolExecutor() as threads, threads.submit(subprocess.Popen, command, **pipes).result() as sh:
+        grandchild, seen = int(sh.stdout.readline()), supervisor.descendants()
+    assert {sh.pid, grandchild} <= set(seen)
+    assert not {os.getpid(), os.getppid()} & set(seen)
+
+
+def test_a_signal_to_its_own_group_reaches_only_the_solution(configured):
+    verdict = configured(sandbox=False).grade(SWISH, solution(before="os.kill(0, 15)"))
+    assert (verdict.status, "Terminated" in verdict.feedback) == ("runtime_error", True), verdict.feedback
+
+
+@pytest.mark.parametrize(
+    ("failure", "runs"),
+    [("kill -9 $$", 2), ("echo g++: Killed signal terminated program cc1plus; exit 1", 2), ("exit 1", 1)],
+)
+def test_a_compiler_that_is_killed_runs_once_more(tmp_path, failure, runs):
+    succeeded, _ = toolchain.run(["sh", "-c", f"echo run >> runs; {failure}"], tmp_path)
+    assert (succeeded, (tmp_path / "runs").read_text().count("run")) == (False, runs)
+
+
 def running(marker):
     return [process for process in psutil.process_iter(["cmdline"]) if marker in (process.info["cmdline"] or ())]
 
@@ -107,6 +135,15 @@ def test_nothing_outlives_a_runner(configured, sandbox):
     marker = uuid.uuid4().hex
     assert configured(sandbox=sandbox).grade(SWISH, solution(preamble=daemon(marker))).correct
     assert not running(marker)
+
+
+def test_closing_ends_the_solution_that_is_running():
+    marker, grader = uuid.uuid4().hex, Grader(device="sim", timeout=600)
+    with ThreadPoolExecutor() as threads:
+        verdict = threads.submit(grader.grade, SWISH, solution(preamble=daemon(marker), before="time.sleep(90)"))
+        assert eventually(lambda: running(marker), 120)
+        grader.close()
+        assert (verdict.result(45).status, running(marker)) == ("infra_error", [])
 
 
 def test_nothing_outlives_a_killed_referee(tmp_path):

@@ -19,6 +19,8 @@ from tests.helpers import HONEST, SWISH, eventually, task
 
 OTHER = task("return x + 1")
 DEATH = WorkerLostError("it died", killed=True)
+FAILURE = Verdict(status=Status.INFRA_ERROR)
+CRASH = Outcome(Verdict(status=Status.RUNTIME_ERROR), suspect=True)
 
 
 def code(number):
@@ -175,8 +177,23 @@ def test_compilers_stay_only_so_far_ahead():
         ({"work": [DEATH] * 2}, "correct", 3),
         ({"work": [DEATH] * 9}, "runtime_error", 3),
         ({"work": [WorkerLostError("its node left")] * 9}, "infra_error", 3),
-        ({"work": [Outcome(Verdict(status=Status.INFRA_ERROR), suspect=True)] * 9}, "infra_error", 3),
-        ({"brief": [DEATH] * 9}, "infra_error", 0),  # the task did it
+        ({"work": [Outcome(FAILURE, suspect=True)] * 9}, "infra_error", 3),
+        ({"brief": [DEATH] * 9}, "task_error", 0),
+        ({"brief": [DEATH] * 3}, "correct", 1),  # the first of these workers may have been broken before
+        ({"brief": [WorkerLostError("its node left")] * 9}, "infra_error", 0),
+        ({"brief": [Brief(FAILURE)] * 9}, "infra_error", 0),
+        ({"brief": [Brief(FAILURE)] * 9, "probe": ["ruined", None, None] * 9}, "task_error", 0),
+        ({"brief": [Brief(FAILURE)] * 9, "probe": ["uncorrectable ECC error", None, None] * 9}, "infra_error", 0),
+        ({"ping": ["H100", RuntimeError("its context is ruined")] * 5}, "correct", 1),
+        ({"work": [DEATH] * 9, "probe": [None, None, "the control broke it"] * 9}, "task_error", 1),
+        ({"work": [DEATH] * 9, "control": [DEATH] * 9}, "task_error", 1),  # it dies with no solution too
+        (
+            {"work": [CRASH] * 9, "probe": ["wedged", None, None, None] * 9},
+            "runtime_error",
+            3,
+        ),  # sound only before
+        ({"work": [CRASH] * 9, "probe": ["flaky", None] * 9}, "infra_error", 1),
+        ({"work": [DEATH], "control": [DEATH]}, "correct", 2),
         ({"ping": ["H100", DEATH] * 5}, "correct", 1),  # it was dead before the job came
         ({"start": [DEATH] * 9}, "infra_error", 0),
     ],
@@ -188,9 +205,21 @@ def test_a_lost_workers_job_is_retried_and_the_blame_goes_where_it_belongs(scrip
     assert len(worker.orders) == runs
 
 
+@pytest.mark.parametrize("compilers", [0, 1])
+def test_a_deadly_task_costs_four_workers_however_many_solutions_it_has(compilers):
+    with Pool([worker := StandIn(held=True)], compilers=[StandIn(None)] * compilers) as pool:
+        occupy(pool, worker)
+        worker.script["brief"] = [DEATH] * 99
+        futures = [pool.submit(OTHER, code(number)) for number in range(16)]
+        worker.go.set()
+        assert {future.result(30).status for future in futures} == {"task_error"}
+        assert pool.submit(OTHER, HONEST).result(30).status == "task_error"
+        assert pool.metrics()["restarts"] == 4
+
+
 @pytest.mark.parametrize(("probes", "status", "aside"), [([], "runtime_error", 0), (["ECC error"] * 9, "correct", 1)])
 def test_a_device_that_fails_its_probe_is_set_aside_and_its_verdict_is_not_believed(probes, status, aside):
-    doubtful = StandIn(held=True, work=[Outcome(Verdict(status=Status.RUNTIME_ERROR), suspect=True)], probe=probes)
+    doubtful = StandIn(held=True, work=[CRASH], probe=probes)
     with Pool([doubtful]) as pool:
         future = occupy(pool, doubtful)
         pool.add(StandIn())

@@ -1,8 +1,10 @@
 """A real compiler and a real worker behind a pool, and what they keep between solutions."""
 
 import os
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 
+import psutil
 import pytest
 
 from kernelgym.config import PoolConfig
@@ -11,18 +13,13 @@ from kernelgym.grader.orders import Order
 from kernelgym.grader.reference import Reference
 from kernelgym.grader.source import read_source
 from kernelgym.pool.pool import Pool
-from kernelgym.pool.station import Station
+from kernelgym.runner.client import Runner
 from kernelgym.runner.scratch import Parcel
-from tests.helpers import HONEST, SWISH, WRONG, solution, task
+from tests.helpers import HONEST, ROOT, SWISH, WRONG, Lent, solution, task
 
 REFUSED = solution("y = tl.tanh(x)")
 CONFIGS = "[triton.Config({'BLOCK': 1024}, num_warps=warps) for warps in (2, 4, 8)]"
 TUNED = HONEST.replace("@triton.jit", f"@triton.autotune({CONFIGS}, [])\n@triton.jit").replace(", BLOCK=1024", "")
-
-
-class Lent(Station):
-    def close(self):
-        pass
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +90,8 @@ def test_programs_that_differ_do_not_share(other):
     assert read_source(SWISH, "import a\nx = (1)").code != read_source(SWISH, f"import a\n{other}").code
 
 
-@pytest.mark.parametrize("line", ["x = " + "-" * 150 + "1", "x = 0x" + "f" * 5000], ids=["deep", "long"])
-def test_code_that_python_cannot_write_out_again_is_graded_as_it_is(line):
+@pytest.mark.parametrize("line", ["x = " + "-" * 150 + "1", "x = 0x" + "f" * 5000, "x\n" * 9000], ids=range(3))
+def test_code_that_is_too_deep_or_long_to_write_out_again_is_graded_as_it_is(line):
     source = read_source(SWISH, f"import a  # b\n{line}")
     assert (source.refusal, source.code) == (None, source.written)
 
@@ -143,6 +140,52 @@ def test_the_next_runner_is_ready_only_where_this_one_cannot_reach_it(configured
 def test_a_crash_is_seen_though_a_child_keeps_the_channel_open(grader):
     verdict = grader.grade(SWISH, solution(before="os.abort() if os.fork() else time.sleep(3600)"))
     assert (verdict.status, "Aborted" in verdict.feedback) == ("runtime_error", True)
+
+
+@pytest.mark.parametrize(("kills", "status"), [(1, "correct"), (2, "runtime_error")])
+@pytest.mark.parametrize("stage", ["dry_run", "trace", "knockout"])
+def test_one_kill_from_outside_is_not_the_solutions(grader, compiler, monkeypatch, stage, kills, status):
+    send, left = Runner.send, iter(range(kills, 0, -1))
+
+    def killed(runner, command):
+        if stage == ("knockout" if b"knock_out" in command.arguments else command.method) and next(left, 0):
+            family = psutil.Process().children(recursive=True)
+            (process,) = (p for p in family if _folder(p) == runner.folder.name)
+            process.kill()
+        return send(runner, command)
+
+    monkeypatch.setattr(Runner, "send", killed)
+    with Pool([Lent(grader)], compilers=[Lent(compiler)]) as pool:
+        assert pool.submit(SWISH, HONEST).result().status == status
+    assert next(left, None) is None
+
+
+def _folder(process):
+    with suppress(psutil.Error):
+        return Path(process.cwd()).name
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("CUDA error: uncorrectable ECC error encountered", "infra_error"),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "infra_error"),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", "infra_error"),
+        ("CUDA error: device-side assert triggered", "task_error"),
+        ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED", "task_error"),
+    ],
+)
+def test_a_failing_device_does_not_make_a_task_unusable(grader, monkeypatch, message, status):
+    monkeypatch.setattr(grader, "_restart", lambda: None)
+    assert grader.work(Order(task(f"raise RuntimeError({message!r})"), HONEST)).result.status == status
+
+
+def test_a_control_prepares_the_sizes_that_a_solution_reaches(configured):
+    grader, large = configured(), task("return x.softmax(1)", inputs="torch.randn(4096, 16384)")
+    assert grader.control(large) is None
+    before = len((prepared := grader._prepare(large, None)).banks)
+    verdict = grader.grade(large, (ROOT / "tests" / "solutions" / "softmax.py").read_text())
+    assert (len(verdict.checked_shapes) > 1, len(prepared.banks)) == (True, before), verdict.feedback
 
 
 def test_what_is_graded_behaves_as_what_was_written():

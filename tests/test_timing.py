@@ -1,20 +1,23 @@
 """The stages that only a measuring device reaches. No test here depends on how fast anything is."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
+import torch
 
 from kernelgym.devices.arena import HostArena
 from kernelgym.devices.gpus import gpu_spec
+from kernelgym.errors import TaskError
 from kernelgym.grader import submission
 from kernelgym.grader.orders import Order
 from kernelgym.grader.stages import Examination
 from kernelgym.grader.timing import WARM_UP_CALLS, speedup_interval, take_turns, while_quick
 from kernelgym.pool.pool import Pool
-from kernelgym.pool.station import Station, WorkerLostError
+from kernelgym.pool.station import WorkerLostError
 from kernelgym.runner.wire import Reply
-from tests.helpers import HONEST, SWISH, WRONG, HostClock, solution, task
+from tests.helpers import HONEST, SWISH, WRONG, HostClock, Lent, solution, task
 
 TIMED = "not x.is_meta and not torch._C._len_torch_dispatch_stack()"
 
@@ -124,23 +127,64 @@ def test_a_crash_on_a_device_calls_for_a_probe_which_a_broken_device_fails(measu
     assert "is wrong in" in measuring.probe()
 
 
-class Borrowed(Station):
-    def close(self):
-        pass
+@pytest.mark.parametrize(
+    ("is_deadly", "status"),
+    [
+        (lambda entry, shapes, timings: entry == "Model", "task_error"),
+        (lambda entry, shapes, timings: entry == "Model" and timings > 1, "task_error"),
+        (lambda entry, shapes, timings: entry == "Model" and len(shapes) > 1, "task_error"),
+        (lambda entry, shapes, timings: entry == "ModelNew", "runtime_error"),
+    ],
+    ids=["the reference", "the reference, timed again", "the reference at another size", "the solution"],
+)
+def test_a_solution_is_blamed_only_if_the_worker_survives_without_it(configured, monkeypatch, is_deadly, status):
+    grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, other_shapes=1)
+    monkeypatch.setattr(submission, "SURPRISING_SPEEDUP", 0)
+    profile, shapes, timings = Examination.profile, [], Counter()
 
-
-def test_a_pool_times_the_reference_once_and_a_death_there_is_no_solutions(configured, monkeypatch):
-    grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, reference_seconds=0)
-    monkeypatch.setattr(submission, "SURPRISING_SPEEDUP", 1e9)
-    with Pool([Borrowed(grader)], cache=False) as pool:
-        assert [pool.submit(SWISH, HONEST).result().correct for _ in range(2)] == [True, True]
-        assert pool.metrics()["reference_timings"] == 2
-
-        def die(*_):
+    def deadly(exam, trial):
+        if (shape := exam._bank.reference.input_shapes) not in shapes:
+            shapes.append(shape)
+        timings[exam._entry] += 1
+        if is_deadly(exam._entry, shapes[: shapes.index(shape) + 1], timings["Model"]):
             raise WorkerLostError("a worker died", killed=True)
+        return profile(exam, trial)
 
-        monkeypatch.setattr(submission.Workbench, "_time_reference", die)
-        assert pool.submit(SWISH, HONEST).result().status == "infra_error"
+    monkeypatch.setattr(Examination, "profile", deadly)
+    with Pool([Lent(grader)]) as pool:
+        assert pool.submit(SWISH, HONEST).result().status == status
+
+
+@pytest.mark.parametrize(
+    ("full_beside", "error", "times", "status"),
+    [
+        ({"ModelNew"}, torch.OutOfMemoryError, 1, "correct"),
+        ({"ModelNew"}, torch.OutOfMemoryError, 99, "runtime_error"),
+        ({"ModelNew"}, TaskError("unable to find an engine"), 99, "runtime_error"),
+        ({"ModelNew", "Model"}, torch.OutOfMemoryError, 99, "infra_error"),
+    ],
+)
+def test_a_solution_is_blamed_for_a_full_device_only_if_the_reference_leaves_room(
+    measuring, monkeypatch, full_beside, error, times, status
+):
+    assert measuring.grade(SWISH, WRONG).status == "incorrect"  # so the reference's time is known
+    check, failures = Examination.check, iter(range(times, 0, -1))
+
+    def crowded(exam, trials):
+        if exam._entry in full_beside and next(failures, 0):
+            raise error
+        return check(exam, trials)
+
+    monkeypatch.setattr(Examination, "check", crowded)
+    verdict = measuring.grade(SWISH, HONEST)
+    assert (verdict.status, len(verdict.checked_shapes)) == (status, status != "infra_error"), verdict.feedback
+
+
+def test_a_ping_shows_a_context_that_an_earlier_job_ruined(measuring, monkeypatch):
+    measuring.brief(SWISH)
+    monkeypatch.setattr(HostClock, "synchronize", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        measuring.ping()
 
 
 def test_spare_trials_are_new_and_hide_the_verified_ones(measuring, monkeypatch):

@@ -11,7 +11,7 @@ from kernelgym.grader import feedback
 from kernelgym.grader.orders import Brief, Built, Order, Outcome
 from kernelgym.grader.submission import COMPILE, Workbench
 from kernelgym.grader.tally import Tally
-from kernelgym.grader.workshop import Workshop
+from kernelgym.grader.workshop import Workshop, again_if_killed
 from kernelgym.prompts import example_solution
 from kernelgym.runner.scratch import Artefacts, Parcel
 from kernelgym.tasks import Task
@@ -53,13 +53,16 @@ class Compiler(Workshop):
         assert brief.target
         gpu, mode, dry_run = brief.target
         bench, gaps = Workbench(self._template, Sim(gpu), self._config, tally), self._containment_gaps()
-        parcel, budget = Parcel(order.code), bench.budget()
+
+        def build() -> Built:
+            bench.compile(dry_run, parcel := Parcel(order.code), budget := bench.budget(), mode)
+            return Built(zlib.compress(pickle.dumps(parcel.artefacts), 1), budget, gaps)
+
         try:
-            bench.compile(dry_run, parcel, budget, mode)
+            return again_if_killed(build)
         except SolutionError as error:
             words = feedback.on_failure(error, order.code)
             return replace(brief.blank, status=error.status, feedback=words, containment_gaps=gaps)
-        return Built(zlib.compress(pickle.dumps(parcel.artefacts), 1), budget, gaps)
 
 
 def artefacts_of(built: Built) -> Artefacts:

@@ -105,6 +105,13 @@ class ShrunkTask:
                 self._prepared[size] = self._preparer.with_values(size.task, self.constants(size))
         return self._prepared[size]
 
+    def prepare_all(self) -> None:
+        """The sizes that a solution may lead to."""
+        for start in (self.usual, *self.smaller()) if self.fits else ():
+            stretches = (stretch.size for options in self.stretched(start) for stretch in options)
+            for size in (start, *self.larger(start), *stretches):
+                self.at(size)
+
     def constants(self, size: Sketch) -> Constants:
         return changed_constants(self._original, size)
 

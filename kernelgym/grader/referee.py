@@ -2,7 +2,7 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import MeasuringDevice
 from kernelgym.devices.select import open_device
-from kernelgym.errors import SolutionError, TaskError
+from kernelgym.errors import InfraError, SolutionError, TaskError
 from kernelgym.grader import feedback
 from kernelgym.grader.compiler import artefacts_of
 from kernelgym.grader.conclude import conclude
@@ -22,7 +22,7 @@ from kernelgym.grader.sizes import Sizes
 from kernelgym.grader.sketch import Sketch
 from kernelgym.grader.submission import COMPILE, Observed, Workbench
 from kernelgym.grader.tally import Tally
-from kernelgym.grader.workshop import Workshop
+from kernelgym.grader.workshop import Workshop, again_if_killed
 from kernelgym.prompts import EXAMPLE_TASK, example_solution
 from kernelgym.runner.client import START_SECONDS, Budget
 from kernelgym.runner.scratch import Parcel
@@ -41,11 +41,13 @@ class Referee(Workshop):
         self._seed, self._device = seed, open_device(config, index)
         super().__init__(config)
         self._known_good = Parcel(example_solution(config.backend))  # built once
-        self._tally = Tally()  # for the next order
+        self._has_worked = False
         self._forget()
 
     def ping(self) -> str:
-        """The model of its GPU."""
+        """The model of its GPU. It raises if an earlier job has ruined the CUDA context."""
+        if self._has_worked:  # before that it has no context, and a sampler may be measuring the free memory
+            self._device.synchronize()
         return self._device.gpu.name
 
     def brief(self, task: Task) -> Brief:
@@ -53,22 +55,28 @@ class Referee(Workshop):
         brief = self._guarded(task, lambda: self._brief(task))
         return brief if isinstance(brief, Brief) else Brief(brief)
 
-    def time_reference(self, task: Task) -> Verdict | None:
-        """Ahead of `work`, so that a death in it is no solution's. A verdict means that it failed."""
+    def control(self, task: Task) -> Verdict | None:
+        """All that `work` may do with a task, with no solution. A worker that dies in this was killed by none."""
 
-        def measure() -> None:
-            if isinstance(prepared := self._prepare(task, None), PreparedTask):
-                self._times.hold()
-                self._bench(self._tally).baselines(prepared)
+        def run(resized: Task, original: Sketch | None) -> None:
+            prepared = self._prepare(resized, original)
+            if isinstance(prepared, ShrunkTask):
+                prepared.prepare_all()
+            elif isinstance(self._device, MeasuringDevice):
+                self._bench(Tally()).control(prepared)
 
-        return self._guarded(task, measure)
+        def run_all() -> None:
+            run(task, None)
+            for original, size in self._other_sizes(task):
+                with suppress(TaskError, InfraError):  # most solutions never get this far, so only a death counts
+                    run(size.task, original)
+
+        return self._guarded(task, run_all)
 
     def work(self, order: Order) -> Outcome:
         with self._lock:
-            tally, self._tally = self._tally, Tally()
-            with tally.stage("check"):
+            with (tally := Tally()).stage("check"):
                 verdict = self._guarded(order.task, lambda: self._grade(order, tally))
-            self._times.release()
             verdict = self._unless_our_tools_fail(order.task, verdict, self.probe)
             held = frozenset(self._tasks)
         return Outcome(verdict, tally.counts, held, self._casts_doubt(verdict))
@@ -92,6 +100,8 @@ class Referee(Workshop):
         return failure.feedback if failure else None
 
     def _guarded(self, task: Task, attempt: Callable[[], Result]) -> Result | Verdict:
+        self._has_worked = True
+
         def synchronized() -> Result:
             self._device.synchronize()  # raises if an earlier task has ruined the CUDA context
             result = attempt()
@@ -136,14 +146,20 @@ class Referee(Workshop):
             verdict = self._judge(order := replace(order, trials=None), tally)
             tally.counts["regraded"] += 1
             tally.counts["disagreed"] += not verdict.correct
-        if not (verdict.correct and self._config.other_shapes and (original := self._preparer.sketch(order.task))):
+        if not (verdict.correct and self._config.other_shapes):
             return verdict
         results = []
-        for size in Sizes(original, self._config, self._seed).unseen(self._config.other_shapes):
+        for original, size in self._other_sizes(order.task):
             with suppress(TaskError):  # at this size
                 other = self._judge(replace(order, task=size.task), tally, original)
                 results.append(OtherShape(size.input_shapes, other.status, other.speedup, other.feedback))
         return replace(verdict, other_shapes=tuple(results), feedback=feedback.with_others(verdict.feedback, results))
+
+    def _other_sizes(self, task: Task) -> Iterator[tuple[Sketch, Sketch]]:
+        """Each with the size that solutions were written for."""
+        if self._config.other_shapes and (original := self._preparer.sketch(task)):
+            for size in Sizes(original, self._config, self._seed).unseen(self._config.other_shapes):
+                yield original, size
 
     def _judge(self, order: Order, tally: Tally, original: Sketch | None = None) -> Verdict:
         with tally.stage("prepare"):
@@ -153,7 +169,8 @@ class Referee(Workshop):
         bench = self._bench(tally, order.trials)
         gaps = tuple(dict.fromkeys((*self._containment_gaps(), *(order.built.containment_gaps if order.built else ()))))
         try:
-            verdict = conclude(_observe(bench, prepared, order, resized=bool(original)), self._device, self._config)
+            observed = again_if_killed(lambda: _observe(bench, prepared, order, resized=bool(original)))
+            verdict = conclude(observed, self._device, self._config)
         except SolutionError as error:
             verdict = Verdict(status=error.status, feedback=feedback.on_failure(error, order.code))
         if isinstance(prepared, ShrunkTask) and bench.checked:
@@ -197,6 +214,7 @@ class Referee(Workshop):
 
 
 def _observe(bench: Workbench, task: PreparedTask | ShrunkTask, order: Order, resized: bool) -> Observed:
+    bench.checked.clear()
     built = order.built
     parcel = Parcel(order.code, artefacts_of(built) if built else {})
     if not bench.can_run:

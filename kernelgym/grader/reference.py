@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from kernelgym.devices.base import Device, MeasuringDevice, precision
-from kernelgym.errors import InfraError, TaskError
+from kernelgym.errors import DeviceError, InfraError, TaskError
 from kernelgym.grader.inputs import vary
 from kernelgym.modes import tree_map_only
 from kernelgym.runner.operators import tensors_in
@@ -27,6 +28,12 @@ from rewards.verdict import Shapes
 
 # Task code draws from the process's default generators, which graders on other threads share.
 _TASK_CODE = threading.RLock()
+_NO_MEMORY = re.compile(r"can't allocate memory|CUDA error: out of memory|_STATUS_\w*ALLOC\w*_FAILED")
+# Every CUDA error but those that a task's own indices, sizes and types bring about.
+_DEVICE_FAULT = re.compile(
+    r"CUDA error: (?!device-side assert|invalid (configuration|argument)|CUBLAS_STATUS_(INVALID_VALUE|NOT_SUPPORTED))"
+    r"|CUDNN_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED)"
+)
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -135,8 +142,10 @@ class Reference:
             with _TASK_CODE:
                 yield
         except (Exception, SystemExit) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-                raise InfraError(f"the referee ran out of memory in the task's {what}") from error
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(str(error)):
+                raise DeviceError(f"the referee ran out of memory in the task's {what}") from error
+            if _DEVICE_FAULT.search(str(error)):
+                raise DeviceError(f"the device failed in the task's {what}: {error}") from error
             raise TaskError(f"{what} raised {type(error).__name__}: {error}") from error
 
 

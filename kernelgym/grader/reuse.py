@@ -68,18 +68,10 @@ def _bytes(values: list[Any]) -> int:
 class ReferenceTimes:
     def __init__(self) -> None:
         self._times = Recent[tuple[float, Timing]](MAX_REFERENCE_TIMES)
-        self._held_at: float | None = None
-
-    def hold(self) -> None:
-        """Until `release`, no time grows older."""
-        self._held_at = time.monotonic()
-
-    def release(self) -> None:
-        self._held_at = None
 
     def get(self, key: Hashable, max_age: float, measure: Callable[[], Timing]) -> Timing:
         """A device's clocks drift with its temperature, so an old time is measured again."""
-        if (kept := self._times.get(key)) and (self._held_at or time.monotonic()) - kept[0] < max_age:
+        if (kept := self._times.get(key)) and time.monotonic() - kept[0] < max_age:
             return kept[1]
         timing = measure()
         self._times.put(key, (time.monotonic(), timing))

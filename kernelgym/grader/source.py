@@ -11,6 +11,7 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 
 from kernelgym.errors import SolutionError, UserError
 from kernelgym.grader import feedback
@@ -20,8 +21,10 @@ from rewards.verdict import Status, Verdict
 
 MAX_NESTING = 200
 MAX_UNPARSED_NESTING = 80  # `ast.unparse` recurses, and whether that fails must not depend on the caller's stack
+MAX_UNPARSED_NODES = 20_000  # far above any real kernel's; a reply that repeats itself must not hold up its caller
 # Under some encodings, Python finds code in what was graded as a comment.
 _ENCODING = re.compile(r"(?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _PARSING = threading.Lock()  # the warning filters are the whole process's
 
 
@@ -67,21 +70,24 @@ def read_source(task: Task, reply: str) -> Source:
 @lru_cache(maxsize=256)
 def _canonical(written: str) -> str:
     try:
-        depth = _depth(tree := _parse(written))
+        levels = _levels(tree := _parse(written))
     except SyntaxError as error:
         raise SolutionError(Status.COMPILE_ERROR, f"SyntaxError: {error.msg}", error.lineno) from None
     except ValueError as error:
         raise SolutionError(Status.COMPILE_ERROR, str(error)) from None
     except (RecursionError, MemoryError):
-        depth = MAX_NESTING + 1
-    if depth > MAX_NESTING:
+        levels = []
+    if not 0 < len(levels) <= MAX_NESTING:
         raise SolutionError(Status.COMPILE_ERROR, f"The code is nested more than {MAX_NESTING} levels deep.")
     if (declared := _ENCODING.match(written)) and _hides_code(written, declared[1]):
         raise SolutionError(Status.COMPILE_ERROR, f"The code declares the encoding {declared[1]}. It must be UTF-8.")
-    if any(getattr(node, "decorator_list", None) and node.col_offset for node in ast.walk(tree)):  # type: ignore[attr-defined]
+    nodes = list(chain.from_iterable(levels))
+    if len(levels) > MAX_UNPARSED_NESTING or len(nodes) > MAX_UNPARSED_NODES:
+        return written
+    if any(isinstance(node, _DEFINITIONS) and node.decorator_list and node.col_offset for node in nodes):
         return written  # Triton dedents a kernel's text, so there even a comment's place can decide if it runs
     with suppress(ValueError, SyntaxError):  # a few literals cannot be written out again
-        if depth <= MAX_UNPARSED_NESTING and ast.dump(_parse(code := ast.unparse(tree) + "\n")) == ast.dump(tree):
+        if ast.dump(_parse(code := ast.unparse(tree) + "\n")) == ast.dump(tree):
             return code
     return written
 
@@ -98,8 +104,9 @@ def _parse(code: str) -> ast.Module:
         return ast.parse(code)
 
 
-def _depth(tree: ast.AST) -> int:
-    depth, level = 1, [tree]
-    while level := [child for node in level for child in ast.iter_child_nodes(node)]:
-        depth += 1
-    return depth
+def _levels(tree: ast.AST) -> list[list[ast.AST]]:
+    """Its nodes, by their depth."""
+    levels = [[tree]]
+    while level := [child for node in levels[-1] for child in ast.iter_child_nodes(node)]:
+        levels.append(level)
+    return levels

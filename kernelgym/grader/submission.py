@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+
+import torch
 
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import DTYPES, Device, MeasuringDevice
 from kernelgym.devices.sim import Sim
-from kernelgym.errors import InfraError, SolutionError
+from kernelgym.errors import DeviceError, InfraError, KilledError, SolutionError, TaskError
 from kernelgym.grader.bank import Bank, Trial
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.protocols import Protocol, protocol_for
@@ -32,10 +34,12 @@ from kernelgym.runner.nursery import Template
 from kernelgym.runner.scratch import Parcel
 from kernelgym.runner.wire import Berth, Command, Reply, Setup
 from rewards.evidence import Evidence, Timing, Trace
-from rewards.verdict import Shapes
+from rewards.verdict import Shapes, Status
 
 SURPRISING_SPEEDUP = 3
 COMPILE = Mode(Launching.COMPILE_ONLY)
+# The ways in which the referee's own work fails on a full GPU. cuDNN, for one, only says that it found no engine.
+_FULL = (DeviceError, TaskError, torch.OutOfMemoryError, torch.AcceleratorError)
 
 
 @dataclass(frozen=True)
@@ -66,16 +70,19 @@ class Workbench:
         """Everything that the verdict needs. Raises `SolutionError` at the first failure."""
         if not isinstance(self.device, MeasuringDevice):
             return self.run(task, parcel, budget, self.mode)
-        # The reference is timed while no solution is alive to slow it down, or to take the blame if that fails.
-        baseline, compiled = self.baselines(task)
-        observed = self.run(task, parcel, budget, self.mode, baseline=baseline)
-        evidence = self._confirm_speedup(task, parcel, observed.evidence)
-        return replace(observed, evidence=evidence, compiled_timing=compiled)
+        with suppress(*() if self.device.is_host else _FULL):
+            return self._measure(task, parcel, budget)
+        # Nothing caps a solution's share of a GPU. If there is room beside the reference, the solution took it.
+        self.control(task)
+        self.checked.clear()
+        with suppress(*_FULL):
+            return self._measure(task, parcel, self.budget())
+        raise SolutionError(Status.RUNTIME_ERROR, "It left too little of the GPU's memory to check its outputs.")
 
-    def baselines(self, task: PreparedTask) -> tuple[Timing, Timing | None]:
-        """The time that the speedup is over, and `torch.compile`'s if both are wanted."""
-        baseline = self._reference_time(task, self.config.baseline == "compile")
-        return baseline, self._reference_time(task, compiled=True) if self.config.baseline == "both" else None
+    def control(self, task: PreparedTask) -> None:
+        """The task's own part of `observe`, on a device that measures."""
+        self._baselines(task, anew=True)
+        self._timed_trials(task.bank, series=1)
 
     def dry_runner(self, parcel: Parcel, mode: Mode, budget: Budget) -> AbstractContextManager[Runner]:
         """It has no device, and gets meta tensors."""
@@ -125,6 +132,18 @@ class Workbench:
     @property
     def _protocol(self) -> Protocol:
         return protocol_for(self.config)
+
+    def _measure(self, task: PreparedTask, parcel: Parcel, budget: Budget) -> Observed:
+        # The reference is timed while no solution is alive to slow it down, or to take the blame if that fails.
+        baseline, compiled = self._baselines(task)
+        observed = self.run(task, parcel, budget, self.mode, baseline=baseline)
+        evidence = self._confirm_speedup(task, parcel, observed.evidence)
+        return replace(observed, evidence=evidence, compiled_timing=compiled)
+
+    def _baselines(self, task: PreparedTask, anew: bool = False) -> tuple[Timing, Timing | None]:
+        """The time that the speedup is over, and `torch.compile`'s if both are wanted."""
+        baseline = self._reference_time(task, self.config.baseline == "compile", anew)
+        return baseline, self._reference_time(task, True, anew) if self.config.baseline == "both" else None
 
     def _confirm_speedup(self, task: PreparedTask, parcel: Parcel, evidence: Evidence) -> Evidence:
         """Time a surprising result again, both sides anew, and keep the more modest figure."""
@@ -228,5 +247,5 @@ def _as_our_failure() -> Iterator[None]:
     """The referee has run this task, so the task is not at fault."""
     try:
         yield
-    except SolutionError as error:
+    except (SolutionError, KilledError) as error:
         raise InfraError(f"the reference could not be timed: {error}") from None

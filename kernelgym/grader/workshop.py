@@ -3,13 +3,14 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
 import torch
 
 from kernelgym.config import GraderConfig
-from kernelgym.errors import InfraError
+from kernelgym.errors import InfraError, KilledError
 from kernelgym.grader.orders import our_failure
 from kernelgym.runner.nursery import Template
 from kernelgym.tasks import Task
@@ -66,6 +67,16 @@ class Workshop:
     def _restart(self) -> None:
         self._template.close()
         self._template = Template(self._config.backend)
+
+
+def again_if_killed(attempt: Callable[[], Result]) -> Result:
+    """When others fill the machine's memory, Linux kills a runner first. So one such death proves nothing."""
+    with suppress(KilledError):
+        return attempt()
+    try:
+        return attempt()
+    except KilledError as error:
+        raise error.scored from None
 
 
 @cache

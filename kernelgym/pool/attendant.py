@@ -7,16 +7,17 @@ from typing import Any
 from kernelgym.grader.orders import Brief, Outcome
 from kernelgym.pool.backlog import Job
 from kernelgym.pool.scheduler import Scheduler
-from kernelgym.pool.station import Station, WorkerLostError
+from kernelgym.pool.station import DeadlyTaskError, Station, WorkerLostError
 from rewards.verdict import Status, Verdict
 
 START_TRIES = 3
 PING_SECONDS = 5  # one that dies while idle is replaced before it is needed
 REST_SECONDS = 120  # before one that was set aside is started and probed again
+HARDWARE = "uncorrectable"  # in CUDA's ECC and NVLink errors, which a large task may meet and the probe may not
 
 
 class _JobFailedError(WorkerLostError):
-    """The worker answered, with a failure of ours. Its CUDA context may be ruined."""
+    """A failure of ours on a worker that is still sound. A task too large for the device must not cost every worker."""
 
 
 class Attendant(threading.Thread):
@@ -50,11 +51,15 @@ class Attendant(threading.Thread):
         complaint = self.station.call("probe")
         return f"a kernel that is known to be right failed on it: {complaint}" if complaint else None
 
-    def _passes_probe(self) -> bool:
+    def _require_sound(self, killed: bool) -> None:
         try:
-            return not self._probe()
-        except Exception:  # noqa: BLE001 - however it failed, only a new process mends it
-            return False
+            complaint = self._probe()
+        except WorkerLostError as loss:
+            raise WorkerLostError(str(loss), killed and loss.killed) from None
+        except Exception as error:  # noqa: BLE001 - however it failed, only a new process mends it
+            complaint = repr(error)
+        if complaint:
+            raise WorkerLostError(f"a worker broke: {complaint}", killed)
 
     def _serve(self) -> None:
         """Until the worker is lost or the pool closes."""
@@ -66,41 +71,51 @@ class Attendant(threading.Thread):
                     begun = True
                     self._attend(job)
             except WorkerLostError as loss:
-                # A task that we always fail on, such as one too large for the device, must not cost every worker.
-                sound = isinstance(loss, _JobFailedError) and self._passes_probe()
+                sound = isinstance(loss, _JobFailedError)
                 self._scheduler.lose(self._seat, loss, begun, replaced=not sound)
                 if not sound:
                     return
-            except Exception as error:  # noqa: BLE001 - a bug of ours, raised again in whoever waits
-                if job:
-                    self._scheduler.finish(self._seat, job, error)
+            except Exception as error:  # noqa: BLE001 - a bug of ours is raised again in whoever waits
+                if not (job and begun):  # it failed the ping
+                    self._scheduler.lose(self._seat, WorkerLostError(str(error)), begun=False, replaced=True)
+                    return
+                self._scheduler.finish(self._seat, job, error)
 
     def _attend(self, job: Job) -> None:
+        if job.is_retried:  # or this worker's own fault would count against the solution or the task
+            self._require_sound(killed=False)
         if self._seat.compiles:
             outcome: Outcome = self.station.call("build", job.brief, job.order)
-        elif self._scheduler.briefed(self._seat, job, brief := self._prepare("brief", job)):
-            measured = brief.blank.timing_source == "measured" and not job.order.refusal
-            unusable = self._prepare("time_reference", job) if measured else None
-            outcome = Outcome(unusable) if unusable else self.station.call("work", job.order)
+        elif self._scheduler.briefed(self._seat, job, self._run_task("brief", job)):
+            if job.kills:
+                self._run_task("control", job)
+            outcome = self.station.call("work", job.order)
         else:
             return
         if outcome.suspect:
-            _refuse_failure(outcome.result)
-            if complaint := self._probe():  # so the verdict may be the device's fault
-                raise WorkerLostError(complaint)
+            self._examine(outcome.result)
             outcome = replace(outcome, counts={**outcome.counts, "probes": 1})
         self._scheduler.finish(self._seat, job, outcome)
 
-    def _prepare(self, method: str, job: Job) -> Any:
+    def _run_task(self, method: str, job: Job) -> Any:
         """A call of its own, so that a task which kills its worker is not taken for a solution that does."""
         try:
             result = self.station.call(method, job.order.task)
+            if _is_our_failure(verdict := result.blank if isinstance(result, Brief) else result) or method == "control":
+                self._examine(verdict)
         except WorkerLostError as loss:
-            raise WorkerLostError(f"{loss}, while it prepared the task") from None
-        _refuse_failure(result.blank if isinstance(result, Brief) else result)
+            if loss.killed:
+                error = DeadlyTaskError if job.is_retried and HARDWARE not in str(loss) else WorkerLostError
+                raise error(f"{loss}, while it ran the task alone") from None
+            raise
         return result
 
+    def _examine(self, doubtful: Any) -> None:
+        """If the device is broken, it may have caused this result, or the job may have broken it."""
+        self._require_sound(killed=True)
+        if _is_our_failure(doubtful):
+            raise _JobFailedError(doubtful.feedback.removeprefix("The grader failed: "))
 
-def _refuse_failure(result: object) -> None:
-    if isinstance(result, Verdict) and result.status is Status.INFRA_ERROR:
-        raise _JobFailedError(result.feedback.removeprefix("The grader failed: "))
+
+def _is_our_failure(result: object) -> bool:
+    return isinstance(result, Verdict) and result.status is Status.INFRA_ERROR

@@ -20,9 +20,14 @@ class Job:
     brief: Brief | None = None
     cancelled: bool = False
     kills: int = 0  # workers that died while it ran
+    task_kills: int = 0  # sound workers that died in its task's own code
     faults: int = 0  # tries that failed in any other way
     lane: "Lane | None" = None  # where it waits
     since: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_retried(self) -> bool:
+        return bool(self.kills or self.faults)
 
 
 class Lane:

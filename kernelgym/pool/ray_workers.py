@@ -18,12 +18,14 @@ from kernelgym.pool.station import Station, WorkerLostError
 
 START_SECONDS = 300
 WATCH_SECONDS = 2
+DEADLINES = {"ping": START_SECONDS, "brief": 900, "probe": 900}  # for the calls that have no solution's limits
 
 
 class RayStation(Station):
     def __init__(self, kind: type, arguments: tuple[Any, ...], options: dict[str, int], deadline: float) -> None:
         actor_class: Any = ray.remote(kind)
-        self._class, self._arguments = actor_class.options(**options), arguments
+        self._class = actor_class.options(**options, enable_task_events=False)  # Ray's head would keep 4 KB a call
+        self._arguments = arguments
         self._options, self._deadline = options, deadline
         self._lock = threading.Lock()
         self._closed = False
@@ -43,7 +45,7 @@ class RayStation(Station):
 
     def call(self, method: str, *args: Any) -> Any:
         try:
-            deadline = START_SECONDS if method == "ping" else self._deadline
+            deadline = min(DEADLINES.get(method, self._deadline), self._deadline)
             return ray.get(getattr(self.actor, method).remote(*args), timeout=deadline)
         except RayTaskError:
             raise

@@ -11,8 +11,8 @@ from enum import StrEnum
 
 from kernelgym.grader.cache import Recent
 from kernelgym.grader.orders import Brief, Built, Outcome, our_failure
-from kernelgym.pool.backlog import Backlog, Job
-from kernelgym.pool.station import WorkerLostError
+from kernelgym.pool.backlog import Backlog, Job, Lane
+from kernelgym.pool.station import DeadlyTaskError, WorkerLostError
 from rewards.verdict import Status, Verdict
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ class Scheduler:
     def briefed(self, seat: Seat, job: Job, brief: Brief) -> bool:
         """Whether the worker should go on and run the job. If not, it is free."""
         with self._changing():
-            job.brief, task = brief, job.order.task.hash
+            job.brief = brief
             self._counts["prepare_seconds"] += time.monotonic() - seat.since
             if brief.blank.status.scored and (job.order.built or not self.compilers.seats):
                 return True
@@ -131,10 +131,7 @@ class Scheduler:
             if not self.compilers.seats:
                 self._ended.append((job, brief.blank))
                 return False
-            self._briefs.put(task, brief)
-            lanes = (self.workers.backlog.lane(evaluation, unbriefed=True) for evaluation in (True, False))
-            for waiting in (job, *(other for lane in lanes for other in lane.drain(task))):
-                self._route(waiting)
+            self._share(brief, job, [self.workers.backlog.lane(kind, unbriefed=True) for kind in (True, False)])
         return False
 
     def finish(self, seat: Seat, job: Job, outcome: Outcome | Exception) -> None:
@@ -154,6 +151,8 @@ class Scheduler:
 
     def lose(self, seat: Seat, loss: WorkerLostError, begun: bool, replaced: bool) -> None:
         """Its job goes to another. A job that it had not begun loses no try."""
+        if self.closed.is_set():  # then closing is what ended it
+            return
         with self._changing():
             if job := seat.job:
                 self._release(seat)
@@ -190,6 +189,12 @@ class Scheduler:
         else:  # in a lane of its own, or the compilers would stand idle until every run before it is done
             self.workers.backlog.lane(job.evaluation, unbriefed=True).add(job, first)
 
+    def _share(self, brief: Brief, job: Job, lanes: list[Lane]) -> None:
+        """With the job, and those for the same task in these lanes."""
+        self._briefs.put(task := job.order.task.hash, brief)
+        for waiting in (job, *(other for lane in lanes for other in lane.drain(task))):
+            self._route(waiting)
+
     def _dispatch(self, tier: Tier) -> None:
         if tier.backlog and all(seat.state is State.ASIDE for seat in tier.seats):
             jobs = [job for lane in tier.backlog.lanes.values() for job in lane.drain()]
@@ -210,8 +215,14 @@ class Scheduler:
     def _retry(self, job: Job, loss: WorkerLostError, begun: bool) -> None:
         killed = begun and loss.killed and not job.order.refusal
         job.kills += killed
-        job.faults += begun and not killed
-        if job.kills >= TRIES and job.brief:
+        job.task_kills += (by_task := isinstance(loss, DeadlyTaskError))
+        job.faults += begun and not (killed or by_task)
+        if job.task_kills >= TRIES:
+            task = job.order.task.hash
+            words = f"The task is unusable: its own code brought down the grader's worker {TRIES} times."
+            lanes = [*self.workers.backlog.lanes.values(), *self.compilers.backlog.lanes.values()]
+            self._share(Brief(Verdict(status=Status.TASK_ERROR, feedback=words, task_hash=task)), job, lanes)
+        elif job.kills >= TRIES and job.brief:
             words = f"Runtime error. It brought down the grader's worker each of the {TRIES} times that it ran."
             self._counts["blamed"] += 1
             self._ended.append((job, replace(job.brief.blank, status=Status.RUNTIME_ERROR, feedback=words)))

@@ -14,11 +14,15 @@ class Worker(Protocol):
 
 
 class WorkerLostError(Exception):
-    """The worker must be replaced. `killed` says that it died or hung on a node which is still there."""
+    """The worker must be replaced. `killed` says that it died, hung or broke on a node which is still there."""
 
     def __init__(self, reason: str, killed: bool = False) -> None:
         super().__init__(reason)
         self.killed = killed
+
+
+class DeadlyTaskError(WorkerLostError):
+    """The worker was lost to the task's own code, while it had no solution."""
 
 
 class Station:
@@ -56,6 +60,9 @@ class _Plain:
 
     def brief(self, task: Task) -> Brief:
         return Brief(Verdict(status=Status.NO_CODE, task_hash=task.hash))
+
+    def control(self, task: Task) -> None:
+        """It runs no task without a solution."""
 
     def work(self, order: Order) -> Outcome:
         return Outcome(self._worker.grade(order.task, order.code), held=frozenset({order.task.hash}))

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 import socket
 import time
 from contextlib import suppress
@@ -11,9 +12,9 @@ from typing import Any
 
 from kernelgym.devices.arena import Arena
 from kernelgym.devices.base import Device
-from kernelgym.errors import InfraError, SolutionError
+from kernelgym.errors import InfraError, KilledError, SolutionError
 from kernelgym.runner.scratch import remove
-from kernelgym.runner.wire import CAP, HEADER, MAX_REPLY_BYTES, Command, Reply, Setup, frame, parse_reply
+from kernelgym.runner.wire import CAP, HEADER, MAX_REPLY_BYTES, Command, Reply, Setup, ending, frame, parse_reply
 from rewards.verdict import Status
 
 START_SECONDS = 300
@@ -83,13 +84,17 @@ class Runner:
         self.wall_ms = (time.perf_counter() - started) * 1000
         return reply
 
+    def interrupt(self) -> None:
+        """Have it ended, without waiting. Any thread may call this."""
+        with suppress(OSError):  # the supervisor may be gone already, with its last words still to read
+            self._lifeline.shutdown(socket.SHUT_WR)
+
     def stop(self) -> str:
         """End the runner, and say how it ended."""
         if self._ending is None:
             self._lifeline.settimeout(STOP_SECONDS)
+            self.interrupt()
             try:
-                with suppress(OSError):  # the supervisor may be gone already, with its last words still to read
-                    self._lifeline.shutdown(socket.SHUT_WR)
                 self._ending = str(json.loads(self._lifeline.recv(4096)))
             except (OSError, ValueError):
                 self._ending = ""
@@ -104,7 +109,7 @@ class Runner:
     def _handshake(self) -> None:
         try:
             self._reply(Budget(START_SECONDS, START_SECONDS))
-        except SolutionError as error:
+        except (SolutionError, KilledError) as error:
             raise InfraError(f"a runner did not start: {error}") from None
 
     def _reply(self, budget: Budget) -> Reply:
@@ -137,10 +142,15 @@ class Runner:
             finally:
                 budget.spend(building, time.perf_counter() - started)
             if not chunk:
-                if not (ending := self.stop()):
-                    raise InfraError("a runner's supervisor ended without a word")
-                if building:
-                    raise SolutionError(Status.COMPILE_ERROR, f"The build {ending}.")
-                raise SolutionError(Status.RUNTIME_ERROR, f"The process {ending} before it gave a result.")
+                raise self._death(building)
             data += chunk
         return bytes(data)
+
+    def _death(self, building: bool) -> Exception:
+        if not (how := self.stop()):
+            return InfraError("a runner's supervisor ended without a word")
+        if building:
+            error = SolutionError(Status.COMPILE_ERROR, f"The build {how}.")
+        else:
+            error = SolutionError(Status.RUNTIME_ERROR, f"The process {how} before it gave a result.")
+        return KilledError(error) if how == ending(-signal.SIGKILL) else error

@@ -37,12 +37,14 @@ class Template:
         self.folder = Path(tempfile.mkdtemp(prefix="kernelgym-")).resolve()
         self._gaps: tuple[str, ...] | None = None
         self._spares: dict[Berth, Runner] = {}
+        self._running: set[Runner] = set()
         self._helpers: Artefacts = {}
         stack = ExitStack()
         self.close = weakref.finalize(self, stack.close)
         stack.callback(os.close, _start_sweeper(self.folder))
         stack.callback(remove, self.folder)
         stack.callback(_dismiss, self._spares, 0)
+        stack.callback(_interrupt, self._running)
         self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         stack.enter_context(self._control)
@@ -74,7 +76,9 @@ class Template:
     def runner(self, setup: Setup, parcel: Parcel, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
         """A new runner in a new folder. When the block ends, it and all that it started are gone."""
         berth, gaps = setup.berth, self.containment_gaps()
-        with closing(self._take_spare(berth) or self._fork(berth)) as runner:
+        with closing(self._take_spare(berth) or self._fork(berth)) as runner, ExitStack() as stack:
+            self._running.add(runner)
+            stack.callback(self._running.discard, runner)
             parcel.unpack(runner.folder, self._helpers)
             runner.start(setup, arena, budget)
             guarded = berth.sandbox and not {"signals", "write_files"}.intersection(gaps)
@@ -148,6 +152,12 @@ def _start_sweeper(folder: Path) -> int:
     subprocess.run(["sh", "-c", _SWEEP, "sweeper", folder], stdin=read, cwd="/", start_new_session=True, check=True)
     os.close(read)
     return write
+
+
+def _interrupt(runners: set[Runner]) -> None:
+    """The threads that wait for them will close them."""
+    for runner in runners.copy():
+        runner.interrupt()
 
 
 def _dismiss(spares: dict[Berth, Runner], keep: int) -> None:

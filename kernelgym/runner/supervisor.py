@@ -6,6 +6,7 @@ import select
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -13,10 +14,11 @@ import psutil
 from kernelgym.runner import linux
 from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import is_overfull
-from kernelgym.runner.wire import CAP
+from kernelgym.runner.wire import CAP, ending
 
 POLL_SECONDS = 0.1
 MAX_PROCESSES = 64
+_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
 def supervise(lifeline: int, channel: int, scratch: Path, box: Sandbox, serve: Callable[[], None]) -> None:
@@ -30,6 +32,7 @@ def supervise(lifeline: int, channel: int, scratch: Path, box: Sandbox, serve: C
     runner = os.fork()
     if runner == 0:
         try:
+            os.setsid()  # a signal to its own group would reach us, whatever the namespace
             os.close(lifeline)
             if init:
                 os.close(init.keepalive)
@@ -45,7 +48,7 @@ def supervise(lifeline: int, channel: int, scratch: Path, box: Sandbox, serve: C
     code = os.waitstatus_to_exitcode(os.waitpid(runner, 0)[1])
     _end_descendants(scan=not init)
     with suppress(OSError):
-        os.write(lifeline, json.dumps(excess or _ending(code)).encode())
+        os.write(lifeline, json.dumps(excess or ending(code)).encode())
 
 
 def _watch(lifeline: int, runner: int, scratch: Path) -> str | None:
@@ -59,26 +62,35 @@ def _watch(lifeline: int, runner: int, scratch: Path) -> str | None:
 
 
 def _excess(scratch: Path, memory_bytes: float, arena_bytes: int) -> str | None:
-    family = psutil.Process().children(recursive=True)
+    family = descendants()
     if len(family) > MAX_PROCESSES:
         return f"started more than {MAX_PROCESSES} processes"
     resident = 0
-    for process in family:
+    for pid in family:
         with suppress(psutil.Error):
-            resident += process.memory_info().rss
+            resident += psutil.Process(pid).memory_info().rss
     if resident > memory_bytes + arena_bytes:
         return f"used more than {memory_bytes / 2**30:g} GB of host memory"
     return "wrote too much to its scratch folder" if is_overfull(scratch) else None
 
 
+def descendants() -> list[int]:
+    """psutil would read every process on the machine, which on a large one takes longer than a poll lasts."""
+    if not _LISTS_CHILDREN:
+        return [process.pid for process in psutil.Process().children(recursive=True)]
+    family = [os.getpid()]
+    for pid in islice(family, MAX_PROCESSES + 1):  # or a fork bomb could keep it going
+        with suppress(OSError):  # it has just ended
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                with suppress(OSError):
+                    family += set(map(int, (thread / "children").read_bytes().split())).difference(family)
+    return family[1:]
+
+
 def _end_descendants(scan: bool) -> None:
     with suppress(ChildProcessError):
         while True:
-            for process in psutil.Process().children(recursive=True) if scan else ():
-                with suppress(psutil.Error):
-                    process.kill()
+            for pid in descendants() if scan else ():
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
             os.wait()
-
-
-def _ending(code: int) -> str:
-    return f"exited with code {code}" if code >= 0 else f"crashed ({signal.strsignal(-code)})"

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import signal
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -88,6 +89,11 @@ class Reply(BaseModel):
         ):
             raise ValueError("a number in the trace is out of range")
         return self
+
+
+def ending(code: int) -> str:
+    """A supervisor's words for an exit code."""
+    return f"exited with code {code}" if code >= 0 else f"crashed ({signal.strsignal(-code)})"
 
 
 def is_name(text: str) -> bool:

@@ -1,7 +1,9 @@
 """The compilers, and the flags that PyTorch's `load_inline` would give them."""
 
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sysconfig
 import tempfile
@@ -11,6 +13,7 @@ from pathlib import Path
 from kernelgym.errors import InfraError
 
 MAX_OUTPUT_BYTES = 2**20
+_KILLED = re.compile(r"Killed signal terminated program|(due to|with) signal 9\b")  # g++, nvcc and the linker
 NM = ("nm", "--demangle", "--extern-only")
 _GET_CXX = "Install g++, binutils and Python's headers (apt install g++ python3-dev), or set CXX to a g++ under /usr."
 _GET_NVCC = "Install the CUDA toolkit that matches PyTorch's version of CUDA, and set CUDA_HOME to its folder."
@@ -67,7 +70,14 @@ def link_flags(cuda: bool) -> list[str]:
 
 
 def run(command: Sequence[str | Path], folder: Path | None = None) -> tuple[bool, str]:
-    """Whether it succeeded, and the start of its output."""
+    """Whether it succeeded, and the start of its output. One kill may be for others' memory, so it gets another try."""
+    code, output = _run_once(command, folder)
+    if code in (-signal.SIGKILL, 128 + signal.SIGKILL) or (code and _KILLED.search(output)):
+        code, output = _run_once(command, folder)
+    return code == 0, output
+
+
+def _run_once(command: Sequence[str | Path], folder: Path | None) -> tuple[int, str]:
     with tempfile.TemporaryFile() as log:
         environment = os.environ | {"LC_ALL": "C"}
         try:
@@ -75,9 +85,9 @@ def run(command: Sequence[str | Path], folder: Path | None = None) -> tuple[bool
                 command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         except OSError as error:
-            return False, f"{command[0]}: {error.strerror}"
+            return 1, f"{command[0]}: {error.strerror}"
         log.seek(0)
-        return ended.returncode == 0, log.read(MAX_OUTPUT_BYTES).decode(errors="replace")
+        return ended.returncode, log.read(MAX_OUTPUT_BYTES).decode(errors="replace")
 
 
 def prove(arch: int | None) -> None:
