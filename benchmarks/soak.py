@@ -6,7 +6,8 @@ It starts a two-node Ray cluster on this machine, so it insists on a network wit
 distinct program, the verdict cache is off, and a fifth of them crash, hang, fill memory or flood their output. In the
 middle rounds, actors are killed with SIGKILL, and once a node is removed and another added. The rounds before and after
 are calm, so that no restart hides a leak. The baseline is a `Grader` that grades each kind once, undisturbed.
-It exits 1 unless every submission gets one verdict, with the baseline's status, and the resources stay flat.
+It exits 1 unless the baseline's statuses are as expected, every submission gets one verdict with the baseline's status,
+and the resources stay flat.
 """
 
 import argparse
@@ -17,12 +18,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import ray
@@ -32,12 +33,15 @@ from benchmarks import tiny
 from benchmarks.common import positive, print_table, progress
 from kernelgym import Grader, Verdict
 from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.pool.backlog import Job
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.ray_start import NODE, loopback_only
 from kernelgym.pool.start import open_pool
 from kernelgym.runner.linux import adopt_orphans
 
-GRADER = GraderConfig(device="sim", timeout=3, memory_gb=1, cache=False)
+# A solution that fills memory must meet that cap before the time limit. A virtual machine that hands free pages back to
+# its host takes seconds for a gigabyte.
+GRADER = GraderConfig(device="sim", timeout=10, memory_gb=1, cache=False)
 ROUND_SECONDS = 900
 GROWTH = 1.1  # from the first round's end to the last's
 ORDINARY = {
@@ -59,6 +63,11 @@ HOSTILE = {
     for tier, test in (("compiler", "x.is_meta"), ("worker", "not x.is_meta"))
 }
 KINDS: dict[str, dict[str, str]] = {**ORDINARY, **HOSTILE}
+EXPECTED = {  # by a kind's first word
+    **{"honest": "correct", "wrong": "incorrect", "refused": "compile_error", "decoy": "hack"},
+    **{"flood": "correct", "hang": "timeout"},
+    **dict.fromkeys(("abort", "segfault", "memory"), "runtime_error"),
+}
 
 
 class Chaos:
@@ -115,13 +124,21 @@ def census(scratch: Path) -> dict[str, int]:
     return dict(counts)
 
 
-def run_round(pool: Pool, codes: list[str], blows: list[Callable[[], None]], calls: Counter[str]) -> list[Verdict]:
-    def note(code: str, _: Future[Verdict]) -> None:
-        calls[code] += 1
+@contextmanager
+def counting_ends(ends: Counter[Hashable]) -> Iterator[None]:
+    """Of each job. A future would hide a second one."""
+    settle = Pool._settle
 
+    def counted(pool: Pool, job: Job, result: Verdict | Exception) -> None:
+        ends[job.order.key] += 1
+        settle(pool, job, result)
+
+    with patch.object(Pool, "_settle", counted):
+        yield
+
+
+def run_round(pool: Pool, codes: list[str], blows: list[Callable[[], None]]) -> list[Verdict]:
     futures = [pool.submit(tiny.TASK, code) for code in codes]
-    for code, future in zip(codes, futures, strict=True):
-        future.add_done_callback(partial(note, code))
     for number, blow in enumerate(blows, 1):
         wait(futures[: number * len(futures) // (len(blows) + 2)], ROUND_SECONDS)
         blow()
@@ -133,9 +150,11 @@ def heal(pool: Pool, totals: Counter[str]) -> None:
     deadline = time.monotonic() + ROUND_SECONDS
     while time.monotonic() < deadline:
         totals.update(metrics := pool.metrics())
-        if not any(metrics[f"{tier}_{state}"] for tier in ("workers", "compilers") for state in ("starting", "busy")):
+        absent = (f"{tier}_{state}" for tier in ("workers", "compilers") for state in ("starting", "busy", "aside"))
+        if not any(map(metrics.get, absent)):
             return
         time.sleep(0.2)
+    sys.exit(f"The pool did not get all its actors back: {metrics}")
 
 
 def plan(count: int, draws: random.Random) -> list[str]:
@@ -146,19 +165,19 @@ def plan(count: int, draws: random.Random) -> list[str]:
 
 
 def soak(args: argparse.Namespace, scratch: Path) -> bool:
-    draws, totals, calls = random.Random(args.seed), Counter[str](), Counter[str]()
+    draws, totals, ends = random.Random(args.seed), Counter[str](), Counter[Hashable]()
     kinds, verdicts, censuses = plan(args.submissions, draws), list[Verdict](), []
     codes = [tiny.solution(number, **KINDS[kind]) for number, kind in enumerate(kinds)]
     with Grader(**GRADER.model_dump()) as grader:
         calm = {kind: grader.grade(tiny.TASK, tiny.solution(0, **KINDS[kind])).status for kind in sorted(set(kinds))}
     stormy = range(max(args.rounds // 5, 1), args.rounds - max(args.rounds * 3 // 10, 1))
     config, started = PoolConfig(workers=args.actors, compilers=args.actors), time.monotonic()
-    with two_nodes(args.actors, draws) as chaos, open_pool(config, GRADER, 0) as pool:
+    with two_nodes(args.actors, draws) as chaos, counting_ends(ends), open_pool(config, GRADER, 0) as pool:
         heal(pool, totals)
         for at in range(args.rounds):
             blows = [chaos.kill_actor] * args.kills * (at in stormy)
             blows += [chaos.replace_node] * (at == stormy[len(stormy) // 2])
-            verdicts += run_round(pool, codes[len(verdicts) : (at + 1) * len(codes) // args.rounds], blows, calls)
+            verdicts += run_round(pool, codes[len(verdicts) : (at + 1) * len(codes) // args.rounds], blows)
             heal(pool, totals)
             time.sleep(0.3)  # the spare runners are still starting
             censuses.append({"verdicts": len(verdicts), "restarts": round(totals["restarts"]), **census(scratch)})
@@ -166,7 +185,8 @@ def soak(args: argparse.Namespace, scratch: Path) -> bool:
     differing = [(kind, verdict) for kind, verdict in zip(kinds, verdicts, strict=True) if verdict.status != calm[kind]]
     first, last = censuses[0], censuses[-1]
     checks = {
-        "Each got exactly one verdict": totals["verdicts"] == len(codes) and calls == Counter(codes),
+        "Each got exactly one verdict": totals["verdicts"] == len(codes) and list(ends.values()) == [1] * len(codes),
+        "The calm run gave the expected statuses": all(calm[kind] == EXPECTED[kind.split()[0]] for kind in calm),
         "Each had the calm run's status": not differing,
         "The pool saw actors die": bool(totals["restarts"] and chaos.kills),
         **{f"Flat {name}": last[name] <= GROWTH * first[name] for name in census(scratch)},

@@ -39,7 +39,7 @@ def is_running(pid):
 
 
 def test_a_short_soak_on_two_nodes():
-    arguments = "--submissions 30 --rounds 3 --actors 1 --kills 1".split()  # noqa: SIM905
+    arguments = "--submissions 50 --rounds 3 --actors 1 --kills 1".split()  # noqa: SIM905
     in_private_network(f"import sys, benchmarks.soak; sys.argv[1:] = {arguments}; benchmarks.soak.main()")
 
 
