@@ -11,6 +11,7 @@ from typing import Self
 import torch
 
 ALIGNMENT = 512  # what CUDA's allocator gives; Triton compiles other kernels for pointers that are less aligned
+ZONE = 8 * ALIGNMENT  # the bytes that guard each side of a tensor
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from kernelgym.devices.arena import ALIGNMENT
+from kernelgym.devices.arena import ZONE
 
-ZONE = 8 * ALIGNMENT
 POISON = 0xFF  # as any floating-point type this is a NaN
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from kernelgym.backends.base import OutOfBoundsError, UnsupportedError
 from kernelgym.backends.triton.meter import Meter
+from kernelgym.devices.arena import ZONE
 
 SECTOR = 32  # the bytes that a GPU moves at a time
 FAR = 2**30  # an access this far from any tensor is taken to fault on a GPU; a near miss seldom does
@@ -16,7 +17,7 @@ Span = tuple[torch.UntypedStorage, int, int]
 
 
 class Memory:
-    _near: float = 4096  # bytes, as in a guard zone. Further off, which tensor is nearest is the allocator's whim
+    _near: float = ZONE  # further off, which tensor is nearest is the allocator's whim
 
     def __init__(
         self,
