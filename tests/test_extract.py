@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgym.errors import SolutionError
-from kernelgym.grader.extract import MAX_CODE_CHARS, MAX_REPLY_CHARS, extract_code
+from kernelgym.grader.extract import MAX_CODE_CHARS, MAX_REPLY_CHARS, as_reply, extract_code
 
 CODE = "import torch\nclass ModelNew: pass\n"
 DRAFT = "import torch\nclass ModelNew: draft\n"
@@ -24,6 +24,8 @@ DRAFT = "import torch\nclass ModelNew: draft\n"
         f"no opening tag\n```python\n{DRAFT}```\n</think>\n{CODE}".replace("</think>\n", "</think>"),
         f"```python\n{DRAFT}```\nBetter:\n```python\n{CODE}```",
         f"```python\n{CODE}```\nUse it:\n```python\nModelNew()\n```\n```bash\npython x.py\n```",
+        f"I need no `<think>` tag.\n```python\n{CODE}```",
+        f"```python\n{CODE}```\n<think>Or else:\n```python\n{DRAFT}```",
         "1. The code:\n   ```python\n   import torch\n   class ModelNew: pass\n   ```",
     ],
 )
@@ -40,6 +42,7 @@ def test_a_block_without_imports_continues_the_one_before():
 def test_source_may_quote_markup(inside):
     source = f"import torch\n{inside}class ModelNew: pass\n"
     assert extract_code(source) == source
+    assert extract_code(as_reply(source)) == source
 
 
 @pytest.mark.parametrize(
@@ -49,11 +52,13 @@ def test_source_may_quote_markup(inside):
         ("Use a ModelNew with shared memory.", "no_code"),
         (f"<think>```python\n{CODE}```", "no_code"),
         (f"<think>```python\n{CODE}```</think>I give up.", "no_code"),
+        (f"Let me see. <think>\n```python\n{CODE}```", "no_code"),
+        (f"<think>a</think>So.\n<think>\n```python\n{CODE}```", "no_code"),
         ("```bash\nls\n```", "no_code"),
         ("x" * (MAX_REPLY_CHARS + 1), "no_code"),
         (CODE + "#" * MAX_CODE_CHARS, "compile_error"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_refuses(reply, status):
     with pytest.raises(SolutionError) as caught:

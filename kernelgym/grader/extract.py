@@ -10,6 +10,8 @@ from rewards.verdict import Status
 
 MAX_REPLY_CHARS = 1_000_000
 MAX_CODE_CHARS = 100_000
+THINK, END_THINK = "<think>", "</think>"
+_THINK_TAG = re.compile(f"(?<![`'\"]){THINK}")  # one in quotes is only mentioned
 _OPENING = re.compile(r"(`{3,}+|~{3,}+)[ \t]*+([\w+#.-]*+)[^`]*+$")
 _ENTRY = re.compile(r"^[ \t]*+(class[ \t]++\w+New\b|ModelNew[ \t]*+=)", re.MULTILINE)
 _CODE_LINE = re.compile(r"(import \w|from [\w.]++ import |class \w|def \w|@\w|#!|\"\"\"|''')")
@@ -27,6 +29,28 @@ def extract_code(reply: str, entry: str = "ModelNew") -> str:
     return code.rstrip() + "\n"
 
 
+def final_answer(reply: str) -> str:
+    """The reply without its thinking. Thinking that was never closed runs to the reply's end."""
+    _, thought, answer = reply.rpartition(END_THINK)
+    lines, fence = answer.split("\n"), ""
+    for at, line in enumerate(lines):
+        if fence:
+            fence = "" if line.lstrip().startswith(fence) else fence
+        elif tag := _THINK_TAG.search(line):
+            return "\n".join([*lines[:at], line[: tag.start()]]).strip()
+        elif opening := _opening(line):
+            fence = opening[1]
+    return answer.lstrip() if thought else answer
+
+
+def as_reply(solution: str) -> str:
+    """Bare source in a code block, as the prompts ask for it. Any other text stays as it is."""
+    if not _is_source(solution) or END_THINK in solution:  # in a reply, that tag would cut the code in two
+        return solution
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`{3,}", solution))])
+    return f"{fence}python\n{solution.strip()}\n{fence}"
+
+
 def _is_source(text: str) -> bool:
     """Source may quote a fence in a docstring, so what comes first decides."""
     first = next((line for line in text.split("\n") if line.strip() and not line.startswith("# ")), "")
@@ -34,12 +58,12 @@ def _is_source(text: str) -> bool:
 
 
 def _from_reply(text: str, entry: str) -> str:
-    answer = text.rpartition("</think>")[2]
-    if answer.lstrip().startswith("<think>"):
-        raise SolutionError(Status.NO_CODE, "The reply ended while it was still thinking, before any answer.")
+    answer = final_answer(text)
     blocks = [block for block in _blocks(answer) if block.strip()]
     if not blocks and _ENTRY.search(answer):
         return answer
+    if not blocks and _THINK_TAG.search(text.rpartition(END_THINK)[2]):
+        raise SolutionError(Status.NO_CODE, "The reply ended while it was still thinking, before any answer.")
     if not blocks:
         raise SolutionError(Status.NO_CODE, f"The reply has no code. Give one ```python block that defines {entry}.")
     last = max((at for at, block in enumerate(blocks) if _ENTRY.search(block)), default=len(blocks) - 1)
