@@ -6,6 +6,7 @@ import jinja2
 
 from kernelgym.errors import UserError
 from kernelgym.files import DATA, read_text
+from kernelgym.release_feedback import verdict_json
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
@@ -25,7 +26,9 @@ class Prompts:
         folder = shipped.get(name, Path(name).expanduser())
         if not folder.is_dir():
             raise UserError(f"No prompt folder at {folder}. The shipped prompts are: {', '.join(shipped)}.")
-        environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
+        environment = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(DATA / "prompts"), undefined=jinja2.StrictUndefined
+        )
         environment.globals["example_task"] = EXAMPLE_TASK.read_text().strip()
         environment.globals["example_solution"] = example_solution(backend).strip()
         environment.globals.update(dtype=dtype, backend=backend, language=LANGUAGES[backend])
@@ -45,4 +48,4 @@ class Prompts:
         return self._task.render(task=task.source.strip(), entry_point=task.entry_point)
 
     def for_feedback(self, verdict: Verdict) -> str:
-        return self._feedback.render(verdict=verdict)
+        return self._feedback.render(verdict=verdict, verdict_json=verdict_json(verdict))
