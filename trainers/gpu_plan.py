@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from kernelgym.errors import UserError
 from trainers.config import Config
 
+VLLM_MOST = 0.9  # of a card
+
 
 @dataclass(frozen=True)
 class GpuPlan:

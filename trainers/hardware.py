@@ -9,13 +9,12 @@ import torch
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.select import local_gpus
 from trainers.config import Config, changed
-from trainers.gpu_plan import GpuPlan, divide_gpus
+from trainers.gpu_plan import VLLM_MOST, GpuPlan, divide_gpus
 from trainers.memory import CONTEXT_GB, GB, Memory, Shape, estimate, model_shape
 
 log = logging.getLogger(__name__)
 GRADER_GB = 3.0  # between jobs: a context, and the weights of the tasks that it has prepared
 SLACK_GB = 2
-VLLM_MOST = 0.9  # of a card
 VLLM_UNKNOWN = 0.3  # beside a model whose size is not known
 SHARED_GRADER = (
     "Kernels are graded on a GPU that also holds the trainer. They take turns, so timings hold, but a kernel that "

@@ -20,7 +20,7 @@ import torch
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import InfraError
 from kernelgym.imports import python_path
-from kernelgym.runner.linux import die_with_parent
+from trainers.child import child_command
 from trainers.config import Config
 from trainers.gpu_plan import GpuPlan
 from trainers.stopping import stop
@@ -62,16 +62,17 @@ class RankProcesses:
         self._processes: list[subprocess.Popen[bytes]] = []
         for rank in range(count):
             ours, theirs = Pipe()
+            command = [sys.executable, "-P", "-m", "trainers.learner.rank_main", str(theirs.fileno()), self._folder]
             with theirs, log.open("ab") as output:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "trainers.learner.rank_main", str(theirs.fileno()), self._folder],
+                    # A scheduler signals every process of a job, and the parent needs the ranks alive to save.
+                    child_command(command, signal.SIGKILL, ignoring=(signal.SIGTERM, signal.SIGUSR1)),
                     env=_environment(rank, count, gpus),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
-                    preexec_fn=_obey_the_parent_alone,
                 )
             self._connections.append(ours)
             self._processes.append(process)
@@ -143,13 +144,6 @@ def open_ranks(config: Config, gpus: GpuPlan, run: Path) -> Ranks:
     if alone and config.policy.sync != "nccl":
         return OwnProcess()
     return RankProcesses(gpus.processes, gpus.train, run / "trainer.log")
-
-
-def _obey_the_parent_alone() -> None:
-    """A scheduler signals every process of a job, and the parent needs the ranks alive to save."""
-    die_with_parent()
-    for number in signal.SIGTERM, signal.SIGUSR1:
-        signal.signal(number, signal.SIG_IGN)
 
 
 def _environment(rank: int, count: int, gpus: Sequence[int]) -> dict[str, str]:

@@ -17,8 +17,9 @@ import httpx
 
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import InfraError
-from kernelgym.runner.linux import die_with_parent
+from trainers.child import child_command
 from trainers.config import PolicyConfig
+from trainers.gpu_plan import VLLM_MOST
 
 STOP_SECONDS = 30
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
@@ -54,6 +55,8 @@ def server_arguments(model: str, context: int, config: PolicyConfig, gpus: int, 
         options["weight-transfer-config"] = json.dumps({"backend": "nccl"})
     if memory:
         options |= {"enable-sleep-mode": None, "gpu-memory-utilization": memory}
+    elif gpus:  # vLLM's default differs between its releases
+        options["gpu-memory-utilization"] = VLLM_MOST
     ours = [f"--{name}" if value is None else f"--{name}={value}" for name, value in options.items()]
     return [*ours, *config.vllm.args]
 
@@ -81,13 +84,12 @@ class VllmServer:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_id, gpus))
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                [*command, *arguments],
+                child_command([*command, *arguments], signal.SIGTERM),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                preexec_fn=lambda: die_with_parent(signal.SIGTERM),
             )
 
     async def wait_until_ready(self, seconds: float) -> None:

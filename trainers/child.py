@@ -1,0 +1,31 @@
+"""Starting a program that must end when this process does.
+
+`Popen`'s `preexec_fn` could arrange that, but it can deadlock while other threads exist, as the pool's do. So a bare
+Python runs this file, asks Linux for the signal, and becomes the program.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def child_command(command: Sequence[str], ended_by: int, ignoring: Sequence[int] = ()) -> list[str]:
+    """The command line that runs `command`, which gets the signal `ended_by` if the calling thread ends."""
+    numbers = ",".join(str(int(number)) for number in (os.getpid(), ended_by, *ignoring))
+    return [sys.executable, "-IS", __file__, numbers, *command]
+
+
+def _become(command: list[str], parent: int, ended_by: int, *ignoring: int) -> None:
+    for number in ignoring:
+        signal.signal(number, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ended_by, 0, 0, 0)
+    if os.getppid() == parent:  # or it has ended already, and no signal will come
+        os.execvp(command[0], command)
+
+
+if __name__ == "__main__":
+    _become(sys.argv[2:], *map(int, sys.argv[1].split(",")))
