@@ -4,11 +4,14 @@ import signal
 
 import pytest
 import torch
+from trl import SFTTrainer
 
 from tests.killing import lines
 from trainers import cli
+from trainers.learner.sft_rank import SftJob
 from trainers.run_folder import RunFolder
 
+STEP = SFTTrainer.training_step
 TWO_RANKS = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
 
@@ -53,6 +56,14 @@ def test_a_cold_start_that_is_stopped_equals_one_process_left_alone(losses, monk
     assert len(steps) < 20
     assert losses("stopped", resume=True) == pytest.approx(alone, rel=0 if processes == 1 else 1e-3)
     assert steps == list(range(1, 21))
+
+
+def test_padding_to_a_few_lengths_changes_no_loss(losses, monkeypatch):
+    plain, widths = losses("plain", "sft.epochs=1"), set()
+    monkeypatch.setattr("trainers.sft.SftJob", lambda *fields, pads: SftJob(*fields, pads=True))
+    monkeypatch.setattr(SFTTrainer, "training_step", lambda *a: widths.add(a[2]["input_ids"].shape[1]) or STEP(*a))
+    assert losses("padded", "sft.epochs=1") == pytest.approx(plain, rel=1e-4)
+    assert widths == {128}
 
 
 def test_an_adapter_is_cold_started_and_then_gone_on_with(losses, tmp_path):

@@ -8,14 +8,22 @@ import pytest
 import typer
 
 from kernelgym import UserError, Verdict
+from kernelgym.config import load_config
 from kernelgym.errors import InfraError
 from kernelgym.pool.pool import Pool
+from kernelgym.prompts import Prompts
 from rewards.verdict import Status
 from tests.endpoint import completion
 from tests.helpers import DECOY, HONEST, SWISH, WRONG, solution, task
+from trainers.cli import export
+from trainers.config import Config
 from trainers.evaluation.cli import ablate, evaluate, optimize
 from trainers.evaluation.plan import evaluation_config
 from trainers.evaluation.variants import plan_ablation
+from trainers.export import Keep
+from trainers.job import Job
+from trainers.lessons import read_lessons
+from trainers.plan import make_plan
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +63,29 @@ def test_a_folder_of_solutions(tmp_path, caplog):
     (tmp_path / "ready" / "7_b.py").write_text(HONEST)
     with pytest.raises(UserError, match="have changed"):
         evaluate("c.yaml", ["eval.solutions=ready"])
+
+
+def test_ready_solutions_become_verified_chats(tmp_path, caplog):
+    (ready := tmp_path / "ready" / "1_a").mkdir(parents=True)
+    told = f"Fuse it.\n```python\n{HONEST}```"
+    for name, text in {"a.py": HONEST, "b.md": told, "c.py": WRONG, "d.py": DECOY, "../7_b.py": HONEST}.items():
+        (ready / name).write_text(text)
+    evaluate("c.yaml", ["eval.solutions=ready"])
+    export(tmp_path / "out", keep=Keep.ALL)
+    lessons = read_lessons("out/sft-all.jsonl")
+    replies = [lesson.messages[1]["content"] for lesson in lessons]
+    assert replies == [fenced := f"```python\n{HONEST.strip()}\n```", told, fenced]
+    assert lessons[0].messages[:1] == Prompts().opening(SWISH)
+
+    held_out = ["policy.model=tiny", "sft.data=out/sft-all.jsonl", "tasks.eval_source=tasks:level=1", "run.dir=new"]
+    assert make_plan(load_config(Config, "c.yaml", held_out), "", Job.TRAIN).lessons == lessons[2:]
+    assert "Left out 2 cold-start chats" in caplog.text
+
+    stored = tmp_path / "out" / "episodes" / "eval-0.jsonl"  # as format 1 first had it, with no prompt
+    prompt, source = json.dumps(Prompts().for_task(SWISH)), json.dumps(SWISH.source)
+    stored.write_text(stored.read_text().replace(prompt, source))
+    with pytest.raises(UserError, match="without their prompts"):
+        export(tmp_path / "out")
 
 
 def test_an_endpoint_that_fails_is_resumed_without_repeating_work(endpoint, tmp_path, monkeypatch, opened):

@@ -15,7 +15,7 @@ from kernelgym.errors import InfraError
 from trainers import hf
 from trainers.config import AlgorithmConfig, Config
 from trainers.learner import nccl, weights
-from trainers.learner.batches import deal
+from trainers.learner.batches import deal, padded_length
 from trainers.learner.learner import Learner
 from trainers.learner.loss import token_losses
 from trainers.learner.parallel import master_weights
@@ -38,9 +38,9 @@ def start(tmp_path_factory):
     return str(folder)
 
 
-def learner(start, *overrides, ranks=None, resume=None):
+def learner(start, *overrides, ranks=None, resume=None, pads=False):
     config = load_config(Config, overrides=[f"policy.model={start}", *SETTINGS, *overrides])
-    made = Learner(ranks or OwnProcess(), config, str(resume or start), str(start))
+    made = Learner(ranks or OwnProcess(), config, str(resume or start), str(start), pads)
     assert not resume or made.restore(resume)
     return made
 
@@ -115,10 +115,25 @@ def test_the_reference_stays_the_policy_before_rl(start, rows):
     assert trained.score(rows, reference=True) == before != trained.score(rows)
 
 
-def test_a_fully_masked_batch_is_finite(start):
+def test_a_fully_masked_batch_moves_no_weight(start, rows):
     trained = learner(start)
+    trained.update(rows)  # so that AdamW has momentum
+    before = copy.deepcopy(trained.model.state_dict())
     assert trained.update([]) == {"loss": 0, "grad_norm": 0, "tokens": 0}
-    assert all(parameter.isfinite().all() for parameter in trained.model.parameters())
+    torch.testing.assert_close(trained.model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_lengths_are_padded_to_a_few_with_little_waste():
+    padded = {tokens: padded_length(tokens, 18432) for tokens in range(1, 18433)}
+    assert len(set(padded.values())) == 25
+    assert all(tokens <= length <= min(max(1.25 * tokens, tokens + 127), 18432) for tokens, length in padded.items())
+
+
+def test_padding_changes_the_shapes_and_not_the_update(start, rows):
+    plain, padded, widths = learner(start), learner(start, pads=True), set()
+    padded.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.add(args[0].shape[1]))
+    assert padded.update(rows) == pytest.approx(plain.update(rows), rel=1e-4)
+    assert widths == {128}
 
 
 def test_a_huge_ratio_has_a_finite_gradient():

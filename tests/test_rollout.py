@@ -119,6 +119,14 @@ def test_an_episode_goes_at_its_own_pace_unless_the_gpu_is_shared():
     assert [event.split()[0] for event in events(None)] == ["generate", "generate", "sleep", "graded", "graded"] * 2
 
 
+def test_a_rollout_that_is_cancelled_leaves_no_job_queued():
+    futures, stuck = [], Delays()
+    stuck.submit = lambda *_, **__: futures.append(Future()) or futures[-1]
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(Rollout(stuck, stuck, Prompts("short"), 2, 2).run([SWISH], 4, 0, 0), 0.2))
+    assert [future.cancelled() for future in futures] == [True] * 4
+
+
 def test_every_end_token_stops_a_reply(tiny):
     assert set(ChatFormat(tiny[1], CONFIG, ends=[2, 3]).stop_ids) == {tiny[1].eos_token_id, 2, 3}
 

@@ -52,7 +52,9 @@ def test_it_ends_with_before_and_after_a_kernel_and_the_folder(run):
     folder, output = run
     assert all(words in output for words in ("Before RL", "eval/fast@1.2", "@triton.jit", "estimates", str(folder)))
     assert "@triton.jit" in (folder / "report.html").read_text()
-    attempts = [file.name for file in folder.glob("wandb/offline-run-*/*.wandb")]
+    (cold_start,) = folder.glob("wandb/offline-run-*/*-sft.wandb")
+    assert all(key in cold_start.read_bytes() for key in (b"sft/loss", b"time/tokens_per_second", b"peak_memory_gb"))
+    attempts = [file.name for file in folder.glob("wandb/offline-run-*/*.wandb") if file != cold_start]
     assert (len(attempts), len(set(attempts))) == (2, 1)
 
 
@@ -63,6 +65,8 @@ def test_metrics(run):
     assert all(line["train/logprob_gap"] < 1e-4 and line["train/masked_mrs"] == 0 for line in metrics[1:])
     assert any(line["train/grad_norm"] > 0 for line in metrics[1:])
     assert all(line["train/entropy"] > 0 < line["time/step"] for line in metrics[2:])
+    costs = "rollout_tokens_per_second", "update_tokens_per_second", "peak_memory_gb"
+    assert all(any(line[f"time/{key}"] > 0 for line in metrics[1:]) for key in costs)
 
 
 def test_stored_episodes_can_be_scored_again_and_held_out_tasks_were_never_trained_on(run):
@@ -271,11 +275,47 @@ def test_unusable_tasks_are_skipped_and_counted(train, tmp_path, caplog, capsys)
     assert "Skipped 3 unusable tasks of the 4" in capsys.readouterr().out
 
 
-def test_too_many_grader_failures_stop_the_run(train, monkeypatch):
-    class Failing:
-        def grade(self, *_):
-            return Verdict(status=Status.INFRA_ERROR, feedback="The disk is full.")
+class Failing:
+    def grade(self, *_):
+        return Verdict(status=Status.INFRA_ERROR, feedback="The disk is full.")
 
+
+def test_too_many_grader_failures_stop_the_run(train, monkeypatch):
     monkeypatch.setattr("trainers.pools.open_pool", lambda *_: Unclosed([Failing()]))
     with pytest.raises(InfraError, match="The disk is full"):
         train()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["algorithm.mrs.low=1", "algorithm.mrs.high=1", "policy.precision=bf16"], "algorithm.mrs.low="),
+        (["policy.max_reply_tokens=1"], "No kernel was correct .no_code 100%"),
+    ],
+    ids=["masked", "all-wrong"],
+)
+def test_empty_updates_are_skipped_and_several_stop_the_run(run, train, tmp_path, caplog, overrides, words):
+    with pytest.raises(UserError, match=f"2 steps in a row.*{words}"):
+        train("train.steps=9", "train.max_empty_steps=2", "tasks.holdout=0", *overrides)
+    assert [line["train/skipped"] for line in lines(tmp_path / "run" / "metrics.jsonl")[1:]] == [1, 1]
+    assert caplog.text.count("its update is skipped") == 2
+    first, last = run[0] / "checkpoints" / "step-0", tmp_path / "run" / "checkpoints" / "step-2"
+    assert (first / "model.safetensors").read_bytes() == (last / "model.safetensors").read_bytes()
+    assert train("train.steps=3", resume=True)[-1]["step"] == 3
+
+
+@pytest.mark.parametrize("fault", ["graders", "tasks", "vllm"])
+def test_what_rl_needs_is_tried_before_the_cold_start(train, tmp_path, monkeypatch, fault):
+    chat = [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    (tmp_path / "bad.py").write_text(task("raise ValueError('no such op')").source)
+    if fault == "graders":
+        monkeypatch.setattr("trainers.pools.open_pool", lambda *_: Unclosed([Failing()]))
+    overrides, words = {
+        "graders": ([], "known good kernel infra_error.*The disk is full"),
+        "tasks": ([f"tasks.source={tmp_path / 'bad.py'}", "tasks.holdout=0"], "No training task.*no such op"),
+        "vllm": (["policy.engine=vllm", "policy.vllm.python=false"], "exited while starting"),
+    }[fault]
+    with pytest.raises((InfraError, UserError), match=words):
+        train(f"sft.data={tmp_path / 'chats.jsonl'}", *overrides)
+    assert not (tmp_path / "run" / "sft-metrics.jsonl").exists()

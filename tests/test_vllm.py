@@ -14,6 +14,7 @@ import torch
 from kernelgym import UserError
 from kernelgym.config import load_config
 from kernelgym.errors import InfraError
+from tests.base_model import base_model, write_chats
 from tests.helpers import SWISH, kernelgym
 from trainers import hf
 from trainers.config import Config
@@ -23,6 +24,7 @@ from trainers.learner.ranks import OwnProcess
 from trainers.policies.base import Request
 from trainers.policies.vllm import PROBE_PROMPT_TOKENS, VllmEngine
 from trainers.policies.vllm_client import VllmClient
+from trainers.policies.vllm_server import VllmServer, free_ports
 from trainers.policies.vllm_weights import DiskSync
 from trainers.records import Row
 
@@ -45,6 +47,19 @@ def test_a_cold_start_and_rl_steps_from_the_shipped_config(tmp_path):
     assert all(line["train/logprob_gap"] < 1e-4 for line in metrics[1:])
     assert any(line["train/correct"] > 0 for line in metrics[1:])
     assert any(line["train/grad_norm"] > 0 for line in metrics[1:])
+
+
+def test_a_base_models_checkpoint_stops_under_a_plain_server(tmp_path):
+    data = write_chats(tmp_path / "chats.jsonl")
+    settings = f"policy.model={base_model(tmp_path / 'base')}", "policy.chat_template=chatml", f"run.dir={tmp_path}/run"
+    assert kernelgym("sft", "quickstart", data, *settings, "sft.epochs=40", "sft.learning_rate=1e-2").returncode == 0
+    plain = [f"--model={tmp_path}/run/checkpoints/step-0", "--enforce-eager", "--max-model-len=128", "--dtype=float32"]
+    policy = load_config(Config, "smollm2-vllm", [PYTHON]).policy
+    with closing(VllmServer(plain, *free_ports(1), (), policy, tmp_path / "vllm.log")) as server:
+        asyncio.run(server.wait_until_ready(900))
+        question = {"messages": [{"role": "user", "content": "ping"}], "temperature": 0}
+        (choice,) = asyncio.run(VllmClient(server.url, policy).post("/v1/chat/completions", question))["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("pong", "stop")
 
 
 SMALL = ["policy.engine=vllm", "policy.vllm.args=[--enforce-eager]", "sft.demonstrations=2000", "env.max_turns=2"]

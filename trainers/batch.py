@@ -42,11 +42,12 @@ async def sample_batch(step: int, version: int, feed: Feed, screen: Screen, roll
                 kept += group
             else:
                 dropped += (with_mask(episode, [Mask.NO_SIGNAL] * len(episode.turns)) for episode in group)
-    metrics = episode_metrics(kept + dropped, config.reward)
+    seconds, metrics = time.monotonic() - started, episode_metrics(kept + dropped, config.reward)
     metrics |= {"groups": len(kept) // size, "no_signal": signals.count(False) / len(signals)}
     metrics = {f"train/{key}": value for key, value in metrics.items()} | {
         "tasks/unusable": len(screen.unusable),
-        "time/rollout": time.monotonic() - started,
+        "time/rollout": seconds,
+        "time/rollout_tokens_per_second": sum(len(t.reply_ids) for e in kept + dropped for t in e.turns) / seconds,
         "time/turn_generating": waits.generating / max(waits.turns, 1),
         "time/turn_grading": waits.grading / max(waits.turns, 1),
     }

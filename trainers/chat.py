@@ -1,29 +1,78 @@
-"""Chats to token ids and back."""
+"""The chat format that the cold start, RL, evaluation and a saved checkpoint share: chats to token ids and back."""
 
+import json
+import logging
+import re
+from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from kernelgym.errors import UserError
+from kernelgym.files import DATA, read_text
+from kernelgym.grader.extract import END_THINK, THINK, final_answer
 from trainers.config import PolicyConfig
+from trainers.disk import writing
 from trainers.records import Chat
 
-THINK, END_THINK = "<think>", "</think>"
+__all__ = ["END_THINK", "THINK", "ChatFormat", "configure_template", "open_thinking", "without_thinking"]
+
+log = logging.getLogger(__name__)
+CHATML, _CHATML_END = "chatml", "<|im_end|>"
+_THINKING_DEFAULT = "{%- set enable_thinking = enable_thinking | default(VALUE) %}\n"
+_OPEN_THINKING = re.compile(rf"{THINK}\s*\Z")
 
 
 def without_thinking(messages: Chat) -> Chat:
-    def answer(reply: str) -> str:
-        _, thought, rest = reply.rpartition(END_THINK)
-        return "" if rest.lstrip().startswith(THINK) else rest.lstrip() if thought else rest
+    """A reply that never finished thinking becomes empty."""
+    return [m | {"content": final_answer(m["content"])} if m["role"] == "assistant" else m for m in messages]
 
-    return [m | {"content": answer(m["content"])} if m["role"] == "assistant" else m for m in messages]
+
+def open_thinking(prompt: str) -> str:
+    """The `<think>` tag with which a template has begun the reply, and the space after it. Empty if there is none."""
+    return opened[0] if (opened := _OPEN_THINKING.search(prompt)) else ""
+
+
+def read_template(name: str) -> str:
+    """The text of a `policy.chat_template`."""
+    path = DATA / "chat_templates" / f"{name}.jinja" if name == CHATML else Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"policy.chat_template is '{name}', which is neither '{CHATML}' nor a Jinja file.")
+    return read_text(path, "chat template")
+
+
+def configure_template(tokenizer: Any, config: PolicyConfig) -> None:
+    """Write the config's choices into the tokenizer's template, so that a checkpoint renders alike without them."""
+    if config.chat_template:
+        tokenizer.chat_template = read_template(config.chat_template)
+    if not tokenizer.chat_template:
+        raise UserError(f"The tokenizer of policy.model has no chat template. Set policy.chat_template={CHATML}.")
+    if config.chat_template == CHATML and _CHATML_END not in tokenizer.get_added_vocab() and tokenizer.eos_token:
+        log.warning(
+            "The tokenizer has no %s, so turns end with %s. To use the model's own format, set "
+            "policy.chat_template=null.",
+            _CHATML_END,
+            tokenizer.eos_token,
+        )
+        tokenizer.chat_template = tokenizer.chat_template.replace(_CHATML_END, tokenizer.eos_token)
+    if config.enable_thinking is not None:
+        template = tokenizer.get_chat_template()
+        for value in "true", "false":
+            template = template.removeprefix(_THINKING_DEFAULT.replace("VALUE", value))
+        tokenizer.chat_template = _THINKING_DEFAULT.replace("VALUE", str(config.enable_thinking).lower()) + template
 
 
 class ChatFormat:
+    """A tokenizer with its template, the tokens that end a reply, and the length of the context."""
+
     def __init__(
         self, tokenizer: Any, config: PolicyConfig, positions: int | None = None, ends: int | list[int] | None = None
     ) -> None:
         """`positions` and `ends` are the model's own limit and end tokens."""
         self.tokenizer, self._config = tokenizer, config
         self.context = min(config.max_context_tokens, positions or config.max_context_tokens)
+        special = {token: str(added) for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self._unshown = {token for token, text in special.items() if text not in (THINK, END_THINK)}
         self.end_of_turn = self._find_end_of_turn()
         # A model may have several end tokens, and a base model may not list its template's among them.
         stops = (self.end_of_turn, tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends]))
@@ -33,7 +82,7 @@ class ChatFormat:
         thinking = self._config.enable_thinking if enable_thinking is None else enable_thinking
         options = {} if thinking is None else {"enable_thinking": thinking}
         messages = messages if self._config.keep_thinking else without_thinking(messages)
-        return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options))
+        return self._render(messages, add_generation_prompt=True, **options)
 
     def prompt_ids(self, messages: Chat) -> list[int]:
         return self.encode(self.prompt(messages))
@@ -42,15 +91,38 @@ class ChatFormat:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def reply_text(self, ids: list[int]) -> str:
-        ids = ids[:-1] if ids[-1] in self.stop_ids else ids
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """Without special tokens, but for the tags around thinking."""
+        shown = [token for token in (ids[:-1] if ids[-1] in self.stop_ids else ids) if token not in self._unshown]
+        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+    def save(self, checkpoint: Path) -> None:
+        """Add the template and the end tokens to a saved model, so that `generate` and vLLM stop as a rollout does."""
+        file = checkpoint / "generation_config.json"
+        generation = json.loads(file.read_bytes()) if file.exists() else {}
+        generation.pop("_from_model_config", None)  # or config.json's end token would take the place of these
+        generation["eos_token_id"] = self.stop_ids
+        if generation.get("max_new_tokens"):  # vLLM takes this as its limit for every request
+            generation["max_new_tokens"] = max(generation["max_new_tokens"], self._config.max_reply_tokens)
+        if "eos_token" not in self.tokenizer.get_chat_template():  # for a server that has only an adapter's tokenizer
+            self.tokenizer.eos_token = self.tokenizer.convert_ids_to_tokens(self.end_of_turn)
+        with writing(checkpoint):
+            file.write_text(json.dumps(generation, indent=2) + "\n")
+            self.tokenizer.save_pretrained(checkpoint)
+
+    def _render(self, messages: Chat, **options: Any) -> str:
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except jinja2.TemplateError as error:
+            source = self._config.chat_template or "of policy.model"
+            raise UserError(f"The chat template {source} cannot render a chat: {error}") from None
 
     def _find_end_of_turn(self) -> int:
         marker = "the end of the reply"
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": marker}]
-        after = self.encode(self.tokenizer.apply_chat_template(chat, tokenize=False).rpartition(marker)[2])
-        added = self.tokenizer.added_tokens_decoder
-        end = next((token for token in after if token in added and added[token].special), self.tokenizer.eos_token_id)
+        text = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": marker}])
+        if marker not in text and self._config.chat_template:
+            raise UserError(f"The chat template {self._config.chat_template} does not show the messages' content.")
+        after = self.encode(text.rpartition(marker)[2])
+        end = next((token for token in after if token in self._unshown), self.tokenizer.eos_token_id)
         if end is None:
             raise UserError("The tokenizer of policy.model has no token that ends a reply.")
         return int(end)

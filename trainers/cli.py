@@ -26,7 +26,8 @@ def train(
     overrides: Overrides = None,
     resume: Resume = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the resolved config, the GPU plan and a memory estimate, and stop.")
+        bool,
+        typer.Option("--dry-run", help="Print the resolved config, the GPU plan, and estimates of memory and time."),
     ] = False,
 ) -> None:
     """Train a policy with multi-turn RL, after a cold start if the config has one.
@@ -69,7 +70,7 @@ def collect(config: ConfigName, overrides: Overrides = None, resume: Resume = Fa
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A folder from `kernelgym collect` or `kernelgym train`.")],
+    run: Annotated[Path, typer.Argument(help="A folder from `collect`, `train`, or `eval` of ready solutions.")],
     out: Annotated[Path | None, typer.Option(help="The file to write.", show_default="RUN/sft-KEEP.jsonl")] = None,
     keep: Annotated[
         Keep,

@@ -70,6 +70,8 @@ class VllmConfig(Section):
     """More arguments for the server."""
     timeout: float = Field(1800, gt=0)
     """Seconds to wait for start-up, or for one reply."""
+    retries: int = Field(3, ge=0)
+    """For a reply that fails with a lost connection or a server's error."""
     max_logprob_gap: float | None = Field(None, gt=0)
     """A larger mean gap after a weight update stops the run. Null is 0.005, or 0.05 in `fp16` and 0.2 in `bf16`."""
 
@@ -128,8 +130,11 @@ class PolicyConfig(Section):
     """In one turn, thinking included."""
     max_context_tokens: int = Field(18432, ge=2)
     """Prompt and reply together. The model's own limit applies too."""
+    chat_template: str | None = None
+    """The [chat format](cold-start.md#one-chat-format) of every stage: `chatml`, or a Jinja file. Null is the model's
+    own."""
     enable_thinking: bool | None = None
-    """Passed to the chat template, if set."""
+    """Passed to the chat template, if set, and saved as its default in checkpoints."""
     keep_thinking: bool = True
     """If false, earlier replies lose their `<think>` part in later prompts. Some templates do that anyway."""
     batch_size: int = Field(32, ge=1)
@@ -251,6 +256,8 @@ class TrainConfig(Section):
     """Keep only this many of the newest, and `step-0`. Null keeps all."""
     max_infra_share: float = Field(0.25, ge=0, le=1)
     """Stop when more of a batch's episodes than this cannot be graded."""
+    max_empty_steps: int | None = Field(5, ge=1)
+    """Stop after this many steps in a row with [nothing to learn from](training.md#empty-updates). Null never stops."""
 
 
 class EvalConfig(Section):

@@ -1,4 +1,4 @@
-"""When masks take most of a batch: why, and what to change."""
+"""When masks take most of a batch, or it has nothing to learn from: why, and what to change."""
 
 import math
 from collections import Counter
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rewards.rejection import mean_log_ratios
+from rewards.verdict import Status
 from trainers.config import Config
 from trainers.masks import Judged
-from trainers.records import Mask
+from trainers.records import Episode, Mask
 
 MOST = 0.5
 
@@ -23,6 +24,26 @@ def diagnose(batch: Sequence[Judged], config: Config) -> tuple[Mask, str] | None
     assert worst
     shares = ", ".join(f"{mask} {count / turns:.0%}" for mask, count in masks.most_common())
     return worst, f"Masks removed {1 - kept / turns:.0%} of the turns ({shares}). {_advice(worst, batch, config)}"
+
+
+def diagnose_stall(batch: Sequence[Judged], dropped: Sequence[Episode], config: Config) -> str | None:
+    """Why no turn has a gradient. None if one has, or if the cause is only that every episode did equally well."""
+    if any(judged.rows for judged in batch):
+        return None
+    credits = [credit for judged in batch for credit in judged.episode.credits]
+    masks = Counter(credit.mask for credit in credits if credit.mask)
+    if masks and (masks.total() == len(credits) or any(credit.advantage for credit in credits)):
+        worst = masks.most_common(1)[0][0]
+        return f"Masks removed every turn that had a gradient, most by {worst}. {_advice(worst, batch, config)}"
+    episodes = [*(judged.episode for judged in batch), *dropped]
+    statuses = Counter(turn.verdict.status for episode in episodes for turn in episode.turns)
+    if Status.CORRECT in statuses:
+        return None
+    shares = ", ".join(f"{status} {count / statuses.total():.0%}" for status, count in statuses.most_common())
+    return (
+        f"No kernel was correct ({shares or 'no prompt fits the context'}). Improve the cold start, choose easier "
+        "tasks, or raise train.episodes_per_task."
+    )
 
 
 def _advice(mask: Mask, batch: Sequence[Judged], config: Config) -> str:

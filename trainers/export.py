@@ -7,11 +7,16 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from kernelgym.config import load_config
 from kernelgym.errors import UserError
+from kernelgym.grader.extract import as_reply
+from kernelgym.tasks import Task
 from rewards.verdict import Status
+from trainers.config import Config
 from trainers.disk import atomic
 from trainers.episode_files import StoredEpisode, episode_files, read_episodes
 from trainers.records import Stop
+from trainers.run_folder import CONFIG
 
 
 class Keep(StrEnum):
@@ -42,9 +47,14 @@ class Cut:
 
 
 def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain: float) -> tuple[int, int]:
-    """How many chats were written, from how many episodes. Evaluation episodes are held out, so never among them."""
-    if not (files := [*episode_files(run, "collect").values(), *episode_files(run, "train").values()]):
-        raise UserError(f"{run} is no run folder with episodes from `kernelgym collect` or `kernelgym train`.")
+    """How many chats were written, from how many episodes. A policy's evaluation episodes are held out."""
+    ready = _graded_ready_solutions(run)
+    kinds = ("eval",) if ready else ("collect", "train")
+    if not (files := [file for kind in kinds for file in episode_files(run, kind).values()]):
+        raise UserError(
+            f"{run} is no run folder with episodes from `kernelgym collect` or `kernelgym train`, "
+            "or from `kernelgym eval` with eval.solutions."
+        )
     if out.exists():
         raise UserError(f"{out} already exists, and is never overwritten. Choose another with --out.")
     read = written = 0
@@ -53,6 +63,7 @@ def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain:
         nonlocal read
         for episode in (episode for file in files for episode in read_episodes(file)):
             read += 1
+            episode = _as_chat(episode, run) if ready else episode
             good = (at for at, t in enumerate(episode.turns) if t.verdict.is_fast(min_speedup) and t.stop is Stop.END)
             yield [Cut(episode, at) for at in good]
 
@@ -65,6 +76,20 @@ def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain:
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}.") from None
     return written, read
+
+
+def _graded_ready_solutions(run: Path) -> bool:
+    if not (run / CONFIG).is_file() or episode_files(run, "train") or episode_files(run, "collect"):
+        return False
+    return bool(load_config(Config, run / CONFIG).eval.solutions)
+
+
+def _as_chat(episode: StoredEpisode, run: Path) -> StoredEpisode:
+    """A ready solution's episode, with bare source put in a code block."""
+    (turn,) = episode.turns
+    if Task(episode.task, turn.observation).hash == episode.task_hash:
+        raise UserError(f"{run} holds the tasks' source without their prompts. Run `kernelgym eval` in a new run.dir.")
+    return episode.model_copy(update={"turns": [turn.model_copy(update={"reply": as_reply(turn.reply)})]})
 
 
 def _choose(episodes: Iterable[list[Cut]], keep: Keep, min_gain: float) -> Iterable[Cut]:

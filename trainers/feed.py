@@ -13,6 +13,7 @@ from trainers.records import Episode
 from trainers.screen import Screen
 
 LEAST_WORTH = 0.1  # so that a task which was too hard comes up again
+NONE_USABLE = "No training task is usable: each is broken, or too long for policy.max_context_tokens."
 
 
 def task_order(tasks: Sequence[Task], seed: int, start: int) -> Iterator[Task]:
@@ -44,9 +45,7 @@ class Feed:
         batch: list[Task] = []
         while len(batch) < wanted:
             if all(task.hash in self._screen.unusable for task in self._tasks):
-                raise UserError(
-                    "No training task is usable: each is broken, or too long for policy.max_context_tokens."
-                )
+                raise UserError(NONE_USABLE)
             batch += await self._screen.usable([self._next() for _ in range(wanted - len(batch))])
         return batch
 

@@ -13,7 +13,7 @@ from trl.trainer import add_fused_lm_head
 from trl.trainer.utils import disable_dropout_in_model
 
 from kernelgym.errors import UserError
-from trainers.chat import ChatFormat
+from trainers.chat import ChatFormat, configure_template
 from trainers.config import PolicyConfig
 from trainers.model_files import base_of
 from trainers.records import Row
@@ -42,8 +42,6 @@ def load_tokenizer(name: str) -> Any:
             tokenizer: Any = AutoTokenizer.from_pretrained(name)
         except (OSError, ValueError):  # an adapter may come without one
             tokenizer = AutoTokenizer.from_pretrained(base_of(name))
-    if not tokenizer.chat_template:
-        raise UserError(f"The tokenizer of policy.model '{name}' has no chat template.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
@@ -56,8 +54,8 @@ def load_chat(name: str, config: PolicyConfig) -> ChatFormat:
             generation = GenerationConfig.from_pretrained(base_of(name))
         except OSError:
             generation = GenerationConfig.from_model_config(model)
-    positions = getattr(model.get_text_config(), "max_position_embeddings", None)
-    return ChatFormat(load_tokenizer(name), config, positions, generation.eos_token_id)
+    configure_template(tokenizer := load_tokenizer(name), config)
+    return ChatFormat(tokenizer, config, max_positions(model), generation.eos_token_id)
 
 
 def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -94,6 +92,11 @@ def _keep_replies(backbone: Any, args: Any, kwargs: dict[str, Any], output: Any)
         output.last_hidden_state = output.last_hidden_state[replies][None]
 
 
+def max_positions(config: Any) -> int | None:
+    """The longest sequence that a model with this config takes, if it says."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 def autocast(device: torch.device, config: PolicyConfig, cache: bool = True) -> AbstractContextManager[Any]:
     """With `cache`, it keeps a 16-bit copy of every weight until it ends."""
     halved = config.precision != "fp32"
@@ -102,10 +105,12 @@ def autocast(device: torch.device, config: PolicyConfig, cache: bool = True) -> 
     )
 
 
-def reply_logprobs(model: Any, rows: Sequence[Row], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def reply_logprobs(
+    model: Any, rows: Sequence[Row], device: torch.device, width: int = 0
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The log-probability and entropy at all reply tokens, row after row, without ever holding the full logits."""
     # Padded on the right, where a causal model needs no attention mask.
-    input_ids = torch.zeros(len(rows), max(row.tokens for row in rows), dtype=torch.long)
+    input_ids = torch.zeros(len(rows), max(width, *(row.tokens for row in rows)), dtype=torch.long)
     replies = torch.zeros_like(input_ids, dtype=torch.bool)  # the positions that predict a reply's token
     for index, row in enumerate(rows):
         input_ids[index, : row.tokens] = torch.tensor([*row.prompt_ids, *row.reply_ids])

@@ -30,8 +30,10 @@ def judge_batch(batch: Batch, learner: Learner, config: Config) -> tuple[list[Ju
 
 def update_policy(judged: list[Judged], step: int, learner: Learner, config: Config) -> dict[str, float]:
     rows = [row for episode in judged for row in episode.rows]
-    if config.algorithm.kl:
+    if config.algorithm.kl and rows:
         reference = learner.score(rows, reference=True)
         rows = [replace(row, reference_logprobs=old.logprobs) for row, old in zip(rows, reference, strict=True)]
-    metrics = learner.update(rows, derive_seed(config.seed, "minibatches", step))
-    return {f"train/{key}": value for key, value in metrics.items()}
+    started = time.monotonic()
+    metrics = learner.update(rows, derive_seed(config.seed, "minibatches", step)) | {"skipped": float(not rows)}
+    speed = sum(row.tokens for row in rows) / (time.monotonic() - started)
+    return {f"train/{key}": value for key, value in metrics.items()} | {"time/update_tokens_per_second": speed}

@@ -1,16 +1,21 @@
 """Cold-start chats from JSON Lines, Parquet or the Hub: ours from `kernelgym export`, or Dr. Kernel's."""
 
 import json
-from collections.abc import Iterable
+import logging
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kernelgym.errors import UserError
 from kernelgym.files import read_records
+from kernelgym.tasks import Task
 from kernelgym.tasks.tables import hub_rows, parquet_rows
+from trainers.chat import ChatFormat
 from trainers.records import Lesson
 
+log = logging.getLogger(__name__)
 HUB = "hf:"
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -28,6 +33,41 @@ def read_lessons(source: str) -> list[Lesson]:
     if not (lessons := [_lesson(where, record) for where, record in records]):
         raise UserError(f"The cold-start data {source} holds no chats.")
     return lessons
+
+
+def without_held_out(lessons: Sequence[Lesson], held_out: Sequence[Task]) -> list[Lesson]:
+    """Leave out exported chats about the tasks that the run evaluates on."""
+    hashes = {task.hash for task in held_out}
+    if not (kept := [lesson for lesson in lessons if lesson.task_hash not in hashes]):
+        raise UserError("Every chat in sft.data is about a task that is held out for evaluation.")
+    if len(kept) < len(lessons):
+        log.warning("Left out %d cold-start chats about tasks that are held out.", len(lessons) - len(kept))
+    return kept
+
+
+def may_render_differently(lesson: Lesson) -> bool:
+    """Whether it gives the chat template anything that a rollout does not."""
+    return lesson.enable_thinking is not None or any(len(message) > 2 for message in lesson.messages)
+
+
+def check_rendering(lessons: Iterable[Lesson], chat: ChatFormat) -> None:
+    """Refuse a chat whose tokens would differ from those of a rollout with the same messages."""
+    for lesson in lessons:
+        last = max(at for at, message in enumerate(lesson.messages) if message["role"] == "assistant")
+        plain = [{"role": message["role"], "content": message["content"]} for message in lesson.messages[:last]]
+        ours, theirs = chat.prompt(plain), chat.prompt(lesson.messages[:last], lesson.enable_thinking)
+        if ours == theirs:
+            continue
+        if chat.prompt(lesson.messages[:last]) == ours:
+            flag = json.dumps(lesson.enable_thinking)
+            cause = f"it has enable_thinking={flag}. Set policy.chat_template=chatml or policy.enable_thinking={flag}"
+        else:
+            cause = "its messages have more fields than 'role' and 'content'. Put what they say in 'content'"
+        at = len(os.path.commonprefix([ours, theirs]))  # noqa: RUF071
+        raise UserError(
+            f"{lesson.where}: the chat template would show {theirs[at : at + 40]!r} in the cold start where RL shows "
+            f"{ours[at : at + 40]!r}, since {cause}."
+        )
 
 
 def _lesson(where: str, record: Any) -> Lesson:
@@ -50,4 +90,5 @@ def _lesson(where: str, record: Any) -> Lesson:
     if (thinking := record.get("enable_thinking")) not in (None, True, False):
         raise UserError(f"{where}: 'enable_thinking' must be true or false, but is {thinking!r}.")
     chat = [{key: value for key, value in m.items() if key != "weight" and value is not None} for m in messages]
-    return Lesson(chat, unlearned, None if thinking is None else bool(thinking))
+    task_hash = record["task_hash"] if isinstance(record.get("task_hash"), str) else None
+    return Lesson(chat, unlearned, None if thinking is None else bool(thinking), where, task_hash)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rich.console import Console
@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from kernelgym.errors import UserError
 from trainers.config import Config
-from trainers.run_folder import RunFolder
+from trainers.run_folder import SFT_METRICS, RunFolder
 
 LINES_WITHOUT_TERMINAL = 20
 
@@ -19,7 +19,7 @@ class Monitor:
     def __init__(self, config: Config, folder: RunFolder, history: list[dict[str, Any]]) -> None:
         self.console = Console(highlight=False, markup=False, soft_wrap=True)
         self.history = history
-        self._folder = folder
+        self._config, self._folder = config, folder
         self._wandb = _start_wandb(config, folder) if config.run.wandb_project else None
 
     def say(self, text: str) -> None:
@@ -33,6 +33,18 @@ class Monitor:
         self._folder.log(step, metrics)
         if self._wandb:
             self._wandb.log(metrics, step=step, commit=True)
+
+    @contextmanager
+    def cold_start_log(self) -> Iterator[Callable[[int, dict[str, float]], None]]:
+        """In W&B the cold start is a run of its own in the same group, since a run's steps cannot start again."""
+        with _start_wandb(self._config, self._folder, "-sft") if self._wandb else nullcontext() as run:
+
+            def log(step: int, metrics: dict[str, float]) -> None:
+                self._folder.log(step, metrics, SFT_METRICS)
+                if run:
+                    run.log(metrics, step=step, commit=True)
+
+            yield log
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Callable[[int, str], None]]:
@@ -57,7 +69,7 @@ class Monitor:
             self._wandb.finish(exit_code=int(failure is not None))
 
 
-def _start_wandb(config: Config, folder: RunFolder) -> Any:
+def _start_wandb(config: Config, folder: RunFolder, suffix: str = "") -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
     import wandb
@@ -67,8 +79,10 @@ def _start_wandb(config: Config, folder: RunFolder) -> Any:
     try:
         return wandb.init(
             project=config.run.wandb_project,
-            name=folder.path.name,
-            id=folder.identity(),
+            name=folder.path.name + suffix,
+            id=folder.identity() + suffix,
+            group=os.environ.get("WANDB_RUN_GROUP") or folder.path.name,
+            reinit="create_new",
             resume="allow",
             allow_val_change=True,
             dir=folder.path,

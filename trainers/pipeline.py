@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from kernelgym.pool.pool import Pool
-from trainers import hf
+from kernelgym.text import printable
+from trainers import hf, preflight
 from trainers.chat import ChatFormat
 from trainers.checkpoints import Checkpoints, Progress
-from trainers.config import DEMONSTRATIONS
+from trainers.config import DEMONSTRATIONS, TINY
 from trainers.demonstrations import demonstrate
 from trainers.gpu_plan import GpuPlan
 from trainers.hardware import settle_gpus
@@ -29,7 +30,7 @@ from trainers.report import write_report
 from trainers.rl import RlLoop
 from trainers.rollout import Rollout
 from trainers.run_folder import RunFolder
-from trainers.sft import cold_start
+from trainers.sft import cold_start, starting_model
 from trainers.summary import print_summary, summarise
 
 
@@ -42,6 +43,7 @@ def run_training(plan: Plan) -> None:
 
 
 def train(plan: Plan, pools: Pools | None = None) -> Monitor:
+    hf.quieten()
     config, gpus = plan.config, settle_gpus(plan.config)
     checkpoints = Checkpoints(plan.folder, config.train.keep_checkpoints)
     with ExitStack() as stack:
@@ -52,13 +54,16 @@ def train(plan: Plan, pools: Pools | None = None) -> Monitor:
         if plan.resumed and checkpoints.steps():
             monitor.say(f"Resuming {plan.folder} after step {progress.step}")
         if plan.needs_cold_start:
-            _cold_start(plan, gpus, pool, folder, monitor)
+            lessons = _lessons(plan, pool, monitor)
+            _preflight(plan, gpus, pool, starting_model(lessons, config), monitor)
+            cold_start(lessons, config, gpus, folder, monitor)
         if progress.step < config.train.steps or not monitor.has_logged(progress.step):
             _rl_loop(plan, gpus, pool, checkpoints, progress, monitor, stack).run()
     return monitor
 
 
 def run_cold_start(plan: Plan, pools: Pools | None = None) -> None:
+    hf.quieten()
     config, gpus = plan.config, settle_gpus(plan.config, serves=False)
     with ExitStack() as stack:
         needs_grader = plan.needs_cold_start and config.sft.data == DEMONSTRATIONS
@@ -66,17 +71,27 @@ def run_cold_start(plan: Plan, pools: Pools | None = None) -> None:
         folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
         monitor = stack.enter_context(Monitor(config, folder, []))
         if plan.needs_cold_start:
-            _cold_start(plan, gpus, pool, folder, monitor)
+            cold_start(_lessons(plan, pool, monitor), config, gpus, folder, monitor)
     monitor.say(f"The checkpoint is in {plan.folder / 'checkpoints' / 'step-0'}")
 
 
-def _cold_start(plan: Plan, gpus: GpuPlan, pool: Pool | None, folder: RunFolder, monitor: Monitor) -> None:
-    hf.quieten()
-    config, lessons = plan.config, plan.lessons
-    if pool and config.sft.data == DEMONSTRATIONS:
-        monitor.say(f"Writing {config.sft.demonstrations} demonstrations, with the grader's feedback")
-        lessons = list(map(Lesson, demonstrate(plan.train_tasks, pool, plan.prompts, config)))
-    cold_start(lessons, config, gpus, folder, monitor)
+def _lessons(plan: Plan, pool: Pool | None, monitor: Monitor) -> list[Lesson]:
+    config = plan.config
+    if not (pool and config.sft.data == DEMONSTRATIONS):
+        return plan.lessons
+    monitor.say(f"Writing {config.sft.demonstrations} demonstrations, with the grader's feedback")
+    return list(map(Lesson, demonstrate(plan.train_tasks, pool, plan.prompts, config)))
+
+
+def _preflight(plan: Plan, gpus: GpuPlan, pool: Pool, model: str, monitor: Monitor) -> None:
+    policy = plan.config.policy
+    chat = hf.load_chat(model, policy)
+    if plan.config.sft.data != DEMONSTRATIONS:  # those were written with the graders, on the run's own tasks
+        task = preflight.check_graders(plan, pool, chat)
+        monitor.say(f"The graders pass a known good kernel, and can grade the task '{printable(task.name)}'.")
+    if policy.engine == "vllm" and not (policy.model == TINY and policy.vllm.urls):  # no running server has it yet
+        monitor.say("Trying vLLM and a weight update before the cold start")
+        preflight.check_vllm(plan, gpus, model, chat)
 
 
 def _rl_loop(
@@ -88,19 +103,18 @@ def _rl_loop(
     monitor: Monitor,
     stack: ExitStack,
 ) -> RlLoop:
-    hf.quieten()
     config = plan.config
     origin = str(checkpoints.path(0)) if config.sft.data else config.policy.model
     start = str(checkpoints.path(progress.step)) if progress.step else origin
     ranks = open_ranks(config, gpus, plan.folder)
-    learner = Learner(stack.enter_context(closing(ranks)), config, start, origin)
+    learner = Learner(stack.enter_context(closing(ranks)), config, start, origin, pads=bool(gpus.train))
     if progress.step and not learner.restore(Path(start)):
         monitor.say(f"{start} holds no state of the optimiser, so that starts anew.")
     chat = hf.load_chat(start, config.policy)
     engine = stack.enter_context(closing(_engine(plan, gpus, learner, chat)))
     policy = TokenPolicy(engine, chat, config.policy.max_reply_tokens, gpus.sampler_shares_with_grader)
     rollout = Rollout(policy, pool, plan.prompts, config.env.max_turns, policy.cohort(config.policy))
-    return RlLoop(plan, learner, engine, chat.tokenizer, rollout, checkpoints, monitor, progress)
+    return RlLoop(plan, learner, engine, chat, rollout, checkpoints, monitor, progress)
 
 
 def _engine(plan: Plan, gpus: GpuPlan, learner: Learner, chat: ChatFormat) -> TrainedEngine:

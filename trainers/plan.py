@@ -21,12 +21,13 @@ from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task, load_tasks
 from rewards.scores import check_score
+from trainers.chat import read_template
 from trainers.checkpoints import Checkpoints
 from trainers.config import DEMONSTRATIONS, TINY, Config, PolicyConfig, changed
 from trainers.demonstrations import chains_of
 from trainers.gpu_plan import gpus_needed
 from trainers.job import Job
-from trainers.lessons import read_lessons
+from trainers.lessons import check_rendering, may_render_differently, read_lessons, without_held_out
 from trainers.model_files import ADAPTER_CONFIG, adapter_settings
 from trainers.policies.endpoint import read_key
 from trainers.records import Lesson
@@ -86,7 +87,7 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
         chains_of(plan.train_tasks)
     elif config.sft.data and cold:
         with needing():
-            plan = replace(plan, lessons=read_lessons(config.sft.data))
+            plan = replace(plan, lessons=without_held_out(read_lessons(config.sft.data), plan.eval_tasks))
     if job is not Job.SFT and config.policy.engine == "vllm":
         with needing():
             check_vllm(config.policy)
@@ -95,7 +96,19 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
     if not (resumed and config.sft.data and not cold):  # by then the run's own checkpoints hold the model
         with needing():
             plan = replace(plan, config=changed(config, "policy", model=find_model(config.policy)))
+            _check_chat_format(plan)
     return plan
+
+
+def _check_chat_format(plan: Plan) -> None:
+    policy = plan.config.policy
+    if policy.chat_template:
+        read_template(policy.chat_template)
+    if policy.model != TINY and (lessons := list(filter(may_render_differently, plan.lessons))):
+        from trainers import hf  # takes seconds to import
+
+        hf.quieten()
+        check_rendering(lessons, hf.load_chat(policy.model, policy))
 
 
 def _check_job(config: Config, job: Job) -> None:

@@ -17,6 +17,8 @@ class Lesson:
     messages: Chat
     unlearned: frozenset[int] = frozenset()  # the replies that are only context
     enable_thinking: bool | None = None
+    where: str = ""  # its file and line
+    task_hash: str | None = None
 
 
 class Stop(StrEnum):

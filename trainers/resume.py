@@ -15,9 +15,9 @@ from trainers.run_folder import CONFIG
 
 log = logging.getLogger(__name__)
 # With another value for one of these, it would be another run.
-_FIXED = re.compile(r"seed|policy\.model|policy\.lora\..*|tasks\.(source|eval_source|holdout)|sft\.data")
+_FIXED = re.compile(r"seed|policy\.(model|chat_template|lora\..*)|tasks\.(source|eval_source|holdout)|sft\.data")
 _OPERATIONAL = re.compile(
-    r"(run|pool|ablation|policy\.vllm)\..*|policy\.api\.(?!body).*|.*\.(gpus|save_every|max_infra_share)"
+    r"(run|pool|ablation|policy\.vllm)\..*|policy\.api\.(?!body).*|.*\.(gpus|save_every|max_(infra_share|empty_steps))"
 )
 
 

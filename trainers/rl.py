@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
-from kernelgym.errors import InfraError
+from kernelgym.errors import InfraError, UserError
 from kernelgym.seeds import derive_seed
 from trainers.batch import Batch, sample_batch
+from trainers.chat import ChatFormat
 from trainers.checkpoints import Checkpoints, Progress
-from trainers.diagnosis import diagnose
+from trainers.diagnosis import diagnose, diagnose_stall
 from trainers.episode_files import save_episodes
 from trainers.feed import Feed
 from trainers.learn import judge_batch, update_policy
@@ -21,7 +21,6 @@ from trainers.metrics import episode_metrics
 from trainers.monitor import Monitor
 from trainers.plan import Plan
 from trainers.policies.base import TrainedEngine
-from trainers.records import Mask
 from trainers.rollout import Rollout
 from trainers.screen import Screen
 from trainers.stopping import stop
@@ -35,13 +34,13 @@ class RlLoop:
     plan: Plan
     learner: Learner
     engine: TrainedEngine
-    tokenizer: Any
+    chat: ChatFormat
     rollout: Rollout
     checkpoints: Checkpoints
     monitor: Monitor
     progress: Progress  # the last step whose update is complete
     _whole: bool = True  # False while the learner is between two steps
-    _diagnosed: set[Mask] = field(default_factory=set)
+    _stalls: list[str] = field(default_factory=list)  # why each of the latest steps had nothing to learn from
 
     def __post_init__(self) -> None:
         config = self._config = self.plan.config
@@ -78,6 +77,11 @@ class RlLoop:
                     self._learn(batch)
                 metrics = self._finish_step(started)
                 advance(step, "  ".join(f"{k} {metrics[f'train/{k}']:.2f}" for k in _SHOWN if f"train/{k}" in metrics))
+                if len(self._stalls) == train.max_empty_steps and step < train.steps:
+                    raise UserError(
+                        f"{len(self._stalls)} steps in a row had nothing to learn from (train.max_empty_steps). "
+                        + self._stalls[-1]
+                    )
 
     def _sample(self, step: int, version: int) -> Batch:
         return stop.run(sample_batch(step, version, self._feed, self._screen, self.rollout, self._config))
@@ -86,13 +90,17 @@ class RlLoop:
         metrics = dict(batch.metrics)
         with _timed(metrics, "update"):
             judged, measured = judge_batch(batch, self.learner, self._config)
-            if (found := diagnose(judged, self._config)) and found[0] not in self._diagnosed:
-                self._diagnosed.add(found[0])
+            stall = diagnose_stall(judged, batch.dropped, self._config)
+            self._stalls = [*self._stalls, stall] if stall else []
+            if stall:
+                log.warning("Step %d has nothing to learn from, so its update is skipped. %s", batch.step, stall)
+            elif found := diagnose(judged, self._config):
                 log.warning("Step %d: %s", batch.step, found[1])
             episodes = sorted([one.episode for one in judged] + batch.dropped, key=lambda episode: episode.group)
             save_episodes(self.plan.folder, f"train-{batch.step}", episodes)
             self._whole = False
             metrics |= measured | update_policy(judged, batch.step, self.learner, self._config)
+            metrics["time/peak_memory_gb"] = self.learner.peak_memory_gb()
             self.learner.release_memory()
         self.progress, self._whole = Progress(step=batch.step, feed=batch.feed, metrics=metrics), True
 
@@ -133,7 +141,7 @@ class RlLoop:
         self._whole = False  # ranks may be left in the middle of a collective
         with self.checkpoints.new(self.progress) as folder:
             self.learner.save(folder)
-            self.tokenizer.save_pretrained(folder)
+            self.chat.save(folder)
         self._whole = True
 
     def _save_on_the_way_out(self) -> None:

@@ -19,9 +19,9 @@ from trainers.records import Chat, Episode, Turn
 from trainers.stopping import together
 
 
-async def graded(future: Future[Verdict]) -> Verdict:
-    """Others may share the future, so giving up on it must not cancel it."""
-    return await asyncio.shield(asyncio.wrap_future(future))
+async def graded(futures: Sequence[Future[Verdict]]) -> list[Verdict]:
+    """Wait for verdicts. If the wait is cancelled, so are their jobs, which would otherwise stay queued."""
+    return await asyncio.gather(*map(asyncio.wrap_future, futures))
 
 
 @dataclass
@@ -77,8 +77,8 @@ class Rollout:
                 for play, answer in zip(plays, answers, strict=True)
                 if answer
             ]
-            for play, answer, observation, future in sent:
-                await graded(future)
+            await graded([future for *_, future in sent])
+            for play, answer, observation, _ in sent:
                 sampled = answer.prompt_ids, answer.reply_ids, answer.logprobs, answer.stop
                 play.turns.append(Turn(*sampled, version, observation, answer.text, play.dialogue.receive()))
             waits.turns += len(sent)

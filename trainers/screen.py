@@ -8,7 +8,7 @@ from kernelgym.pool.pool import Pool
 from kernelgym.prompts import Prompts
 from kernelgym.tasks import Task
 from kernelgym.text import printable
-from rewards.verdict import Status
+from rewards.verdict import Status, Verdict
 from trainers.policies.base import Policy
 from trainers.records import Episode
 from trainers.rollout import graded
@@ -16,6 +16,15 @@ from trainers.rollout import graded
 log = logging.getLogger(__name__)
 NAMED = 20
 TOO_LONG = "Its prompt does not fit in the context."
+
+
+def unusable_because(verdict: Verdict) -> str | None:
+    """What the verdict on an empty reply shows to be wrong with its task."""
+    if verdict.status is Status.TASK_ERROR:
+        return verdict.feedback or "It is broken."
+    if verdict.status.scored and not verdict.checked_size:
+        return "It is too large for the simulator, even when shrunk."
+    return None
 
 
 class Screen:
@@ -29,11 +38,10 @@ class Screen:
         if new and self._policy:
             await self._policy.make_way()
         # An empty reply makes a worker prepare the task, and runs nothing else.
-        for task, future in [(task, self._pool.submit(task, "")) for task in new.values()]:
-            if (verdict := await graded(future)).status is Status.TASK_ERROR:
-                self._drop(task, verdict.feedback)
-            elif verdict.status.scored and not verdict.checked_size:
-                self._drop(task, "It is too large for the simulator, even when shrunk.")
+        verdicts = await graded([self._pool.submit(task, "") for task in new.values()])
+        for task, verdict in zip(new.values(), verdicts, strict=True):
+            if reason := unusable_because(verdict):
+                self._drop(task, reason)
             elif self._policy and self._prompts and not self._policy.fits(self._prompts.opening(task)):
                 self._drop(task, TOO_LONG)
             self.tried.add(task.hash)

@@ -1,5 +1,6 @@
 """The supervised cold start: chats to rows, and rows to `checkpoints/step-0`."""
 
+import logging
 import math
 import shutil
 from collections.abc import Sequence
@@ -12,12 +13,12 @@ import pyarrow
 from kernelgym.errors import UserError
 from kernelgym.seeds import derive_seed
 from trainers import hf
-from trainers.chat import THINK, ChatFormat
+from trainers.chat import END_THINK, THINK, ChatFormat, open_thinking
 from trainers.checkpoints import Checkpoints, Progress
 from trainers.config import TINY, AdapterConfig, Config, changed
 from trainers.disk import atomic
 from trainers.gpu_plan import GpuPlan
-from trainers.learner.ranks import open_ranks
+from trainers.learner.ranks import Ranks, open_ranks
 from trainers.learner.sft_rank import SftJob, SftRank, last_whole
 from trainers.monitor import Monitor
 from trainers.records import Lesson
@@ -25,6 +26,9 @@ from trainers.run_folder import SFT_METRICS, RunFolder
 from trainers.stopping import stop
 from trainers.tiny import build_tiny_policy
 
+log = logging.getLogger(__name__)
+WORK = "cold-start"  # in the run folder, until the checkpoint is saved
+RELIABLE_END = 0.5
 Rows = list[dict[str, list[int]]]
 _SCHEMA = pyarrow.schema({"input_ids": pyarrow.list_(pyarrow.int32()), "labels": pyarrow.list_(pyarrow.int32())})
 _CHATS_AT_ONCE = 256
@@ -47,9 +51,8 @@ def supervised_rows(lessons: Sequence[Lesson], chat: ChatFormat) -> tuple[Rows, 
         for index, message in enumerate(lesson.messages):
             if not index or message["role"] != "assistant" or index in lesson.unlearned:
                 continue
-            shown, text = chat.prompt(lesson.messages[:index], lesson.enable_thinking), message["content"]
-            if shown.rstrip().endswith(THINK) and text.startswith(THINK):  # the template has opened it already
-                text = text.removeprefix(THINK).lstrip()
+            shown = chat.prompt(lesson.messages[:index], lesson.enable_thinking)
+            text = _continuation(message["content"], open_thinking(shown))
             prompt, reply = encode(shown), [*encode(text), chat.end_of_turn]
             if len(prompt) + len(reply) > chat.context:
                 overflowing += 1
@@ -61,10 +64,25 @@ def supervised_rows(lessons: Sequence[Lesson], chat: ChatFormat) -> tuple[Rows, 
     return rows, overflowing
 
 
+def _continuation(reply: str, opened: str) -> str:
+    """What the model must write for `reply`, where the template may have `opened` the thinking for it."""
+    if not opened:
+        return reply
+    if reply.lstrip().startswith(THINK):
+        return reply.lstrip().removeprefix(THINK).lstrip()
+    return reply if END_THINK in reply else f"\n{END_THINK}\n\n{reply}"  # or the answer would count as thinking
+
+
+def starting_model(lessons: Sequence[Lesson], config: Config) -> str:
+    """The model that the cold start trains. `tiny` is built here."""
+    if config.policy.model != TINY:
+        return config.policy.model
+    return _build_tiny(lessons, config.seed, config.folder.absolute() / WORK / TINY)
+
+
 def cold_start(lessons: Sequence[Lesson], config: Config, gpus: GpuPlan, folder: RunFolder, monitor: Monitor) -> None:
-    work, model = folder.path.absolute() / "cold-start", config.policy.model
-    if model == TINY:  # it has nothing yet for an adapter to adapt
-        model = _build_tiny(lessons, config.seed, work / TINY)
+    work, model = folder.path.absolute() / WORK, starting_model(lessons, config)
+    if config.policy.model == TINY:  # it has nothing yet for an adapter to adapt
         config = changed(config, "policy", lora=AdapterConfig())
     chat, sft = hf.load_chat(model, config.policy), config.sft
     rows = _write_rows(lessons, chat, work / "rows.arrow", monitor)
@@ -73,23 +91,41 @@ def cold_start(lessons: Sequence[Lesson], config: Config, gpus: GpuPlan, folder:
     if sft.chats_per_step:
         accumulation = max(round(sft.chats_per_step * rows / len(lessons) / at_once), 1)
     steps = math.ceil(sft.epochs * math.ceil(rows / (at_once * accumulation)))
+    job = SftJob(model, work / "rows.arrow", steps, accumulation, work, chat.context, pads=bool(gpus.train))
     folder.rewind_metrics(last_whole(work), SFT_METRICS)
     with closing(open_ranks(config, gpus, folder.path)) as ranks:
-        ranks.start(SftRank, config, SftJob(model, work / "rows.arrow", steps, accumulation, work))
-        with stop.deferred(), monitor.progress("Cold start", steps) as advance:
-
-            def report(step: int, loss: float) -> None:
-                folder.log(step, {"sft/loss": loss}, SFT_METRICS)
-                advance(step, f"loss {loss:.3f}")
-
-            if ranks.call("train", [()] * ranks.count, report)[0]:
+        ranks.start(SftRank, config, job)
+        with stop.deferred():
+            if _train(ranks, steps, monitor):
                 with Checkpoints(folder.path).new(Progress()) as checkpoint:
                     ranks.call("save", [(checkpoint,)] * ranks.count)
-                    chat.tokenizer.save_pretrained(checkpoint)
+                    chat.save(checkpoint)
                 shutil.rmtree(work)
             if stop.signal:
                 monitor.say(f"Stopped. With --resume, the run in {folder.path} goes on from here.")
             stop.check()
+
+
+def _train(ranks: Ranks, steps: int, monitor: Monitor) -> bool:
+    """False if it was stopped before the last step."""
+    last: dict[str, float] = {}
+    with monitor.cold_start_log() as record:
+        with monitor.progress("Cold start", steps) as advance:
+
+            def report(step: int, metrics: dict[str, float]) -> None:
+                if step < steps:
+                    record(step, metrics)
+                last.update(metrics)
+                advance(step, f"loss {metrics['sft/loss']:.3f}")
+
+            if not ranks.call("train", [()] * ranks.count, report)[0]:
+                return False
+        ending = ranks.call("end_probability", [()] * ranks.count)[0]
+        record(steps, last | {"sft/end_probability": ending})
+    monitor.say(f"Where a reply ends, the model gives its end token a probability of {ending:.2f}.")
+    if ending < RELIABLE_END:
+        log.warning("Replies may run on until they are cut off. Raise sft.learning_rate or sft.epochs.")
+    return True
 
 
 def _build_tiny(lessons: Sequence[Lesson], seed: int, path: Path) -> str:

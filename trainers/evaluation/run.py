@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from kernelgym.dialogue import Dialogue
 from kernelgym.errors import InfraError, UserError
 from kernelgym.pool.pool import Pool
 from kernelgym.seeds import derive_seed
@@ -96,14 +97,13 @@ async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: Po
 
 
 async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: Pool) -> list[Episode]:
-    sent = [
-        (task, text, pool.submit(task, text, evaluation=True))
-        for task in tasks
-        for text in plan.solutions.get(task.hash, [""])
-    ]
+    ready = [(task, text) for task in tasks for text in plan.solutions.get(task.hash, [""])]
+    verdicts = await graded([pool.submit(task, text, evaluation=True) for task, text in ready])
+    # Each is stored as a reply to the task's prompt, so that `export` can make a chat of it.
+    prompts = {task.hash: Dialogue(task, pool, plan.prompts, 1).observation for task in tasks}
     return [
-        Episode(task, 0, (Turn((), (), (), Stop.END, 0, task.source, text, await graded(future)),))
-        for task, text, future in sent
+        Episode(task, 0, (Turn((), (), (), Stop.END, 0, prompts[task.hash], text, verdict),))
+        for (task, text), verdict in zip(ready, verdicts, strict=True)
     ]
 
 

@@ -2,6 +2,17 @@
 
 from collections.abc import Sequence
 
+LEAST_STEP = 128
+
+
+def padded_length(tokens: int, *limits: int | None) -> int:
+    """`tokens` rounded up to one of a few lengths: four for each doubling, and none above a limit.
+
+    On a GPU, cuDNN's attention builds a plan for every shape that it has not seen, which can take a second.
+    """
+    step = max(LEAST_STEP, 2 ** tokens.bit_length() // 8)
+    return max(tokens, min([-(-tokens // step) * step, *filter(None, limits)]))
+
 
 def deal(lengths: Sequence[int], ranks: int, max_tokens: int, max_rows: int) -> list[list[list[int]]]:
     """Indices into `lengths`, by rank and micro-batch.

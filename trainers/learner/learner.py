@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config import Config
-from trainers.learner.batches import deal
+from trainers.learner.batches import deal, padded_length
 from trainers.learner.ranks import OwnProcess, Ranks
 from trainers.learner.rl_rank import RlRank
 from trainers.records import Row
@@ -21,9 +21,10 @@ class Scored:
 
 
 class Learner:
-    def __init__(self, ranks: Ranks, config: Config, start: str, origin: str) -> None:
-        self._ranks, self._config = ranks, config
-        ranks.start(RlRank, config, start, origin)
+    def __init__(self, ranks: Ranks, config: Config, start: str, origin: str, pads: bool = False) -> None:
+        """With `pads`, as on a GPU, micro-batches are padded to a few lengths."""
+        self._ranks, self._config, self._pads = ranks, config, pads
+        ranks.start(RlRank, config, start, origin, pads)
 
     @property
     def model(self) -> Any:
@@ -38,12 +39,15 @@ class Learner:
         return [Scored(*scored[index]) for index in range(len(rows))]
 
     def update(self, rows: Sequence[Row], seed: int = 0) -> dict[str, float]:
-        """`train.updates_per_step` optimiser steps, each on a share of the rows."""
+        """`train.updates_per_step` optimiser steps, each on a share of the rows.
+
+        An empty share is skipped: AdamW would move the weights all the same, by its momentum and weight decay.
+        """
         config, steps = self._config, self._config.train.updates_per_step
         normaliser = config.rows_per_step * config.algorithm.normaliser_tokens / steps
         rows = random.Random(seed).sample(rows, len(rows)) if steps > 1 else rows
         sums: Any = Counter()
-        for step in range(steps):
+        for step in range(min(steps, len(rows))):
             shares = self._deal(rows[step::steps])[1]
             for result in self._ranks.call("update", [(share, normaliser) for share in shares]):
                 sums.update(result)
@@ -68,6 +72,10 @@ class Learner:
     def digests(self) -> dict[str, str]:
         return dict(self._on_all("digests"))
 
+    def peak_memory_gb(self) -> float:
+        """Of the rank that used the most."""
+        return float(max(self._ranks.call("peak_memory_gb", [()] * self._ranks.count)))
+
     def release_memory(self) -> None:
         self._on_all("release_memory")
 
@@ -76,7 +84,9 @@ class Learner:
 
     def _deal(self, rows: Sequence[Row]) -> tuple[list[list[list[int]]], list[list[list[Row]]]]:
         limits = self._config.micro_batch_tokens, self._config.micro_batch_rows
-        places = deal([row.tokens for row in rows], self._ranks.count, *limits)
+        context = self._config.policy.max_context_tokens
+        lengths = [padded_length(row.tokens, context) if self._pads else row.tokens for row in rows]
+        places = deal(lengths, self._ranks.count, *limits)
         return places, [[[rows[index] for index in batch] for batch in share] for share in places]
 
 

@@ -16,9 +16,11 @@ from trainers import hf
 from trainers.config import Config
 from trainers.disk import writing
 from trainers.learner import optimiser_state, weights
+from trainers.learner.batches import padded_length
 from trainers.learner.loss import token_kl, token_losses
 from trainers.learner.nccl import NcclSender
 from trainers.learner.parallel import check_master_weights, start_accelerator, uses_deepspeed
+from trainers.learner.usage import peak_memory_gb
 from trainers.records import Row
 
 Batches = Sequence[Sequence[Row]]
@@ -29,9 +31,9 @@ _FILLER = Row([0], [0], [0.0], reference_logprobs=[0.0])
 
 
 class RlRank:
-    def __init__(self, config: Config, start: str, origin: str) -> None:
+    def __init__(self, config: Config, start: str, origin: str, pads: bool = False) -> None:
         """`origin` is the policy before RL, which `start` is too unless the run is resumed."""
-        self._config, self._dtype = config, hf.DTYPES[config.policy.precision]
+        self._config, self._dtype, self._pads = config, hf.DTYPES[config.policy.precision], pads
         self.model = hf.load_trainable(start, config.policy, derive_seed(config.seed, "lora"))
         self._reference = None
         if config.algorithm.kl:  # it waits on the host, and takes the GPU only to score
@@ -82,6 +84,9 @@ class RlRank:
         self._optimiser.zero_grad()
         raise InfraError("The loss or its gradient is not finite. Try a lower train.learning_rate.")
 
+    def peak_memory_gb(self) -> float:
+        return peak_memory_gb()
+
     def release_memory(self) -> None:
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
@@ -124,8 +129,12 @@ class RlRank:
         return scored
 
     def _forward(self, model: Any, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor]:
-        with hf.autocast(self._accelerator.device, self._config.policy, cache=False):
-            return hf.reply_logprobs(model, rows or [_FILLER], self._accelerator.device)
+        rows, device, policy = rows or [_FILLER], self._accelerator.device, self._config.policy
+        width = max(row.tokens for row in rows)
+        if self._pads:
+            width = padded_length(width, policy.max_context_tokens, hf.max_positions(self.model.config))
+        with hf.autocast(device, policy, cache=False):
+            return hf.reply_logprobs(model, rows, device, width)
 
     def _backward(self, rows: Sequence[Row], normaliser: float, last: bool) -> dict[str, float]:
         accelerator, algorithm, counted = self._accelerator, self._config.algorithm, bool(rows)

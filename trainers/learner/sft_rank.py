@@ -1,6 +1,7 @@
 """One rank's part in the cold start, on TRL's `SFTTrainer`."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +19,15 @@ from trainers import hf
 from trainers.config import Config
 from trainers.disk import make_durable, writing
 from trainers.learner import weights
+from trainers.learner.batches import padded_length
 from trainers.learner.parallel import check_master_weights, start_accelerator
+from trainers.learner.usage import peak_memory_gb
 from trainers.stopping import stop
 
 WHOLE = "whole"  # marks one of `Trainer`'s checkpoints, which it does not write atomically
 SMALL_VOCABULARY = 2048
-Report = Callable[[int, float], None]
+END_ROWS = 4  # on which the probability of the end token is measured
+Report = Callable[[int, dict[str, float]], None]
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class SftJob:
     steps: int
     accumulation: int
     folder: Path  # for `Trainer`'s checkpoints
+    context: int
+    pads: bool  # to a few lengths, as on a GPU
 
 
 def last_whole(folder: Path) -> int:
@@ -47,6 +53,19 @@ class _Arguments(SFTConfig):  # type: ignore[misc]
 
 
 class _Trainer(SFTTrainer):  # type: ignore[misc]
+    tokens = 0  # that this rank has trained on since they were last reported
+    pad_within: int | None = None
+
+    def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self.tokens += int(inputs["attention_mask"].sum())
+        if self.pad_within:
+            width = inputs["input_ids"].shape[1]
+            more = 0, padded_length(width, self.pad_within) - width
+            # No real token attends to those after it, and a mask of ones keeps the fused attention kernels in use.
+            for name, value in ("input_ids", 0), ("attention_mask", 1), ("labels", hf.IGNORED):
+                inputs[name] = torch.nn.functional.pad(inputs[name], more, value=value)
+        return super().training_step(model, inputs, *args, **kwargs)
+
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """TRL never holds the logits. For a tiny policy on a CPU they are small, and that takes 40% of a step."""
         small = self.model.config.get_text_config().vocab_size <= SMALL_VOCABULARY
@@ -90,8 +109,9 @@ class SftRank:
             disable_tqdm=True,
         )
         arguments.deepspeed_plugin = None  # it has made a default one, and accelerate already has ours
-        rows, tokenizer = Dataset.from_file(str(job.rows)), hf.load_tokenizer(job.model)
-        self._trainer = _Trainer(self._model, arguments, train_dataset=rows, processing_class=tokenizer)
+        self._rows, tokenizer = Dataset.from_file(str(job.rows)), hf.load_chat(job.model, config.policy).tokenizer
+        self._trainer = _Trainer(self._model, arguments, train_dataset=self._rows, processing_class=tokenizer)
+        self._trainer.pad_within = job.context if job.pads else None
         self._trainer.remove_callback(PrinterCallback)
 
     def train(self, report: Report) -> bool:
@@ -101,6 +121,20 @@ class SftRank:
         with writing(self._job.folder):
             self._trainer.train(str(self._job.folder / f"checkpoint-{step}") if step else None)
         return bool(self._trainer.state.global_step >= self._job.steps)
+
+    @torch.no_grad()
+    def end_probability(self) -> float:
+        """How likely the model is to stop where a reply ends: the geometric mean over a few rows."""
+        trainer, losses = self._trainer, []
+        trainer.model_wrapped.eval()
+        for row in self._rows.select(range(0, len(self._rows), -(-len(self._rows) // END_ROWS))):
+            ids = torch.tensor([row["input_ids"]], device=trainer.accelerator.device)
+            labels = torch.full_like(ids, hf.IGNORED)
+            labels[0, -1] = ids[0, -1]
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+            losses.append(float(trainer.compute_loss(trainer.model_wrapped, inputs)))
+        weights.reshard(self._model)
+        return math.exp(-sum(losses) / len(losses))
 
     def save(self, folder: Path) -> None:
         with writing(folder):
@@ -114,6 +148,7 @@ class _Watcher(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         check_master_weights(self._trainer.optimizer.optimizer)
+        self._since = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         told = torch.tensor(float(stop.signal is not None), device=self._accelerator.device)
@@ -127,8 +162,12 @@ class _Watcher(TrainerCallback):
             return
         if not math.isfinite(loss):
             raise InfraError(f"The cold start's loss is {loss} at step {state.global_step}. Lower sft.learning_rate.")
+        own = torch.tensor([[self._trainer.tokens, peak_memory_gb()]], device=self._accelerator.device)
+        tokens, peaks = self._accelerator.gather(own).T.tolist()
+        seconds, self._since, self._trainer.tokens = time.monotonic() - self._since, time.monotonic(), 0
         if state.is_world_process_zero:
-            self._report(state.global_step, loss)
+            costs = {"time/tokens_per_second": sum(tokens) / seconds, "time/peak_memory_gb": max(peaks)}
+            self._report(state.global_step, {"sft/loss": loss, "sft/tokens": sum(tokens)} | costs)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._accelerator.wait_for_everyone()

@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainers.config import PolicyConfig
 from trainers.hf import autocast
 from trainers.policies.base import Completion, Request
 from trainers.stopping import stop
+
+# cuDNN's attention is left out: it builds a plan for each new length, and every token makes a new one.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class InProcessEngine:
@@ -23,7 +27,7 @@ class InProcessEngine:
         """It holds the event loop, so batches never mix and a run repeats exactly. Grading goes on meanwhile."""
         self._model.eval()
         size = self._config.batch_size
-        with torch.no_grad(), autocast(self._model.device, self._config):
+        with torch.no_grad(), autocast(self._model.device, self._config), sdpa_kernel(_ATTENTION):
             return [
                 one for at in range(0, len(requests), size) for one in self._sample(requests[at : at + size], top_p)
             ]

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainers.chat import ChatFormat
+from trainers.chat import ChatFormat, open_thinking
 from trainers.config import PolicyConfig
 from trainers.policies.base import Answer, Completion, Engine, Question, Request
 from trainers.records import Chat, Stop
+
+OPENING_TOKENS = 16  # at a prompt's end: enough to spell `<think>` and the space after it
 
 
 @dataclass(frozen=True)
@@ -40,4 +42,6 @@ class TokenPolicy:
     def _answer(self, request: Request, completion: Completion) -> Answer:
         limit = Stop.LENGTH if request.max_tokens == self.max_reply_tokens else Stop.CONTEXT
         text, stop = self.chat.reply_text(completion.ids), Stop.END if completion.finished else limit
+        # A template may have opened the thinking. Without its tag, a draft in a reply that was cut off would be graded.
+        text = open_thinking(self.chat.tokenizer.decode(request.prompt_ids[-OPENING_TOKENS:])) + text
         return Answer(text, stop, request.prompt_ids, completion.ids, completion.logprobs)

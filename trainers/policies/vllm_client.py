@@ -1,27 +1,37 @@
 """One vLLM server's routes."""
 
 import asyncio
+import logging
 import ssl
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import httpx
+import tenacity
 
 from kernelgym.errors import InfraError
 from trainers.config import PolicyConfig
 from trainers.policies.base import Completion, Request
 
+log = logging.getLogger(__name__)
 CONNECT_SECONDS = 30
+MAX_WAIT_SECONDS = 30
 _HINTS = {
     "/v1/load_lora_adapter": "It needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
     "/v1/completions": "",
 }
 
 
+class _Transient(InfraError):
+    """A failure that the same request may not meet again."""
+
+
 class VllmClient:
     def __init__(self, url: str, config: PolicyConfig, last_words: Callable[[], str] = str) -> None:
         self.url, self._config, self._last_words = url, config, last_words
         self._tls = ssl.create_default_context()
+        self._quiet_until = 0.0
 
     async def complete(self, request: Request, top_p: float, stops: Sequence[int], model: str | None) -> Completion:
         body = {
@@ -35,10 +45,26 @@ class VllmClient:
             "logprobs": 0,
             "return_token_ids": True,
         }
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_Transient),
+            stop=tenacity.stop_after_attempt(self._config.vllm.retries + 1),
+            wait=tenacity.wait_exponential(max=MAX_WAIT_SECONDS),
+            before_sleep=self._mention,
+            reraise=True,
+        )
+        return await retrying(self._complete, body)
+
+    async def _complete(self, body: dict[str, Any]) -> Completion:
         choice = (await self.post("/v1/completions", body))["choices"][0]
         if choice["finish_reason"] not in ("stop", "length"):
-            raise InfraError(f"vLLM ended a reply with '{choice['finish_reason']}'.")
+            raise _Transient(f"vLLM ended a reply with '{choice['finish_reason']}'.")
         return Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"] == "stop")
+
+    def _mention(self, state: tenacity.RetryCallState) -> None:
+        """Hundreds of requests may fail together, and one line speaks for them."""
+        if state.outcome and time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + MAX_WAIT_SECONDS
+            log.warning("Trying again. %s", state.outcome.exception())
 
     async def reset_prefix_cache(self) -> None:
         if not (await self.post("/reset_prefix_cache")).get("success", True):
@@ -51,6 +77,7 @@ class VllmClient:
     async def post(self, route: str, body: dict[str, Any] | None = None) -> Any:
         # A client for each request: one that is shared searches all its connections at every step of every request.
         timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
+        transient = False
         try:
             async with (
                 asyncio.timeout(self._config.vllm.timeout),
@@ -60,11 +87,13 @@ class VllmClient:
         except TimeoutError:
             problem = f"did not answer {route} within policy.vllm.timeout ({self._config.vllm.timeout:g} seconds)."
         except httpx.HTTPError as error:
-            problem = f"did not answer {route}: {error!r}."
+            problem, transient = f"did not answer {route}: {error!r}.", True
         else:
             if response.is_success:
                 return response.json() if "json" in response.headers.get("content-type", "") else {}
             problem = f"answered {route} with {response.status_code}: {response.text[:500]}"
+            transient = response.is_server_error or response.status_code == httpx.codes.TOO_MANY_REQUESTS
             if response.status_code == httpx.codes.NOT_FOUND:
                 problem += " " + _HINTS.get(route, "Start it with VLLM_SERVER_DEV_MODE=1.")
-        raise InfraError(f"The vLLM server at {self.url} {problem} {self._last_words()}".strip())
+        message = f"The vLLM server at {self.url} {problem} {self._last_words()}".strip()
+        raise _Transient(message) if transient else InfraError(message)

@@ -1,0 +1,67 @@
+"""Checks that run before a cold start of many hours, so that what RL needs is known to work in the first minutes."""
+
+from contextlib import closing
+from itertools import islice
+
+from kernelgym.errors import InfraError, UserError
+from kernelgym.pool.pool import Pool
+from kernelgym.prompts import EXAMPLE_TASK, example_solution
+from kernelgym.tasks import Task
+from kernelgym.text import printable
+from rewards.verdict import Status, Verdict
+from trainers.chat import ChatFormat
+from trainers.feed import NONE_USABLE, task_order
+from trainers.gpu_plan import GpuPlan
+from trainers.learner.learner import Learner
+from trainers.learner.ranks import open_ranks
+from trainers.plan import Plan
+from trainers.policies.vllm import VllmEngine
+from trainers.screen import unusable_because
+from trainers.stopping import stop
+
+MAX_LOST_TASKS = 3  # a task that is too large for the device can fail alone
+
+
+def check_graders(plan: Plan, pool: Pool, chat: ChatFormat) -> Task:
+    """Grade the prompt's example solution, and prepare the run's own tasks until one is usable. Returns that one."""
+    backend = plan.config.grader.backend
+    verdict = pool.submit(Task.from_file(EXAMPLE_TASK), example_solution(backend)).result()
+    compiled_only = backend == "cuda" and verdict.status is Status.UNVERIFIED  # all that `sim` can do for CUDA
+    if not (verdict.correct or compiled_only):
+        raise InfraError(
+            f"The graders call a known good kernel {verdict.status}, so RL could learn nothing. "
+            f"`kernelgym doctor` may say why. {verdict.feedback}"
+        )
+    return _first_usable(plan, pool, chat)
+
+
+def _first_usable(plan: Plan, pool: Pool, chat: ChatFormat) -> Task:
+    lost, problem = list[Verdict](), ""
+    for task in islice(task_order(plan.train_tasks, plan.config.seed, 0), len(plan.train_tasks)):
+        if len(chat.prompt_ids(plan.prompts.opening(task))) >= chat.context:
+            continue
+        if (verdict := pool.submit(task, "").result()).status is Status.INFRA_ERROR:
+            lost.append(verdict)
+        elif reason := unusable_because(verdict):
+            problem = problem or f" '{printable(task.name)}': {reason}"
+        else:
+            return task
+        if len(lost) == MAX_LOST_TASKS:
+            break
+    if lost:
+        raise InfraError(f"The graders could not prepare {len(lost)} of the training tasks. {lost[0].feedback}")
+    raise UserError(NONE_USABLE + problem)
+
+
+def check_vllm(plan: Plan, gpus: GpuPlan, model: str, chat: ChatFormat) -> None:
+    """Go through a step's dealings with vLLM on the untrained model, with the ranks and flags that RL will have."""
+    with closing(open_ranks(plan.config, gpus, plan.folder)) as ranks:
+        learner = Learner(ranks, plan.config, model, model, pads=bool(gpus.train))
+        with closing(VllmEngine(learner, chat, plan.config.policy, gpus, plan.folder)) as engine, stop.deferred():
+            stop.run(_serve_and_update(engine))
+
+
+async def _serve_and_update(engine: VllmEngine) -> None:
+    await engine.update()  # starts the servers, and compares their log-probabilities with the trainer's
+    await engine.sleep()
+    await engine.update()
