@@ -12,6 +12,7 @@ from trainers.cli import train
 from trainers.config import Config
 from trainers.gpu_plan import divide_gpus
 from trainers.hardware import lay_out
+from trainers.load import DEVICE_SECONDS_PER_VERDICT
 from trainers.memory import model_shape
 from trainers.policies.vllm_server import server_arguments
 
@@ -85,10 +86,13 @@ def dry_run(tmp_path, monkeypatch, capsys):
     "name", sorted(path.relative_to(CONFIGS).with_suffix("").as_posix() for path in CONFIGS.rglob("*.yaml"))
 )
 def test_every_shipped_config_passes_a_dry_run_whose_output_is_a_config(name, dry_run, tmp_path):
-    # That one is for this machine, so its model would have to be fetched.
-    output = dry_run(name, *["policy.model=tiny"] * (name == "smollm2-vllm"))
+    # These are for this machine, so their model and tasks would have to be fetched.
+    local = ["policy.model=tiny", "tasks.source=chains", "tasks.eval_source=null", "sft.data=demonstrations"]
+    output = dry_run(name, *local * name.startswith("smollm2"))
     assert "# GPU plan" in output
     assert "# Memory estimate for" in output
+    assert "# Grading load" in output
+    assert "of these GPUs grading" not in output  # no other split is much quicker
     (tmp_path / "printed.yaml").write_text(output)
     assert load_config(Config, tmp_path / "printed.yaml").algorithm == load_config(Config, name).algorithm
 
@@ -105,6 +109,20 @@ def test_every_shipped_config_passes_a_dry_run_whose_output_is_a_config(name, dr
 def test_a_plan_that_cannot_fit_is_refused(dry_run, overrides, words):
     with pytest.raises(UserError, match=words):
         dry_run(*overrides.split())
+
+
+def test_the_grading_load_is_stated_with_a_quicker_split(dry_run):
+    six = "[0,1,2,3,4,5]"
+    output = dry_run("drkernel-8b", f"train.gpus={six}", f"policy.vllm.gpus={six}", "pool.gpus=[6,7]")
+    assert "768 verdicts a step" in output
+    assert f"grade     {768 * DEVICE_SECONDS_PER_VERDICT / 2 / 60:.1f} minutes" in output
+    assert "With 4 of these GPUs grading" in output
+
+
+def test_a_server_on_a_gpu_is_always_given_its_share_of_memory():
+    for gpus, share, expected in (1, None, ["0.9"]), (1, 0.4, ["0.4"]), (0, None, []):
+        arguments = server_arguments("m", 8, settings().policy, gpus, share)
+        assert [one.partition("=")[2] for one in arguments if "gpu-memory" in one] == expected
 
 
 def test_the_lora_config_fits_the_card_that_it_names(dry_run):

@@ -1,18 +1,24 @@
 """`--dry-run`: the resolved config, and then the plan as comments, so that the whole is still a config."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from kernelgym.devices.select import local_gpus
 from kernelgym.errors import UserError
-from trainers.gpu_plan import gpus_needed
+from trainers.config import Config, changed
+from trainers.gpu_plan import GpuPlan, gpus_needed
 from trainers.hardware import SHARED_GRADER, Layout, lay_out
+from trainers.load import DEVICE_SECONDS_PER_VERDICT, step_load, step_time
 from trainers.plan import Plan
 from trainers.run_folder import dump_config
+
+WORTH_CHANGING = 0.9  # another split of the GPUs is named if its step takes less than this share of the time
 
 
 def print_plan(plan: Plan) -> None:
     layout = lay_out(plan.config, max(local_gpus(), gpus_needed(plan.config)))
-    lines = [*_gpus(plan, layout), "", *_memory(layout)]
+    lines = [*_gpus(plan, layout), "", *_memory(layout), "", *_load(plan.config, layout)]
     if plan.lacking:
         lines += ["", "This machine could not start the run:", *(f"  {lack}" for lack in plan.lacking)]
     print(dump_config(plan.config), *(f"# {line}".rstrip() for line in lines), sep="\n")
@@ -50,6 +56,41 @@ def _memory(layout: Layout) -> Iterator[str]:
     yield f"  sampler  at least {layout.memory.sampler:.0f} GB"
     weights = layout.memory.checkpoint
     yield f"Disk: {weights:.3g} GB a checkpoint, and {2 * weights:.3g} GB for each of up to three optimiser states"
+
+
+def _load(config: Config, layout: Layout) -> Iterator[str]:
+    train, rounds, gpus = config.train, config.algorithm.replace_rounds, layout.gpus
+    factors = f"{train.tasks_per_step} tasks x {train.episodes_per_task} episodes x {config.env.max_turns} turns"
+    more = f", and up to {rounds + 1} times that when groups are replaced" * bool(rounds)
+    yield f"Grading load: {config.rows_per_step} verdicts a step ({factors}){more}"
+    if not (layout.shape and gpus.train and gpus.sample and config.grader.may_use_gpu):
+        return
+    load = step_load(config, layout.shape)
+    times = step_time(load, gpus, train.overlap)
+    yield f"Time estimate for a step on {config.grader.gpu}, at {DEVICE_SECONDS_PER_VERDICT:g} GPU seconds a verdict"
+    yield f"  generate  {times.generating / 60:.1f} minutes"
+    yield f"  update    {times.updating / 60:.1f} minutes"
+    if not gpus.grade:
+        needed = math.ceil(load.grading / max(times.generating, 1))
+        yield f"  grade     {load.grading / 60:.1f} GPU minutes elsewhere: {needed} GPUs keep up with generation"
+        return
+    yield f"  grade     {times.grading / 60:.1f} minutes"
+    yield f"  step      {times.total / 60:.1f} minutes"
+    splits = {count: step_time(load, other, False).total for count, other in _other_splits(config, gpus)}
+    if splits and (best := min(splits, key=splits.__getitem__)) and splits[best] < WORTH_CHANGING * times.total:
+        yield f"  With {best} of these GPUs grading, and the rest training: {splits[best] / 60:.1f} minutes."
+
+
+def _other_splits(config: Config, gpus: GpuPlan) -> Iterator[tuple[int, GpuPlan]]:
+    """By the number of GPUs that grade: each plan that fits in memory, if the others train and serve by turns."""
+    count = len({*gpus.train, *gpus.sample, *gpus.grade})
+    for training in range(1, count):
+        first, rest = tuple(range(training)), tuple(range(training, count))
+        vllm = config.policy.vllm.model_copy(update={"gpus": first})
+        other = changed(changed(config, "train", gpus=first, processes=None, overlap=False), "pool", gpus=rest)
+        with suppress(UserError):  # not every number of GPUs suits tensor parallelism, or NCCL
+            if not (layout := lay_out(changed(other, "policy", vllm=vllm), count)).problems:
+                yield len(rest), layout.gpus
 
 
 def _where(gpus: Sequence[int]) -> str:

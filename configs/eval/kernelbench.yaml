@@ -4,6 +4,8 @@
 extends: drkernel-8b  # for its sampling settings, and its eight GPUs
 tasks:
   eval_source: hf:ScalingIntelligence/KernelBench:hf_split=level_1,level_2,level_3
+policy:
+  chat_template: null  # a checkpoint holds the one that it was trained with
 grader:
   protocol: drkernel
 eval:
