@@ -1,9 +1,7 @@
 """From an endpoint to a cold start: `collect`, `export` and `sft`."""
 
-import asyncio
 from email.utils import formatdate
 
-import httpx
 import pyarrow.parquet
 import pytest
 
@@ -13,6 +11,7 @@ from kernelgym.errors import InfraError
 from rewards.verdict import Status, Verdict
 from tests.endpoint import KEY, completion
 from tests.helpers import DECOY, HONEST, ROOT, SWISH, task
+from tests.hosted import ask
 from trainers.collect import run_collection
 from trainers.config import Config
 from trainers.episode_files import save_episodes
@@ -20,26 +19,8 @@ from trainers.export import Keep, export_chats
 from trainers.job import Job
 from trainers.lessons import read_lessons
 from trainers.plan import make_plan
-from trainers.policies.base import Question
-from trainers.policies.endpoint import EndpointPolicy, _retry_after
+from trainers.policies.endpoint import _retry_after
 from trainers.records import Episode, Stop, Turn
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    asked, sleep = [], asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: asked.append(seconds) or sleep(0))
-    return asked
-
-
-def ask(endpoint, script, *overrides):
-    async def once():
-        config = load_config(Config, overrides=[*endpoint.settings, *overrides]).policy
-        async with httpx.AsyncClient(trust_env=False) as http:
-            return await EndpointPolicy(config, http).answer([Question([{"role": "user", "content": "?"}], 7)], 0.9)
-
-    endpoint.script = script
-    return asyncio.run(once())[0]
 
 
 def test_retries_back_off_and_obey_retry_after(endpoint, waits):

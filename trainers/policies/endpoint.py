@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -15,9 +16,10 @@ import tenacity
 
 from kernelgym.errors import InfraError, UserError
 from kernelgym.text import printable
-from trainers.chat import END_THINK, THINK, without_thinking
 from trainers.config import ApiConfig, PolicyConfig
 from trainers.policies.base import Answer, Question
+from trainers.policies.endpoint_request import RequestBuilder
+from trainers.policies.endpoint_response import BrokenResponse, ServiceError, read_response
 from trainers.records import Chat, Stop
 from trainers.stopping import together
 
@@ -26,13 +28,27 @@ QUIET_SECONDS = 30  # between two mentions of a retry
 MAX_WAIT_SECONDS = 600
 _BACK_OFF = tenacity.wait_exponential_jitter(1, 60)
 _PASSING = (408, 409, 425, 429)
-_OVERFLOW = re.compile(r"context[ _](length|window|size)|(prompt|input) is too long", re.IGNORECASE)
+_BAD_PARAMETER = (400, 422, 501)
+_OVERFLOW = re.compile(
+    r"context[ _](length|window|size|limit)|(prompt|input) is too long|input token count.* exceeds", re.IGNORECASE
+)
+_SPENT_ON_THINKING = "max_tokens or model output limit was reached"  # OpenAI can report that cut-off as a 400
 
 
 class _TryAgain(Exception):
+    """A failure that may pass. `after` is the wait that the service asks for, in seconds."""
+
     def __init__(self, reason: str, after: float | None = None) -> None:
         super().__init__(reason)
         self.after = after
+
+
+class _Refused(Exception):
+    """The service blames the request. `final` is False where a retry may still work, as for an error in a 200."""
+
+    def __init__(self, status: int, reason: str, final: bool) -> None:
+        super().__init__(reason)
+        self.status, self.final = status, final
 
 
 def read_key(config: ApiConfig) -> str:
@@ -43,13 +59,14 @@ def read_key(config: ApiConfig) -> str:
 
 
 class EndpointPolicy:
-    """`http` must not outlive its event loop."""
+    """Answers chats from `policy.api.url`, with retries. `http` must not outlive its event loop."""
 
     def __init__(self, config: PolicyConfig, http: httpx.AsyncClient) -> None:
         assert config.api.url
         self._config, self._http, self._key = config, http, read_key(config.api)
         self._url = config.api.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.overflow = ""  # what the service last said of a full context
+        self._requests = RequestBuilder(config)
         self._quiet_until = 0.0
         self._room = asyncio.Semaphore(config.api.concurrency)
 
@@ -64,14 +81,6 @@ class EndpointPolicy:
 
     async def _answer(self, question: Question, top_p: float) -> Answer | None:
         config = self._config
-        body = {
-            "model": config.model,
-            "messages": without_thinking(question.messages),  # some services refuse earlier reasoning
-            "max_tokens": config.max_reply_tokens,
-            "temperature": config.temperature,
-            "top_p": top_p,
-            "seed": question.seed % 2**31,
-        } | config.api.body
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(_TryAgain),
             stop=tenacity.stop_after_attempt(config.api.retries + 1),
@@ -81,7 +90,7 @@ class EndpointPolicy:
         )
         try:
             async with self._room:
-                return await retrying(self._post, {key: value for key, value in body.items() if value is not None})
+                return await retrying(self._send, question, top_p)
         except _TryAgain as error:
             raise InfraError(f"{self._url} failed {config.api.retries + 1} times. The last: {error}") from None
 
@@ -92,44 +101,79 @@ class EndpointPolicy:
                 "Trying %s again in %.0f seconds, after: %s", self._url, state.upcoming_sleep, state.outcome.exception()
             )
 
+    async def _send(self, question: Question, top_p: float) -> Answer | None:
+        """One attempt. A request that is sent again with other parameters does not count as a retry."""
+        while True:
+            body = self._requests.build(question, top_p)
+            try:
+                return await self._post(body)
+            except _Refused as refusal:
+                # If another request has changed the parameters meanwhile, this refusal may already be dealt with.
+                if body == self._requests.build(question, top_p):
+                    self._adapt(body, refusal)
+
+    def _adapt(self, body: dict[str, Any], refusal: _Refused) -> None:
+        """Change the parameters of all later requests, or raise if that cannot help."""
+        status, reason = refusal.status, str(refusal)
+        if status in _BAD_PARAMETER and (change := self._requests.adapt(body, reason)):
+            log.warning("%s. %s said: %s", change, self._url, _brief(reason))
+            return
+        if not refusal.final:
+            raise _TryAgain(f"{status} {_brief(reason)}") from None
+        hint = ""
+        if status in (401, 403):
+            hint = " Check the key, and that policy.api.key_env names it."
+        elif status == 404:
+            hint = " Check policy.model, and that policy.api.url ends as the service says, often in /v1."
+        elif fields := self._requests.named_user_fields(reason):
+            hint = f" Change or remove {' and '.join(fields)} in policy.api.body, which is always sent as it is."
+        elif re.search("max_(completion_)?tokens", reason):
+            hint = " That limit comes from policy.max_reply_tokens."
+        raise UserError(f"{self._url} refused the request with {status}: {_brief(reason)}{hint}") from None
+
     async def _post(self, body: dict[str, Any]) -> Answer | None:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        seconds, clock = self._config.api.timeout, asyncio.get_running_loop().time
         try:
-            response = await self._http.post(self._url, json=body, headers=headers, timeout=self._config.api.timeout)
+            # Only text puts the deadline off. httpx's own would never pass while keep-alive comments arrive.
+            async with (
+                asyncio.timeout(seconds) as deadline,
+                self._http.stream("POST", self._url, json=body, headers=headers, timeout=None) as response,
+            ):
+                answer = await read_response(
+                    response, lambda: None if deadline.expired() else deadline.reschedule(clock() + seconds)
+                )
+        except TimeoutError:
+            raise _TryAgain(f"no text came for {seconds:g} seconds (policy.api.timeout)") from None
         except httpx.HTTPError as error:
-            raise _TryAgain(self._safe(repr(error))) from None
-        status, said = response.status_code, printable(self._safe(response.text)[:500])
-        if status in _PASSING or response.is_server_error:
-            raise _TryAgain(f"{status} {said}", _retry_after(response.headers.get("Retry-After", "")))
-        if response.is_client_error and _OVERFLOW.search(response.text):
-            self.overflow = said
-            return None
-        if not response.is_success:
-            hint = " Check the key, and that policy.api.key_env names it." * (status in (401, 403))
-            hint += " Check policy.model, and that policy.api.url ends as the service says, often in /v1." * (
-                status == 404
-            )
-            raise UserError(f"{self._url} refused the request with {status}: {said}{hint}")
-        try:
-            return self._read(response.json()["choices"][0])
-        except (ValueError, LookupError, TypeError, AttributeError):  # gateways report failures with a 200 too
-            raise _TryAgain(f"the answer is no chat completion: {said}") from None
+            raise _TryAgain(_brief(self._safe(repr(error)))) from None
+        except BrokenResponse as error:
+            raise _TryAgain(_brief(self._safe(str(error)))) from None
+        except ServiceError as error:
+            return self._handle_error(response, error.code, self._safe(str(error)))
+        return replace(answer, text=self._safe(answer.text))
 
-    def _read(self, choice: dict[str, Any]) -> Answer:
-        message, ending = choice["message"], choice.get("finish_reason")
-        if ending in ("error", "abort"):
-            raise _TryAgain(f"the reply ended with '{ending}'")
-        text, reasoning = message.get("content") or "", message.get("reasoning_content") or message.get("reasoning")
-        if isinstance(text, list):
-            text = "".join(part.get("text", "") for part in text)
-        if isinstance(reasoning, str):
-            text = f"{THINK}\n{reasoning.strip()}" + f"\n{END_THINK}\n\n{text.lstrip()}" * bool(text)
-        return Answer(self._safe(text), Stop.END if ending in ("stop", None) else Stop.LENGTH)
+    def _handle_error(self, response: httpx.Response, code: int | None, reason: str) -> Answer | None:
+        """None for a full context, and an empty reply for a cut-off. Any other error is raised."""
+        if code and code not in _BAD_PARAMETER and (code in _PASSING or code >= 500):
+            raise _TryAgain(f"{code} {_brief(reason)}", _retry_after(response.headers.get("Retry-After", ""))) from None
+        if _OVERFLOW.search(reason):
+            self.overflow = _brief(reason)
+            return None
+        if _SPENT_ON_THINKING in reason:
+            return Answer("", Stop.LENGTH)
+        if code is None:
+            raise _TryAgain(_brief(reason)) from None
+        raise _Refused(code, reason, final=response.status_code in range(300, 500)) from None
 
     def _safe(self, text: str) -> str:
         """A service may quote the key back. One as short as `x` is a placeholder, and part of ordinary text."""
         text = text.encode(errors="replace").decode()
         return text.replace(self._key, "[key]") if len(self._key) > 7 else text
+
+
+def _brief(text: str) -> str:
+    return printable(text[:500])
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
