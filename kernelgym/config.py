@@ -136,7 +136,7 @@ class EnvConfig(Section):
     max_turns: int = Field(3, ge=1)
     """Attempts in an episode."""
     prompt: str = "default"
-    """`default`, `short`, or a [folder of templates](environment.md#prompts)."""
+    """`default`, `short`, `drkernel`, or a [folder of templates](environment.md#prompts)."""
 
 
 class GradingConfig(Section):

@@ -202,8 +202,8 @@ def test_text_puts_the_timeout_off_and_keep_alive_comments_do_not(endpoint):
         (stream(chunk(reasoning="a"), chunk("length", content="\n")), "<think>\na", Stop.LENGTH),
         (stream(chunk(reasoning="a"), chunk("length", content="b")), "<think>\na\n</think>\n\nb", Stop.LENGTH),
         (stream(chunk(reasoning="a"), chunk("stop")), "<think>\na\n</think>\n\n", Stop.END),
-        (stream(chunk("length", content="b", reasoning=""), chunk("stop")), "b", Stop.LENGTH),
-        (stream(chunk("content_filter", content="b")), "b", Stop.LENGTH),
+        (stream(chunk("length", content="b", reasoning=""), chunk("stop")), "<think>\nb", Stop.LENGTH),
+        (stream(chunk("content_filter", content="b")), "<think>\nb", Stop.LENGTH),
         (stream(chunk("eos", content=[{"type": "text", "text": "b"}])), "b", Stop.END),
         (stream({"choices": [{"index": 1, "delta": {"content": "a"}}]}, chunk("stop", content="b")), "b", Stop.END),
         (stream(b"event: ping\r\ndata: 1\r\n\r\n", chunk("stop", content="b")), "b", Stop.END),
@@ -218,6 +218,11 @@ def test_text_puts_the_timeout_off_and_keep_alive_comments_do_not(endpoint):
 )
 def test_how_a_reply_ends(endpoint, response, text, stop):
     assert ask(endpoint, [response], "policy.api.retries=0") == Answer(text, stop)
+
+
+def test_a_cut_off_reply_that_is_known_to_be_no_thinking_stays_as_it_is(endpoint):
+    assert ask(endpoint, [completion("b", "length")], "policy.enable_thinking=false").text == "b"
+    assert ask(endpoint, [completion("a</think>b", "length")]).text == "a</think>b"
 
 
 def test_a_full_context_that_is_reported_inside_a_stream(endpoint):

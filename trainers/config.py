@@ -90,9 +90,9 @@ class ApiConfig(Section):
     retries: int = Field(8, ge=0)
     """For each request."""
     timeout: float = Field(1800, gt=0)
-    """Seconds that it may stay silent."""
+    """Seconds that it may go without sending any text."""
     body: dict[str, Any] = Field(default_factory=dict)
-    """More fields for each request. A null removes one of ours."""
+    """More fields for each request, which are never [adapted](endpoints.md#parameters). A null removes one of ours."""
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:

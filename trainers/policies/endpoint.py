@@ -16,6 +16,7 @@ import tenacity
 
 from kernelgym.errors import InfraError, UserError
 from kernelgym.text import printable
+from trainers.chat import END_THINK, THINK
 from trainers.config import ApiConfig, PolicyConfig
 from trainers.policies.base import Answer, Question
 from trainers.policies.endpoint_request import RequestBuilder
@@ -151,7 +152,14 @@ class EndpointPolicy:
             raise _TryAgain(_brief(self._safe(str(error)))) from None
         except ServiceError as error:
             return self._handle_error(response, error.code, self._safe(str(error)))
-        return replace(answer, text=self._safe(answer.text))
+        return replace(answer, text=self._safe(self._with_thinking_marked(answer)))
+
+    def _with_thinking_marked(self, answer: Answer) -> str:
+        """A server's template may open the thinking unseen, so a cut-off reply with no tags could be all thinking."""
+        untagged = answer.text.strip() and THINK not in answer.text and END_THINK not in answer.text
+        if untagged and answer.stop is not Stop.END and self._config.enable_thinking is not False:
+            return f"{THINK}\n{answer.text}"
+        return answer.text
 
     def _handle_error(self, response: httpx.Response, code: int | None, reason: str) -> Answer | None:
         """None for a full context, and an empty reply for a cut-off. Any other error is raised."""
