@@ -62,7 +62,14 @@ class RankProcesses:
         self._processes: list[subprocess.Popen[bytes]] = []
         for rank in range(count):
             ours, theirs = Pipe()
-            command = [sys.executable, "-P", "-m", "trainers.learner.rank_main", str(theirs.fileno()), self._folder]
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "trainers.learner.rank_main",
+                str(theirs.fileno()),
+                str(self._folder),
+            ]
             with theirs, log.open("ab") as output:
                 process = subprocess.Popen(
                     # A scheduler signals every process of a job, and the parent needs the ranks alive to save.
