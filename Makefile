@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
+STANDIN_BIN := .venv-cuda-standin/bin
 
-.PHONY: setup quickstart test test-extensions test-vllm test-deepspeed test-verifiers lint
+.PHONY: setup quickstart test test-extensions test-vllm test-deepspeed test-verifiers test-cuda-standin lint
 
 setup: .venv/installed
 
@@ -61,3 +62,15 @@ test-deepspeed: .venv-deepspeed/installed
 
 test-verifiers: .venv-verifiers/installed
 	.venv-verifiers/bin/python -m pytest -m verifiers $(ARGS)
+
+# The CUDA build of the oldest torch that KernelGym allows, with only what the grader and its tests need.
+.venv-cuda-standin/installed: constraints.txt
+	$(PYTHON) -m venv .venv-cuda-standin
+	$(STANDIN_BIN)/pip install --quiet --upgrade pip
+	grep -vE '^(torch|triton)==' constraints.txt > .venv-cuda-standin/constraints.txt
+	$(STANDIN_BIN)/pip install --quiet --constraint .venv-cuda-standin/constraints.txt torch==2.11.0 \
+		einops httpx hypothesis numpy omegaconf psutil py-landlock pydantic pytest rich scipy typer
+	touch $@
+
+test-cuda-standin: .venv-cuda-standin/installed
+	$(STANDIN_BIN)/python tests/standin/run.py python -m pytest -m standin tests/standin $(ARGS)

@@ -1,0 +1,1 @@
+"""A stand-in for the CUDA driver, and the tests that run on it."""
