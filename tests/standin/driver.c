@@ -285,6 +285,7 @@ API(cuDeviceGetAttribute, int *out, int attribute, int device) {
 }
 
 API(cudaDeviceGetAttribute, int *out, int attribute, int device) { return api_cuDeviceGetAttribute(out, attribute, device); }
+API(cuDeviceGetUuid_v2, char *out) { TRY(initialise()); return memset(out, 0, 16), OK; }
 API(cuInit, void) { return initialise(); }
 API(cudaSetDevice, int device) { TRY(device ? BAD_DEVICE : open_context()); return OK; }
 API(cuDevicePrimaryCtxGetState, int device, int *flags, int *active) { return *flags = 0, *active = has_context, OK; }
@@ -366,6 +367,24 @@ BLAS(S) BLAS(D) LAUNCH(cublasSgemmEx) LAUNCH(cublasGemmEx) LAUNCH(cublasGemmStri
 #define DESCRIPTOR(name) CREATE(name##Create) IGNORE(name##SetAttribute) IGNORE(name##Destroy)
 DESCRIPTOR(cublasLtMatmulDesc) DESCRIPTOR(cublasLtMatmulPreference) DESCRIPTOR(cublasLtMatrixLayout) LAUNCH(cublasLtMatmul)
 
+/* ---- cuDNN: one engine for every convolution, which needs no workspace ---- */
+
+API(cudnnBackendGetAttribute, void *descriptor, int attribute, int type, long wanted, long *count, long *values) {
+    enum { TYPE_INT64 = 3, ENGINEHEUR_RESULTS = 202 };
+    if (type == TYPE_INT64 && wanted && values) *values = 0;
+    if (count) *count = attribute == ENGINEHEUR_RESULTS;
+    return OK;
+}
+
+API(cudnnBackendCreateDescriptor, int type, void **out) { return *out = HANDLE, OK; }
+#define NO_SPACE(name, ...) API(name, __VA_ARGS__, long *out) { return *out = 0, OK; }
+NO_SPACE(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, long a, long b, long c, long d, long e, long f, long g, long h)
+NO_SPACE(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, long a, long b, long c, long d, long e)
+CREATE(cudnnCreate) IGNORE(cudnnSetStream) IGNORE(cudnnBackendSetAttribute) IGNORE(cudnnBackendFinalize)
+IGNORE(cudnnBackendDestroyDescriptor) LAUNCH(cudnnBackendExecute)
+LAUNCH(cudnnBatchNormalizationForwardInference) LAUNCH(cudnnBatchNormalizationForwardTrainingEx)
+API(cudnnCreateDropoutDescriptor, void) { return 3000; } /* not supported: a recurrent layer's first call */
+
 /* ---- NVML, which does not initialise CUDA ---- */
 
 #define NVML_NOT_SUPPORTED(name) API(name, void) { return 3; }
@@ -381,6 +400,7 @@ NVML_NOT_SUPPORTED(nvmlDeviceGetNvLinkRemoteDeviceType) NVML_NOT_SUPPORTED(nvmlD
 /* ---- Looking a call up by its name. One that is not above fails when it is made. ---- */
 
 static int not_supported(void) { return NOT_SUPPORTED; }
+API(cuGetExportTable, void) { return NOT_SUPPORTED; } /* NVRTC asks for the driver's private calls, and can do without */
 
 API(cuGetProcAddress_v2, const char *name, void **out, int version, long flags, int *status) {
     char second[128];

@@ -19,7 +19,11 @@ def accept_constant_tasks(protocols):
     protocols.protocol_for = lambda config: replace(protocol_for(config), refuses_constant_tasks=False)
 
 
-PATCHES = {"rewards.hacking": drop_rules, "kernelgym.grader.protocols": accept_constant_tasks}
+PATCHES = {
+    "rewards.hacking": drop_rules,
+    "kernelgym.grader.protocols": accept_constant_tasks,
+    "torch": lambda torch: torch.backends.cuda.enable_cudnn_sdp(False),  # the stand-in's cuDNN has no attention
+}
 
 
 class Patcher:
