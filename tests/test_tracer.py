@@ -79,3 +79,17 @@ def test_allocations_are_poisoned_and_aligned_as_they_were():
     assert empty.isnan().all()
     assert not zeros.any()
     assert empty.data_ptr() % 16 == zeros.data_ptr() % 16 == 0
+
+
+def test_record_stream_is_no_work_of_pytorchs():
+    def forward(x, launch):
+        launch(double, x, out := torch.empty_like(x))
+        for tensor in (x, out):
+            tensor.record_stream(torch.Stream(device="cpu"))
+        return out
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("record_stream", lambda *_: None, "CPU")  # PyTorch has it only for GPUs
+        assert rules_fired(forward) == set()
+        x = torch.ones(4)
+        assert Tracer(tf32=False).trace(lambda: x.record_stream(torch.Stream(device="cpu")), x)[1].ops == ()

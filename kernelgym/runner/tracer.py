@@ -166,7 +166,8 @@ class Tracer:
     def _run_operator(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._guards and func is torch.ops.aten.resize_.default:
             self._guards.let_grow(*args[:2])
-        if not self._notice() or operators.is_view(func):
+        # `record_stream` only tells the allocator something, though its schema says that it writes.
+        if not self._notice() or operators.is_view(func) or func is torch.ops.aten.record_stream.default:
             return func(*args, **kwargs)
         if self.looks_inside and operators.is_user_defined(func):
             return look_inside(func, args, kwargs, self.watching)
