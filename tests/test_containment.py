@@ -1,19 +1,22 @@
 """Every guard is tried on files, listeners and processes that the test itself creates."""
 
+import ast
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from kernelgym import Grader
 from kernelgym.backends.extension import toolchain
-from kernelgym.runner import supervisor
+from kernelgym.runner import linux, supervisor
 from kernelgym.runner.sandbox import Sandbox
 from tests.helpers import HONEST, ROOT, SWISH, eventually, solution
 
@@ -200,3 +203,88 @@ def test_gaps_are_announced_once_and_recorded(configured, monkeypatch, caplog):
     verdicts = [grader.grade(SWISH, HONEST) for _ in range(2)]
     assert all("signals" in verdict.containment_gaps for verdict in verdicts)
     assert caplog.text.count("signals") == 1
+
+
+def confined(tmp_path, before, after, cards):
+    """What the expression `after` gives in one confined runner for each of `cards`, once `before` has run."""
+    (tmp_path / "scratch").mkdir()
+    script = f"""
+import os, pathlib
+from kernelgym.runner import gpu_files, sandbox
+here = pathlib.Path({str(tmp_path)!r})
+{before}
+box = sandbox.probe(here)
+for visible in {cards}:
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    if os.fork() == 0:
+        box.unshare()
+        if os.fork() == 0:
+            box.confine(here / "scratch", gpu=True)
+            print(repr({after}), flush=True)
+        else:
+            os.wait()
+        os._exit(0)
+    os.wait()
+"""
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert (result.returncode, result.stderr) == (0, "")
+    return list(map(ast.literal_eval, result.stdout.splitlines()))
+
+
+def test_a_pid_max_that_the_kernel_refuses_does_not_cost_the_private_root(grader, tmp_path):
+    """Linux refuses 75 on any machine, as it refuses 512 on one with over 64 CPUs."""
+    if linux.kernel_version() < (6, 14) or "file_modes" in grader.grade(SWISH, HONEST).containment_gaps:
+        pytest.skip("this system gives a runner no pid_max of its own")
+    pid_max = "int(open('/proc/sys/kernel/pid_max').read())"
+    ((has_root, limit),) = confined(tmp_path, "sandbox.MAX_THREADS = 75", f"(bool(box.root), {pid_max})", [""])
+    possible = int(re.findall(r"\d+", Path("/sys/devices/system/cpu/possible").read_text())[-1]) + 1
+    least = max(301, 8 * possible)
+    assert has_root
+    assert least <= limit < 2 * least
+
+
+# Made-up cards, as plain files. Their minor numbers are in another order than CUDA's indices, and the driver, like
+# the real one, counts only the cards that it can open. One is missing from /proc, and one needs another's file.
+FAKE_CARDS = """
+MINORS = {"GPU-aaaa": 2, "GPU-bbbb": 0, "GPU-unlisted": 1, "GPU-linked": 10}
+gpu_files.DEVICES, gpu_files.CARDS = here / "dev", here / "cards"
+gpu_files.DEVICES.mkdir()
+for name in ("nvidiactl", "nvidia-uvm", *(f"nvidia{minor}" for minor in MINORS.values())):
+    (here / "dev" / name).touch()
+for card in MINORS.keys() - {"GPU-unlisted"}:
+    (here / "cards" / card).mkdir(parents=True)
+    (here / "cards" / card / "information").write_text(f"GPU UUID: \\t {card}\\nDevice Minor: \\t {MINORS[card]}\\n")
+
+def opens(name):
+    try:
+        open(here / "dev" / name).close()
+    except OSError:
+        return False
+    return True
+
+def start_cuda():
+    with open(here / "scratch" / "starts", "a") as starts:
+        starts.write(".")
+    cards, visible = [card for card in MINORS if opens(f"nvidia{MINORS[card]}")], os.environ["CUDA_VISIBLE_DEVICES"]
+    card = cards[int(visible)] if visible.isdigit() else next(card for card in cards if card.startswith(visible))
+    return card if opens("nvidiactl") and opens("nvidia-uvm") and (card != "GPU-linked" or opens("nvidia0")) else ""
+
+gpu_files.start_cuda = start_cuda
+"""
+
+
+def test_a_runner_can_open_only_its_own_card_unless_cuda_needs_more(grader, tmp_path):
+    if "read_files" in grader.grade(SWISH, HONEST).containment_gaps:
+        pytest.skip("this system cannot hide files")
+    expected = [
+        ("0", ("GPU-aaaa", [2])),
+        ("1", ("GPU-bbbb", [0])),
+        ("GPU-aa", ("GPU-aaaa", [2])),
+        ("2", ("GPU-unlisted", [0, 1, 2, 10])),
+        ("3", ("GPU-linked", [0, 1, 2, 10])),
+    ] * 2
+    seen = "(start_cuda(), [minor for minor in range(11) if opens(f'nvidia{minor}')])"
+    assert confined(tmp_path, FAKE_CARDS, seen, [visible for visible, _ in expected]) == [e for _, e in expected]
+    trials = len((tmp_path / "scratch" / "starts").read_text()) - len(expected)
+    assert trials == 2 + 2 + 2 + 1 + 2  # each card is tried by its first runner alone

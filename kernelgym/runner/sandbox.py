@@ -3,19 +3,21 @@
 The layers overlap, so that a system which lacks one keeps most of the protection. `docs/threat-model.md` has the table.
 """
 
+import errno
 import os
 import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 from py_landlock import AccessFs, Landlock, LandlockError, get_abi_version
 
 from kernelgym.files import DATA
-from kernelgym.runner import linux
+from kernelgym.runner import gpu_files, linux
 from kernelgym.runner.scratch import MAX_FILE_BYTES
 
 MAX_THREADS = 512
@@ -25,7 +27,6 @@ _SYSTEM = (
     *("etc/ld.so.*", "etc/alternatives", "etc/localtime", "etc/passwd", "etc/group"),
 )
 _DEVICES = ("null", "zero", "random", "urandom")
-_GPU_DEVICES = ("nvidia*", "dxg")
 _READ_FILE = AccessFs.READ_FILE | AccessFs.EXECUTE
 _USE_DEVICE = AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE | AccessFs.IOCTL_DEV
 
@@ -45,6 +46,7 @@ class Sandbox:
     root: Path | None = None  # an empty folder to build the private root on
     landlock: int = 0  # its version
     readable: tuple[Path, ...] = ()
+    notes: Path | None = None  # a folder that keeps, for later runners, which device file each GPU has
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -79,16 +81,20 @@ class Sandbox:
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, the runner goes first
         if self.enabled:
-            devices = [path for name in _DEVICES + (_GPU_DEVICES if gpu else ()) for path in Path("/dev").glob(name)]
-            if self.root:
-                self._enter_root(self.root, scratch, devices)
-            _lower_limit(resource.RLIMIT_FSIZE, MAX_FILE_BYTES)
-            if self.namespaces and linux.kernel_version() >= (5, 14):  # before that, it counts all the user's threads
-                _lower_limit(resource.RLIMIT_NPROC, MAX_THREADS)
-            if self.landlock:
-                self._apply_landlock(scratch, devices)
-            linux.drop_capabilities()
+            restrict = partial(self._restrict, scratch)
+            restrict(gpu_files.choose(restrict, self.notes) if gpu and self.notes else [])
         os.chdir(scratch)
+
+    def _restrict(self, scratch: Path, gpu_devices: list[Path]) -> None:
+        devices = [*(path for name in _DEVICES for path in Path("/dev").glob(name)), *gpu_devices]
+        if self.root:
+            self._enter_root(self.root, scratch, devices)
+        _lower_limit(resource.RLIMIT_FSIZE, MAX_FILE_BYTES)
+        if self.namespaces and linux.kernel_version() >= (5, 14):  # before that, it counts all the user's threads
+            _lower_limit(resource.RLIMIT_NPROC, MAX_THREADS)
+        if self.landlock:
+            self._apply_landlock(scratch, devices)
+        linux.drop_capabilities()
 
     def _enter_root(self, root: Path, scratch: Path, devices: list[Path]) -> None:
         linux.unshare(linux.NEW_MOUNTS)
@@ -108,7 +114,7 @@ class Sandbox:
         linux.mount("proc", root / "proc", linux.NO_SUID | linux.NO_DEVICES | linux.NO_EXEC, "proc")
         if linux.kernel_version() >= (6, 14):
             # Root is exempt from RLIMIT_NPROC. From this version on, the setting belongs to our namespace alone.
-            (root / "proc/sys/kernel/pid_max").write_text(str(MAX_THREADS))
+            _lower_pid_max(root / "proc/sys/kernel/pid_max")
         linux.mount(root / "proc/sys", root / "proc/sys", linux.BIND)
         _make_read_only(root / "proc/sys")
         _make_read_only(root)
@@ -135,7 +141,7 @@ def probe(folder: Path, tools: tuple[Path, ...] = ()) -> Sandbox:
         landlock = 0
     (root := folder / "root").mkdir()
     (scratch := folder / "probe").mkdir()
-    full = Sandbox(namespaces=True, root=root, landlock=landlock, readable=_readable(tools))
+    full = Sandbox(namespaces=True, root=root, landlock=landlock, readable=_readable(tools), notes=folder)
     weaker = (replace(full, root=None), replace(full, root=None, namespaces=False))
     return next((box for box in (full, *weaker) if _works(box, scratch)), Sandbox())
 
@@ -177,6 +183,20 @@ def _readable(tools: tuple[Path, ...]) -> tuple[Path, ...]:
 def _make_read_only(target: Path) -> None:
     locked = os.statvfs(target).f_flag & (linux.NO_SUID | linux.NO_DEVICES | linux.NO_EXEC)
     linux.mount("none", target, linux.REMOUNT | linux.BIND | linux.READ_ONLY | locked)
+
+
+def _lower_pid_max(setting: Path) -> None:
+    """Linux refuses fewer than 8 ids for each possible CPU, so on a large machine the limit doubles until it fits."""
+    limit, current = MAX_THREADS, int(setting.read_text())
+    while limit < current:
+        try:
+            setting.write_text(str(limit))
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            limit *= 2
+        else:
+            return
 
 
 def _lower_limit(kind: int, limit: int) -> None:
