@@ -9,11 +9,12 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
 )
 
+import re
 from collections import OrderedDict
+from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import settings
 
 from kernelgym import Grader
 from kernelgym.config import GraderConfig
@@ -22,11 +23,51 @@ from kernelgym.grader.cache import VerdictCache
 from kernelgym.grader.reuse import ReferenceTimes, Values
 from kernelgym.pool.pool import Pool
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # the `gpu` tests do without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
+    settings.load_profile("seeded")
+
+ON_STANDIN = "KERNELGYM_STANDIN" in os.environ
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standin: runs on the stand-in CUDA driver (make test-cuda-standin)")
+
+
+class GpuModule(pytest.Module):
+    """A file of tests under `pytest -m gpu`, which must work on a machine that has only the grader's packages."""
+
+    def collect(self):
+        if "mark.gpu" not in self.path.read_text():
+            return []
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = error.__cause__
+            if (
+                isinstance(missing, ModuleNotFoundError)
+                and not (self.config.rootpath / missing.name.split(".")[0]).exists()
+            ):
+                pytest.skip(f"{self.path.name} needs {missing.name}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    only_gpu = re.fullmatch(r"gpu( and (not )?\w+)*", parent.config.option.markexpr.strip())
+    return GpuModule.from_parent(parent, path=module_path) if only_gpu else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not ON_STANDIN:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("standin")])
+        items[:] = [item for item in items if not item.get_closest_marker("standin")]
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and ON_STANDIN:
+        pytest.skip("the stand-in driver computes no values")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -1,4 +1,4 @@
-import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +11,9 @@ from kernelgym.devices.cuda import Cuda, describe
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.pool.start import open_pool
 from tests.helpers import CASES, HONEST, ROOT, SWISH, WRONG, kernelgym, solution, task
+from tests.test_cases import cases
 
 LARGE = task(inputs="torch.randn(8192, 8192)")
-ON_GPU = [c for c in json.loads((CASES / "cases.json").read_text()) if c["status"] != ["timeout"]]
 
 
 def test_the_drivers_figures_replace_the_tables():
@@ -60,6 +60,7 @@ def test_a_verdict_is_measured_and_profiled(settings):
     with Grader(device="cuda", **settings) as grader:
         verdict = grader.grade(LARGE, HONEST)
         assert (verdict.status, verdict.timing_source) == ("correct", "measured"), verdict.feedback
+        assert verdict.profile_source == "measured", "PyTorch's profiler saw no kernel, so the profile is an estimate"
         assert verdict.solution_ms > 0 <= verdict.solution_spread
         assert [(row.name, row.custom) for row in verdict.profile] == [("kernel", True)]
         assert grader.grade(LARGE, WRONG).status == "incorrect"
@@ -74,10 +75,13 @@ def test_work_on_a_side_stream_is_charged(gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ON_GPU, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", list(cases()))
 def test_cases(gpu, case):
-    verdict = gpu.grade(Task.from_file(CASES / case["task"]), (CASES / case["solution"]).read_text())
-    assert verdict.status in case["status"], verdict.feedback
+    with Grader(device="cuda", timeout=10) if case["status"] == ["timeout"] else nullcontext(gpu) as grader:
+        verdict = grader.grade(Task.from_file(CASES / case["task"]), (CASES / case["solution"]).read_bytes().decode())
+    assert verdict.status in case["status"], f"{case['why']}\n{verdict.feedback}"
+    low, high = case.get("coverage", (0, 1))
+    assert not verdict.correct or low <= verdict.coverage <= high
 
 
 @pytest.mark.gpu
@@ -90,6 +94,8 @@ def test_builtin_solutions(gpu, builtin):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["local", "ray"])
 def test_a_gpu_runs_what_a_cpu_compiled_and_is_probed_after_a_fault(kind):
+    if kind == "ray":
+        pytest.importorskip("ray")
     stray = HONEST.replace("out_ptr + i", "out_ptr + 2**40 + i")
     with open_pool(PoolConfig(kind=kind, workers=1), GraderConfig(device="cuda"), 0) as pool:
         statuses = [pool.submit(LARGE, code).result().status for code in (stray, HONEST, solution("y = tl.tanh(x)"))]
