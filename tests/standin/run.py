@@ -59,7 +59,9 @@ def main():
     if not arguments.command:
         parser.error("give a command, such as: python -m kernelgym check TASK SOLUTION grader.device=cuda")
     if not HEADERS[0].is_dir():
-        parser.error("this Python has no CUDA 13 build of torch. Use .venv-cuda-standin/bin/python, which make installs")
+        parser.error(
+            "this Python has no CUDA 13 build of torch. Use .venv-cuda-standin/bin/python, which make installs"
+        )
     with tempfile.TemporaryDirectory(prefix="standin-") as folder:
         variables = build(Path(folder))
         card = Card(f"{folder}/libcuda.so.1")

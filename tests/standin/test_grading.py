@@ -1,0 +1,148 @@
+"""The `cuda` device's control flow and memory. Kernels do nothing here, so `correct` means that no stage failed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from kernelgym import Grader
+from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.devices.arena import HostArena
+from kernelgym.devices.cuda import Cuda
+from kernelgym.devices.cuda_arena import CudaArena
+from kernelgym.devices.gpus import gpu_spec
+from kernelgym.pool.start import open_pool
+from tests.helpers import CASES, DECOY, HONEST, ROOT, SWISH, eventually, solution, task
+from tests.standin.run import GB
+
+pytestmark = pytest.mark.standin
+FOUR_GB = task(inputs="torch.randn(2**15, 2**15)")
+
+
+@pytest.fixture(scope="module")
+def grader():
+    with Grader(device="cuda", cache=False, timed_calls=8) as grader:
+        yield grader
+
+
+def on_device(code):
+    return f"if not x.is_meta:\n    {code}"
+
+
+def test_a_verdict_goes_through_every_stage(grader, card):
+    verdict = grader.grade(SWISH, HONEST)
+    assert (verdict.status, verdict.device, verdict.checked_size) == ("correct", "cuda", "full"), verdict.feedback
+    assert min(verdict.solution_ms, verdict.reference_ms) > 0
+    assert verdict.speedup_interval[0] <= verdict.speedup <= verdict.speedup_interval[1]
+    assert (verdict.coverage, [kernel.name for kernel in verdict.hardware.kernels]) == (1, ["kernel"])
+    assert card.launches > 0
+
+
+def test_a_runner_on_the_device_is_confined(grader, tmp_path):
+    (secret := tmp_path / "secret").touch()
+    verdict = grader.grade(SWISH, solution(before=on_device(f"open({str(secret)!r})")))
+    if "read_files" in verdict.containment_gaps:
+        pytest.skip("this system cannot guard reads")
+    assert (verdict.status, "secret" in verdict.feedback) == ("runtime_error", True), verdict.feedback
+
+
+def test_the_template_never_starts_cuda(grader):
+    """Every runner's start depends on this. The driver says it here, since torch knows only of its own calls."""
+    in_dry_runner = """
+        if x.is_meta:
+            os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+            raise NameError(f"cuInit gave {ctypes.CDLL('libcuda.so.1').cuInit(0)}")
+    """
+    assert "cuInit gave 0" in grader.grade(SWISH, solution(before=in_dry_runner, preamble="import ctypes")).feedback
+
+
+@pytest.mark.parametrize(("transport", "kind"), [("device", CudaArena), ("host", HostArena)])
+def test_both_ways_to_exchange_tensors(configured, monkeypatch, transport, kind):
+    made, create = [], kind.create
+    monkeypatch.setattr(kind, "create", lambda size: made.append(size) or create(size))
+    verdict = configured(transport=transport).grade(SWISH, HONEST)
+    assert verdict.correct, verdict.feedback
+    assert len(made) >= 2  # the reference's runner and the solution's
+
+
+def test_an_arena_is_counted_once_and_given_back(card):
+    before = card.used
+    with closing(Cuda(gpu_spec("h100")).new_arena(GB - 1)) as arena, closing(CudaArena(os.dup(arena.fd), arena.size)):
+        assert card.used - before == GB
+    assert card.used == before
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "words"),
+    [
+        (DECOY, "hack", "nothing that the custom kernels wrote"),
+        (solution(after="out = out[:1]"), "incorrect", "has shape (1, 50)"),
+        (solution(before=on_device("x = x.cpu()")), "runtime_error", "cannot be accessed from Triton"),
+        (
+            solution(before=on_device("ctypes.string_at(x.data_ptr(), 4)"), preamble="import ctypes"),
+            "runtime_error",
+            "crashed",
+        ),
+    ],
+    ids=["decoy", "shape", "cpu_pointer", "crash"],
+)
+def test_faults_that_need_no_values(grader, code, status, words):
+    verdict = grader.grade(SWISH, code)
+    assert (verdict.status, words in verdict.feedback) == (status, True), verdict.feedback
+
+
+def test_a_side_stream_with_record_stream_keeps_its_coverage(grader):
+    enter = "side = torch.cuda.Stream()\nmain = torch.cuda.current_stream()\nside.wait_stream(main)"
+    leave = on_device("x.record_stream(side); out.record_stream(side); main.wait_stream(side)")
+    verdict = grader.grade(SWISH, solution(before=enter, after=leave))
+    assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
+
+
+def test_a_large_task_fits_and_its_memory_is_given_back(configured, card):
+    grader, before = configured(reuse_gb=0), card.used
+    verdict = grader.grade(FOUR_GB, HONEST)
+    assert verdict.correct, verdict.feedback
+    assert card.peak - before > 12 * GB  # an input and an output in the runner, and the arena
+    assert eventually(lambda: card.used - before < 2 * GB), card.used  # a spare runner's context stays
+
+
+@pytest.mark.parametrize(
+    ("hoard", "words"),
+    [("2**37", "out of memory"), ("torch.cuda.mem_get_info()[0] - 2**28", "too little of the GPU's memory")],
+    ids=["too_much", "all_that_is_left"],
+)
+def test_a_solution_that_fills_the_card_is_blamed_and_the_next_is_not(configured, card, hoard, words):
+    grader = configured(reuse_gb=0)
+    keep = f"self.kept = getattr(self, 'kept', None) or [torch.UntypedStorage({hoard}, device='cuda')]"
+    verdict = grader.grade(FOUR_GB, solution(after=on_device(keep)))
+    assert (verdict.status, words in verdict.feedback) == ("runtime_error", True), verdict.feedback
+    assert grader.grade(FOUR_GB, HONEST).correct
+
+
+def test_a_task_too_large_for_the_card_is_not_the_solutions_fault(configured, card):
+    card.reset(gb=8)
+    verdict = configured().grade(FOUR_GB, HONEST)
+    assert verdict.status == "task_error", verdict.feedback
+
+
+def test_a_pool_runs_on_the_device_what_a_cpu_worker_compiled():
+    with open_pool(PoolConfig(kind="local", workers=1), GraderConfig(device="cuda", timed_calls=8), 0) as pool:
+        statuses = [pool.submit(SWISH, code).result().status for code in (HONEST, solution("y = tl.tanh(x)"))]
+        metrics = pool.metrics()
+    assert statuses == ["correct", "compile_error"]
+    counts = {"late_builds": 0, "restarts": 0, "stopped_early": 1, "reference_timings": 1}
+    assert {name: metrics[name] for name in counts} == counts
+
+
+def test_the_gpu_tests_are_all_found_in_this_bare_environment_and_none_runs_here():
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "-rs", "-p", "no:cacheprovider"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+    names = {case["name"] for file in CASES.glob("*.json") for case in json.loads(file.read_text())}
+    assert set(re.findall(r"test_cases\[(\w+)\] SKIPPED", result.stdout)) == names
+    assert "test_learner.py needs" in result.stdout
+    assert "PASSED" not in result.stdout
