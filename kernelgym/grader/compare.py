@@ -12,6 +12,8 @@ from kernelgym.devices.arena import TensorSpec
 
 # Elements compared at a time, so that a 16 GB output needs no second copy. On a CPU they should fit its cache.
 CHUNK, CPU_CHUNK = 2**24, 2**17
+ROW = 256  # elements that the quick pass clears, or leaves to the exact one, together
+_QUICK_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,18 @@ def chunks(tensor: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]
     for chunk in tensor.reshape(-1).split(CPU_CHUNK if device.type == "cpu" else CHUNK):
         wide = torch.complex128 if chunk.is_complex() else torch.float64 if chunk.is_floating_point() else torch.int64
         yield chunk.to(device, wide)
+
+
+def blocks(tensor: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]:
+    """Views of at most a chunk each, in the elements' order. Unlike `chunks`, this copies nothing in any layout."""
+    limit = CPU_CHUNK if device.type == "cpu" else CHUNK
+    if tensor.numel() <= limit:
+        yield tensor
+    elif (each := tensor.numel() // len(tensor)) <= limit:
+        yield from tensor.split(limit // each)
+    else:
+        for part in tensor:
+            yield from blocks(part, device)
 
 
 def excesses(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Iterator[torch.Tensor]:
@@ -55,12 +69,12 @@ def value_mismatch(
 ) -> str | None:
     """Where and by how much the first wrong output differs, or None if all are right."""
     for index, (got, wanted, tolerance) in enumerate(zip(actual, expected, tolerances, strict=True)):
-        wrong, worst, place, done = 0, 0.0, 0, 0
-        for excess in excesses(got, wanted, tolerance) if wanted.numel() else ():
+        wrong, worst, place = 0, 0.0, 0
+        for starts, excess in _doubtful_rows(got, wanted, tolerance):
             wrong += int((excess > 1).sum())
             if (largest := float(excess.max())) > worst:
-                worst, place = largest, done + int(excess.argmax())
-            done += len(excess)
+                row, column = divmod(int(excess.argmax()), excess.shape[1])
+                worst, place = largest, int(starts[row]) + column
         if wrong > tolerance.outliers:
             at = tuple(map(int, np.unravel_index(place, wanted.shape)))
             value, truth = got[at].item(), wanted[at].item()
@@ -75,10 +89,51 @@ def value_mismatch(
 def agree(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerances: Sequence[Tolerance]) -> bool:
     """As `value_mismatch`, but it stops as soon as it knows."""
     for got, wanted, tolerance in zip(actual, expected, tolerances, strict=True):
-        wrong = accumulate(int((excess > 1).sum()) for excess in excesses(got, wanted, tolerance))
+        wrong = accumulate(int((excess > 1).sum()) for _, excess in _doubtful_rows(got, wanted, tolerance))
         if any(count > tolerance.outliers for count in wrong):
             return False
     return True
+
+
+def _doubtful_rows(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Where each row that may hold a wrong element starts, and the `excesses` of those rows.
+
+    `excesses` moves over 50 times an output's bytes, so a quick pass first clears the rows that are surely right.
+    """
+    device, done = expected.device, 0
+    for sent, wanted in zip(blocks(actual, device), blocks(expected, device), strict=True):
+        got = sent.to(device)
+        errors, limit = _quick_errors(got, wanted, tolerance)
+        whole = errors.numel() // ROW * ROW
+        for part, width in (slice(0, whole), ROW), (slice(whole, None), errors.numel() - whole):
+            if not (span := errors.view(-1)[part]).numel():
+                continue
+            cleared = span.view(-1, width).amax(1).cpu().double() <= limit  # a NaN is not
+            if len(rows := (~cleared).nonzero().flatten()):
+                got_rows, wanted_rows = (side.reshape(-1)[part].view(-1, width)[rows] for side in (got, wanted))
+                (excess,) = excesses(got_rows, wanted_rows, tolerance)
+                yield done + part.start + rows * width, excess.view(-1, width)
+        done += wanted.numel()
+
+
+def _quick_errors(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> tuple[torch.Tensor, float]:
+    """A contiguous measure of each element's error, in the output's own type, and a limit within which it is right.
+
+    `(got - wanted)^2 - (rtol * wanted)^2 <= atol^2` takes two operators, and implies the real test, which takes five.
+    It clears errors of up to two thirds of the tolerance. Where the type cannot hold `atol^2`, only `atol` counts.
+    """
+    if wanted.dtype not in _QUICK_TYPES:
+        return torch.ne(got, wanted, out=wanted.new_empty(wanted.shape, dtype=torch.bool)), 0
+    errors, kind = wanted.new_empty(wanted.shape), torch.finfo(wanted.dtype)
+    # Each step rounds: by a share of its result, or near zero by the spacing of subnormal numbers.
+    margin, underflow = 1 - 4 * kind.eps, 2 * kind.tiny * kind.eps
+    atol, rtol = margin * tolerance.atol, margin * min(tolerance.rtol, 1)
+    if not 8 * underflow < atol * atol < kind.max:
+        return torch.sub(got, wanted, out=errors).abs_(), min(atol, kind.max)
+    torch.ops.aten.mse_loss.out(got, wanted, 0, out=errors)  # 0 is no reduction
+    return errors.addcmul_(wanted, wanted, value=-rtol * rtol), atol * atol - underflow
 
 
 def _name(index: int, expected: Sequence[object]) -> str:
