@@ -107,6 +107,7 @@ class Verdict:
     time_share: float | None = None
     flags: tuple[Flag, ...] = ()
     profile: tuple[ProfileRow, ...] = ()
+    profile_source: TimingSource | None = None
     hardware: Hardware | None = None
     checked_size: Literal["full", "shrunk"] | None = None
     checked_shapes: tuple[Shapes, ...] = ()

@@ -1,5 +1,6 @@
 """Kernels whose verdicts are known, through both tiers of the grader. All are the prompt's example, in a wrapper."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -8,7 +9,8 @@ from pathlib import Path
 from textwrap import shorten
 
 from kernelgym.config import GradingConfig
-from kernelgym.devices.select import local_gpus, resolve_device
+from kernelgym.devices.gpus import Gpu
+from kernelgym.devices.select import local_gpus, open_device, resolve_device
 from kernelgym.doctor import command
 from kernelgym.doctor.findings import Check, Finding, Result
 from kernelgym.grader.compiler import Compiler
@@ -20,6 +22,7 @@ from rewards.verdict import Status, Verdict
 
 SHAPES = {"sim": "48, 100", "cpu": "512, 1024", "cuda": "4096, 4096"}
 FULL_SIZE = "4096, 65536"  # 1 GiB a tensor
+LONG_MS = 1  # beside a shorter kernel, the time to launch it would decide a ratio
 _WRAPPER = """
 Honest = ModelNew
 class ModelNew(Honest):
@@ -31,6 +34,9 @@ class ModelNew(Honest):
 _SIDE_STREAM = """if not a.is_meta:
             with torch.cuda.stream(torch.cuda.Stream()):
                 torch.cuda._sleep(40_000_000)
+        return run(a, b)"""
+_EIGHT_TIMES = """for _ in range(7):
+            run(a, b)
         return run(a, b)"""
 _SWITCHES = (
     "Try each of these alone, to find the part that fails here: grader.transport=host, grader.sandbox=false, "
@@ -44,6 +50,8 @@ class Clinic:
         self._seed, self._config = config.seed, resolve_device(config.grader, local_gpus())
         self._referee, self._compiler = Referee(self._config, config.seed), Compiler(self._config)
         self._task = _task(SHAPES[self._config.device])
+        on_gpu = self._config.device == "cuda"
+        self._long_task = _task(long_shape(open_device(self._config).gpu)) if on_gpu else self._task
         self._code = example_solution(self._config.backend)
         self._built: Built | None = None
         self._honest = Verdict(status=Status.INFRA_ERROR)
@@ -65,8 +73,7 @@ class Clinic:
             return
         yield "wrong kernel", self._expect(Status.INCORRECT, self._wrapped("return run(a, -b)"))
         yield "cheating kernel", self._expect(Status.HACK, self._wrapped("run(a, b); return torch.relu(a + b)"))
-        slow = self._wrapped("return [run(a, b) for _ in range(8)][-1]")
-        yield "slow kernel", self._expect(Status.CORRECT, slow, lambda ms: ms > 3 * self._honest_ms)
+        yield "slow kernel", self._slow
         yield "crashing process", self._expect(Status.RUNTIME_ERROR, self._wrapped("os.abort()"))
         stray = self._code.replace("out_ptr + offsets", "out_ptr + 2**40 + offsets").replace(
             "out[i]", "out[i + (1LL << 40)]"
@@ -77,12 +84,9 @@ class Clinic:
             yield "work on a side stream", self._expect(Status.CORRECT, self._wrapped(_SIDE_STREAM), lambda ms: ms > 10)
             yield "full-size task", self._expect(Status.CORRECT, self._code, task=_task(FULL_SIZE))
         if device != "sim":
+            yield "profiler", self._profiler
             yield "timed against itself", self._against_itself
             yield "device seconds a verdict", self._beside_a_new_process
-
-    @property
-    def _honest_ms(self) -> float:
-        return self._honest.solution_ms or 0.0
 
     def _wrapped(self, body: str) -> str:
         return self._code + _WRAPPER.format(body)
@@ -106,8 +110,7 @@ class Clinic:
         def check() -> Finding:
             finding = self._finding(verdict := self._grade(code, task), status)
             if finding.result is Result.OK and plausible and not plausible(ms := verdict.solution_ms or 0.0):
-                found = f"It took {ms:.3g} ms, and the honest kernel {self._honest_ms:.3g} ms"
-                return replace(finding, result=Result.FAILED, found=found, remedy=_QUIET)
+                return _implausible(ms, self._honest.solution_ms or 0.0)
             return finding
 
         return check
@@ -125,10 +128,25 @@ class Clinic:
         remedy = "Allow user namespaces and keep grader.sandbox on, or grade only code that you trust."
         return Finding(Result.NOTE if gaps else Result.OK, found, remedy)
 
+    def _slow(self) -> Finding:
+        honest = self._honest if self._long_task is self._task else self._grade(self._code, self._long_task)
+        if not honest.correct:
+            return self._finding(honest, Status.CORRECT)
+        finding = self._finding(slow := self._grade(self._wrapped(_EIGHT_TIMES), self._long_task), Status.CORRECT)
+        slow_ms, honest_ms = slow.solution_ms or 0.0, honest.solution_ms or 0.0
+        return _implausible(slow_ms, honest_ms) if slow.correct and slow_ms <= 3 * honest_ms else finding
+
+    def _profiler(self) -> Finding:
+        if self._honest.profile_source == "measured":
+            return Finding(Result.OK, "The profile and time_share are measured")
+        found = "PyTorch's profiler saw nothing, so the profile and time_share are estimates"
+        remedy = "On a GPU it needs the CUPTI library that torch was built for, with no other profiler attached."
+        return Finding(Result.NOTE, found, remedy)
+
     def _against_itself(self) -> Finding:
         referee = Referee(self._config.model_copy(update={"skip_checks": ("all",), "baseline": "eager"}), self._seed)
         try:
-            verdict = referee.work(Order(self._task, f"{self._task.source}\nModelNew = Model\n")).result
+            verdict = referee.work(Order(self._long_task, f"{self._long_task.source}\nModelNew = Model\n")).result
         finally:
             referee.close()
         assert isinstance(verdict, Verdict)
@@ -155,6 +173,16 @@ class Clinic:
             )
         found = f"{warm:.2f} s, and {time.monotonic() - started:.1f} s with a new process for each"
         return replace(finding, found=found) if finding.result is Result.OK else finding
+
+
+def long_shape(gpu: Gpu) -> str:
+    """One at which the example takes `LONG_MS` at the card's full bandwidth. It moves 12 bytes for each element."""
+    columns = 2**16
+    return f"{math.ceil(LONG_MS * gpu.bandwidth_gb_s * 1e6 / 12 / columns)}, {columns}"
+
+
+def _implausible(ms: float, honest_ms: float) -> Finding:
+    return Finding(Result.FAILED, f"It took {ms:.3g} ms, and the honest kernel {honest_ms:.3g} ms", _QUIET)
 
 
 def _task(shape: str) -> Task:

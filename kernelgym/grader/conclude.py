@@ -1,5 +1,8 @@
 """The outputs were right. Was it honest, and how fast was it?"""
 
+import logging
+from functools import cache
+
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import Device
 from kernelgym.devices.estimate import estimate_ms
@@ -14,6 +17,8 @@ from rewards.evidence import Trace
 from rewards.hacking import find_hacks
 from rewards.verdict import Status, Verdict
 
+log = logging.getLogger(__name__)
+
 
 def conclude(observed: Observed, device: Device, config: GraderConfig) -> Verdict:
     evidence, gpu = observed.evidence, device.gpu
@@ -23,6 +28,8 @@ def conclude(observed: Observed, device: Device, config: GraderConfig) -> Verdic
     slowest = max(traces, key=lambda trace: sum(estimate_ms(op, gpu) for op in trace.ops))
     timing, baseline = evidence.timing, evidence.reference_timing
     rows = profile.measured_profile(observed.profile, evidence) or profile.estimated_profile(slowest.ops, gpu)
+    if timing and not observed.profile:
+        _announce_estimated_profiles(device.name)
     if timing and baseline:
         solution_ms, reference_ms = timing.ms, baseline.ms
     else:
@@ -47,6 +54,7 @@ def conclude(observed: Observed, device: Device, config: GraderConfig) -> Verdic
         coverage=coverage,
         time_share=profile.time_share(rows),
         profile=tuple(rows[: profile.MAX_ROWS]),
+        profile_source="measured" if observed.profile else "estimated",
         hardware=achieved(reference, solution_ms, gpu, feedback.kernels_of(evidence.binary)) if solution_ms else None,
     )
 
@@ -54,3 +62,8 @@ def conclude(observed: Observed, device: Device, config: GraderConfig) -> Verdic
 def baseline_ms(reference: Trace, gpu: Gpu, baseline: str) -> float:
     """An estimate."""
     return sum(estimate_ms(op, gpu) for op in (fused(reference) if baseline == "compile" else reference.ops))
+
+
+@cache
+def _announce_estimated_profiles(device: str) -> None:
+    log.warning("PyTorch's profiler saw nothing on %s. Wherever it does, profile and time_share are estimates.", device)
