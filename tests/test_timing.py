@@ -1,5 +1,6 @@
 """The stages that only a measuring device reaches. No test here depends on how fast anything is."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import replace
@@ -7,16 +8,22 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernelgym.devices.arena import HostArena
+from kernelgym.devices.arena import Arena, HostArena
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.errors import TaskError
-from kernelgym.grader import submission
+from kernelgym.grader import stages, submission
+from kernelgym.grader.bank import Bank
+from kernelgym.grader.compare import Tolerance
 from kernelgym.grader.orders import Order
+from kernelgym.grader.reuse import Values
 from kernelgym.grader.stages import Examination
 from kernelgym.grader.timing import WARM_UP_CALLS, speedup_interval, take_turns, while_quick
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.station import WorkerLostError
+from kernelgym.runner.client import Runner
+from kernelgym.runner.operators import tensors_in
 from kernelgym.runner.wire import Reply
+from rewards.verdict import Verdict
 from tests.helpers import HONEST, SWISH, WRONG, HostClock, Lent, solution, task
 
 TIMED = "not x.is_meta and not torch._C._len_torch_dispatch_stack()"
@@ -33,6 +40,94 @@ def test_both_sides_are_measured(measuring):
     assert verdict.speedup == verdict.reference_ms / verdict.solution_ms
     assert verdict.reference_spread >= 0 <= verdict.solution_spread
     assert [(row.name, row.custom) for row in verdict.profile] == [("kernel", True)]
+    assert verdict.profile_source == "measured"
+
+
+def test_a_profile_that_stays_empty_is_estimated_and_says_so(measuring, monkeypatch):
+    monkeypatch.setattr(Examination, "profile", lambda *_: ())
+    verdict = measuring.grade(SWISH, HONEST)
+    assert (verdict.timing_source, verdict.profile_source, verdict.time_share) == ("measured", "estimated", 1)
+    stored = verdict.to_dict()
+    del stored["profile_source"]
+    assert Verdict.from_dict(stored) == replace(verdict, profile_source=None)
+
+
+@pytest.fixture
+def commands(monkeypatch):
+    """Each command to a solution's runner, with the tensors that it carried."""
+    call, sent = Runner.call, []
+
+    def noting(runner, method, **arguments):
+        if method == "build":
+            sent.clear()
+        sent.append((method, len(tensors_in(arguments))))
+        return call(runner, method, **arguments)
+
+    monkeypatch.setattr(Runner, "call", noting)
+    monkeypatch.setattr(submission, "SURPRISING_SPEEDUP", math.inf)
+    monkeypatch.setattr(stages, "LONG_CALL_MS", 1e9)
+    return sent
+
+
+def test_each_timed_call_follows_two_on_the_values_of_the_one_before(measuring, commands):
+    history = f"""
+    if {TIMED}:
+        seen.append(float(x.sum()))
+        assert len(seen) < 10, [len(list(same)) for _, same in itertools.groupby(seen)]
+    """
+    verdict = measuring.grade(SWISH, solution(before=history, preamble="import itertools; seen = []"))
+    assert "AssertionError: [3, 3, 3, 1]" in verdict.feedback
+    assert commands[-7:] == [("time", 1), *[("warm_launches", 0), ("time", 1)] * 3]
+
+
+def test_an_answer_kept_from_a_warm_call_is_wrong(measuring, commands):
+    recall = f"if {TIMED} and next(calls) == 3:\n    return self.last"
+    replay = solution(before=recall, after="self.last = out", preamble="calls = iter(range(999))")
+    verdict = measuring.grade(SWISH, replay)
+    assert (verdict.status, "In a timed call" in verdict.feedback) == ("incorrect", True)
+    assert commands[-2:] == [("warm_launches", 0), ("time", 1)]
+
+
+@pytest.mark.parametrize(
+    ("forward", "long_ms"), [("return x.mul_(torch.sigmoid(x))", 1e9), ("return x * x.sigmoid()", 0)]
+)
+def test_there_are_no_warm_calls_on_spoilt_inputs_or_for_a_long_call(
+    measuring, commands, monkeypatch, forward, long_ms
+):
+    monkeypatch.setattr(stages, "LONG_CALL_MS", long_ms)
+    assert measuring.grade(task(forward), HONEST).correct
+    assert {method for method, _ in commands} == {"build", "trace", "time"}
+
+
+def test_a_timed_trial_gets_its_own_tolerance_only_when_the_shared_one_fails(measuring, monkeypatch):
+    bank = measuring._prepare(SWISH, None).bank
+    other_runs, numbers = Bank._other_runs, []
+    monkeypatch.setattr(Bank, "_other_runs", lambda *args: numbers.append(args[-1]) or other_runs(*args))
+    assert (measuring.grade(SWISH, HONEST).status, numbers) == ("correct", [])
+    number, trial = next(iter(bank._timed.items()))
+    bank._timed[number] = replace(trial, tolerances=(Tolerance(),))
+    slightly_off = solution("y = x * tl.sigmoid(x) * 1.00001")
+    assert (measuring.grade(SWISH, slightly_off).status, numbers) == ("correct", [number])
+
+
+def test_the_arena_has_room_for_timed_inputs_of_any_size(measuring):
+    bank = measuring._prepare(task(inputs="torch.randn(int(torch.randint(1, 9000, ())))"), None).bank
+    sizes = [bank.reference.inputs(trial.number, "plain")[0].nbytes for trial in bank.timed_trials(60, 0)]
+    assert bank.arena_bytes >= max(sizes)
+
+
+def test_an_output_crosses_in_its_own_layout(measuring, monkeypatch):
+    views, seen = Arena.views, []
+    monkeypatch.setattr(Arena, "views", lambda *args: seen.append(views(*args)) or seen[-1])
+    to_last = "out = out.contiguous(memory_format=torch.channels_last)"
+    verdict = measuring.grade(task(inputs="torch.randn(2, 3, 4, 5)"), solution(after=to_last))
+    assert (verdict.status, seen[-1][0].stride()) == ("correct", (60, 1, 15, 3)), verdict.feedback
+
+
+def test_torch_compile_runs_eagerly_as_the_feedback_says(measuring):
+    identity = "same = torch.compile(lambda x: (x + 0, x)[1], backend=lambda *_: os.abort())"
+    verdict = measuring.grade(SWISH, solution(before="x = x if x.is_meta else same(x)", preamble=identity))
+    assert (verdict.status, "torch.compile has no effect" in verdict.feedback) == ("correct", True), verdict.feedback
 
 
 def test_a_replay_in_timed_calls_is_wrong(measuring):
@@ -178,6 +273,20 @@ def test_a_solution_is_blamed_for_a_full_device_only_if_the_reference_leaves_roo
     monkeypatch.setattr(Examination, "check", crowded)
     verdict = measuring.grade(SWISH, HONEST)
     assert (verdict.status, len(verdict.checked_shapes)) == (status, status != "infra_error"), verdict.feedback
+
+
+def test_a_hidden_input_that_does_not_fit_is_not_blamed_on_the_solution(configured, monkeypatch):
+    grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, reuse_gb=0)
+    inputs = Values.inputs
+
+    def crowded(values, reference, trial):
+        if trial.variation == "spiked":
+            raise torch.OutOfMemoryError
+        return inputs(values, reference, trial)
+
+    monkeypatch.setattr(Values, "inputs", crowded)
+    monkeypatch.setattr(grader, "_restart", lambda: None)
+    assert grader.grade(SWISH, HONEST).status == "infra_error"
 
 
 def test_a_ping_shows_a_context_that_an_earlier_job_ruined(measuring, monkeypatch):

@@ -59,6 +59,11 @@ TO_THE_REFEREE = """
         ("""send(b'{"failure": {"status": "infra_error", "message": ""}}')""", "runtime_error", "malformed"),
         ("""send(b'{"outputs": [{"dtype": "load", "shape": [20, 50]}]}')""", "incorrect", "dtype"),
         ("""send(b'{"outputs": [{"dtype": "float32", "shape": [99999999999, -1]}]}')""", "incorrect", "shape"),
+        (
+            """send(b'{"outputs": [{"dtype": "float32", "shape": [20, 50]}], "orders": [[0, 0]]}')""",
+            "runtime_error",
+            "malformed",
+        ),
         ("channel.sendall(b'\\0\\0'); time.sleep(60)", "timeout", "Running"),
         ("""send(b'{"kind": "building"}'); time.sleep(60)""", "timeout", "Compiling"),
         ("""while True: send(b'{"kind": "built"}')""", "timeout", "Running"),

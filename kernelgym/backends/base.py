@@ -31,6 +31,7 @@ class Mode:
     # Kernels that were compiled at the task's full size, each with the autotune config that won there. At a shrunk size
     # they need no compiler, and that config is the one to check.
     rehearsed: Mapping[str, str] = field(default_factory=dict)
+    for_gpu: bool = False  # a GPU will launch what is compiled, so whatever else that takes is built too
 
 
 class OutOfBoundsError(Exception):

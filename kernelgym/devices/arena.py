@@ -41,6 +41,12 @@ def space_for(tensors: Sequence[torch.Tensor]) -> int:
     return sum(round_up(TensorSpec.of(tensor).nbytes) for tensor in tensors)
 
 
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Its dimensions from the outermost in memory to the innermost. Copying in this order needs no transposing."""
+    dimensions = range(tensor.dim())
+    return tuple(dimensions if tensor.is_contiguous() else sorted(dimensions, key=lambda d: -tensor.stride()[d]))
+
+
 class Arena:
     """Bytes behind a file descriptor. Each side opens it as `type(arena)(fd, size)`."""
 
@@ -50,15 +56,17 @@ class Arena:
         self.fd = fd
         self.size = size
 
-    def views(self, specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
+    def views(self, specs: Sequence[TensorSpec], orders: Sequence[Sequence[int]] = ()) -> list[torch.Tensor]:
+        """They are contiguous, or each in its `memory_order` if `orders` has those."""
         views, offset = [], 0
-        for spec in specs:
-            views.append(self.memory[offset : offset + spec.nbytes].view(spec.torch_dtype).view(spec.shape))
+        for spec, order in zip(specs, orders or [range(len(spec.shape)) for spec in specs], strict=True):
+            flat = self.memory[offset : offset + spec.nbytes].view(spec.torch_dtype)
+            views.append(flat.view([spec.shape[d] for d in order]).permute([order.index(d) for d in sorted(order)]))
             offset += round_up(spec.nbytes)
         return views
 
-    def write(self, tensors: Sequence[torch.Tensor]) -> None:
-        for view, tensor in zip(self.views([TensorSpec.of(tensor) for tensor in tensors]), tensors, strict=True):
+    def write(self, tensors: Sequence[torch.Tensor], orders: Sequence[Sequence[int]] = ()) -> None:
+        for view, tensor in zip(self.views(list(map(TensorSpec.of, tensors)), orders), tensors, strict=True):
             view.copy_(tensor.detach())
 
     def close(self) -> None:

@@ -12,9 +12,14 @@ import torch
 
 from kernelgym.devices.arena import Arena, HostArena
 from kernelgym.devices.gpus import Gpu
+from kernelgym.errors import DeviceError
 from rewards.verdict import TimingSource
 
 DTYPES = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class DeviceFullError(DeviceError):
+    """The device had no memory left for the task's code or the grader's own."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,10 @@ class Device(ABC):
 
     def release_memory(self) -> None:  # noqa: B027
         """Hand cached memory back, for another process to use."""
+
+    def memory_held_elsewhere(self) -> int | None:
+        """Bytes in use outside this process's tensors. None if the device has no memory of its own."""
+        return None
 
     @contextmanager
     def creating(self, seed: int) -> Iterator[None]:

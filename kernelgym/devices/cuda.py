@@ -16,6 +16,7 @@ from kernelgym.devices.gpus import Gpu, known_gpus
 
 # How long the wait for an idle device may take before the time counts as work on another stream.
 SYNCHRONIZE_SLACK_MS = 0.02
+KERNELBENCH_FLUSH_BYTES = 2**28
 
 
 def visible_id(index: int) -> str:
@@ -45,6 +46,8 @@ class Cuda(MeasuringDevice):
     name: ClassVar[str] = "cuda"
     index: int = 0
     share_on_device: bool = True
+    # KernelBench launches while its flush still runs, which hides the launch. It would hide a side stream's work too.
+    launches_during_flush: bool = False
 
     @property
     def place(self) -> torch.device:
@@ -80,6 +83,10 @@ class Cuda(MeasuringDevice):
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
+    def memory_held_elsewhere(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.index)
+        return total - free - torch.cuda.memory_reserved(self.index)
+
     def time(self, call: Callable[[], None]) -> float:
         return _stopwatch(self).time(call)
 
@@ -101,12 +108,16 @@ class _Stopwatch:
         self._synchronize = bindings._cuda_synchronize
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
         self._stream = torch.cuda.current_stream()
-        self._flush_l2 = torch.empty(int(2 * device.gpu.l2_mb * 2**20), dtype=torch.uint8, device=device.place).zero_
+        self._waits_for_flush = not device.launches_during_flush
+        flushed = int(2 * device.gpu.l2_mb * 2**20) if self._waits_for_flush else KERNELBENCH_FLUSH_BYTES
+        self._flush_l2 = torch.empty(flushed, dtype=torch.uint8, device=device.place).zero_
 
     def time(self, call: Callable[[], None]) -> float:
         start, end, idle = self._events
-        self._flush_l2()
         self._synchronize()
+        self._flush_l2()
+        if self._waits_for_flush:
+            self._synchronize()
         self._record(start, self._stream)
         call()
         self._record(end, self._stream)

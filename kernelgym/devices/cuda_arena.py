@@ -11,6 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from kernelgym.devices.arena import Arena, round_up
+from kernelgym.devices.base import DeviceFullError
 from kernelgym.errors import InfraError
 
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -36,6 +37,8 @@ def read_write_access(index: int) -> Any:
 
 def _call(function: Any, *args: Any) -> Any:
     status, *results = function(*args)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise DeviceFullError("the GPU has no room for the memory that the referee shares with a runner")
     if status != driver.CUresult.CUDA_SUCCESS:
         raise InfraError(f"{function.__name__} failed with {status.name}; grader.transport=host avoids this call")
     return results[0] if results else None

@@ -41,7 +41,8 @@ def open_device(config: GraderConfig, index: int = 0) -> Device:
         return Sim(gpu)
     if not 0 <= index < local_gpus():
         raise UserError(f"There is no GPU {index}: {local_gpus()} are visible.")
-    return Cuda(describe(torch.cuda.get_device_properties(index), gpu), index, config.transport == "device")
+    gpu = describe(torch.cuda.get_device_properties(index), gpu)
+    return Cuda(gpu, index, config.transport == "device", launches_during_flush=config.protocol == "kernelbench")
 
 
 @cache

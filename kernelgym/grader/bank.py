@@ -12,7 +12,7 @@ import torch
 from kernelgym.config import GraderConfig
 from kernelgym.devices.arena import TensorSpec, space_for
 from kernelgym.errors import ConstantOutputError, IrreproducibleError, TaskError
-from kernelgym.grader.compare import Tolerance, layout_mismatch, value_mismatch
+from kernelgym.grader.compare import Tolerance, blocks, layout_mismatch, value_mismatch
 from kernelgym.grader.inputs import NEEDLE_VARIATIONS, VARIATIONS, is_continuous
 from kernelgym.grader.protocols import Protocol
 from kernelgym.grader.reference import Reference
@@ -32,6 +32,7 @@ class Trial:
     number: int
     variation: str
     tolerances: tuple[Tolerance, ...]
+    shared: bool = False  # its tolerances are another trial's
 
 
 class Bank:
@@ -57,7 +58,8 @@ class Bank:
         self.trials = [trial for trial in trials if trial]
         if len(self.trials) < 2 or not any(trial.variation == "plain" for trial in self.trials):
             raise IrreproducibleError("its output is not reproducible: rounding alone changes it too much")
-        self._timed: dict[int, Trial | None] = {}
+        self._plain = next(trial for trial in self.trials if trial.variation == "plain")
+        self._timed: dict[int, Trial] = {}
         if self._differ(usual, 0, "plain"):
             raise IrreproducibleError("it gives different outputs for the same inputs and seed")
         compared = (trial for trial in self.trials if not VARIATIONS[trial.variation].finite_only)
@@ -70,8 +72,12 @@ class Bank:
         start = len(self._variations) + series * count
         for number in range(start, start + count):
             if number not in self._timed:
-                self._timed[number] = self._trial(number, "plain")
-            yield self._timed[number] or Trial(number, "plain", ())  # too ill-conditioned to verify, but fit to time
+                self._timed[number] = self._timed_trial(number)
+            yield self._timed[number]
+
+    def with_own_tolerances(self, trial: Trial) -> Trial:
+        """For when an output misses the shared ones. It has none if it is too ill-conditioned to verify."""
+        return self._trial(trial.number, trial.variation) or Trial(trial.number, trial.variation, ())
 
     def with_spares(self, trials: list[Trial], kept: int, count: int) -> list[Trial]:
         """`count` more with new values. They are not verified, so after the first `kept` the order is hidden."""
@@ -81,10 +87,21 @@ class Bank:
         return [*trials[:kept], *mixed]
 
     def _differ(self, usual: list[torch.Tensor], number: int, variation: str) -> bool:
-        outputs = self.reference.outputs(self.reference.inputs(number, variation), number)
-        tolerances = next(trial.tolerances for trial in self.trials if trial.variation == "plain")
+        outputs = self.reference.outputs(self.reference.inputs(number, variation), number, last_use=True)
         specs = [[TensorSpec.of(output) for output in side] for side in (outputs, usual)]
-        return bool(layout_mismatch(*specs) or value_mismatch(outputs, usual, tolerances))
+        return bool(layout_mismatch(*specs) or value_mismatch(outputs, usual, self._plain.tolerances))
+
+    def _timed_trial(self, number: int) -> Trial:
+        """It shares a plain trial's tolerances, since its own take up to four more runs and are seldom needed."""
+        inputs = self.reference.inputs(number, "plain")
+        self._make_room(tensors_in(inputs))
+        self._make_room(outputs := self.reference.outputs(inputs, number, OperatorWatch(_within_domain), last_use=True))
+        trial = Trial(number, "plain", self._plain.tolerances, shared=True)
+        return trial if len(outputs) == len(trial.tolerances) else self.with_own_tolerances(trial)
+
+    def _make_room(self, tensors: list[torch.Tensor]) -> None:
+        """Shapes may be drawn at random, or depend on values."""
+        self.arena_bytes = max(self.arena_bytes, space_for(tensors))
 
     def _trial(self, number: int, variation: str) -> Trial | None:
         """None if these inputs would be unfair."""
@@ -95,7 +112,8 @@ class Bank:
             if variation == "plain":
                 raise
             return None  # the reference checks its domain
-        self.arena_bytes = max(self.arena_bytes, space_for(expected), space_for(tensors_in(inputs)))
+        self._make_room(tensors_in(inputs))
+        self._make_room(expected)
         if variation != "plain" and _count_not_finite(expected) > self._not_finite:
             return None
         if VARIATIONS[variation].finite_only:
@@ -108,17 +126,17 @@ class Bank:
             for output, usual in zip(expected, self._scales, strict=True)
         ]
         for outputs in self._other_runs(inputs, number):
-            for error, output in zip(errors, outputs, strict=False):
-                error.observe(output)
+            for error in errors[: len(outputs)]:
+                error.observe(outputs.pop(0))  # so that none is held during the next run
         tolerances = [self._widened(tolerance) for error in errors if (tolerance := error.tolerance())]
         return Trial(number, variation, tuple(tolerances)) if len(tolerances) == len(errors) else None
 
     def _other_runs(self, inputs: list[Any], number: int) -> Iterator[list[torch.Tensor]]:
         reference = self.reference
         yield reference.float64_outputs(inputs, number) or []
-        nearby = tree_map_only(torch.Tensor, lambda x: nudged(x) if is_continuous(x) else x, inputs)
+        nearby = tree_map_only(torch.Tensor, lambda x: nudged(x) if is_continuous(x) else x.clone(), inputs)
         try:
-            yield reference.outputs(nearby, number, OperatorWatch(_within_domain))
+            yield reference.outputs(nearby, number, OperatorWatch(_within_domain), last_use=True)
         except TaskError:
             yield []  # an input was nudged out of the reference's domain
         del nearby
@@ -146,4 +164,5 @@ def _selects_few(reference: Reference, outputs: list[torch.Tensor]) -> bool:
 
 
 def _count_not_finite(outputs: list[torch.Tensor]) -> int:
-    return sum(output.numel() - int(output.isfinite().sum()) for output in outputs)
+    parts = (part for output in outputs for part in blocks(output, output.device))
+    return sum(part.numel() - int(part.isfinite().sum()) for part in parts)

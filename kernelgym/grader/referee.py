@@ -7,13 +7,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
+
 from kernelgym.config import GraderConfig
-from kernelgym.devices.base import MeasuringDevice
+from kernelgym.devices.base import DeviceFullError, MeasuringDevice
 from kernelgym.devices.select import open_device
 from kernelgym.errors import InfraError, SolutionError, TaskError
 from kernelgym.grader import feedback
+from kernelgym.grader.advice import notes_on
 from kernelgym.grader.compiler import artefacts_of
 from kernelgym.grader.conclude import conclude
+from kernelgym.grader.footprint import refuse_if_too_large
 from kernelgym.grader.orders import Brief, Order, Outcome
 from kernelgym.grader.prepare import PreparedTask, Preparer, ShrunkTask
 from kernelgym.grader.reuse import ReferenceTimes, Values
@@ -104,7 +108,12 @@ class Referee(Workshop):
 
         def synchronized() -> Result:
             self._device.synchronize()  # raises if an earlier task has ruined the CUDA context
-            result = attempt()
+            try:
+                result = attempt()
+            except (DeviceFullError, torch.OutOfMemoryError):  # where a solution filled it, that is a verdict by now
+                holds_others = any(task.hash not in key for key in self._tasks)
+                refuse_if_too_large(self._preparer.sketch(task), self._device, holds_others)
+                raise
             self._device.release_memory()  # a sampler may be next on this GPU
             return result
 
@@ -136,7 +145,8 @@ class Referee(Workshop):
         prepared = self._prepare(task, None)
         blank = self._stamped(Verdict(status=Status.NO_CODE, checked_size=_checked_size(prepared)), task)
         if isinstance(prepared, PreparedTask):
-            return Brief(blank, (self._device.gpu, COMPILE, prepared.bank.reference.dry_run({})))
+            mode = self._bench(Tally()).compile_mode
+            return Brief(blank, (self._device.gpu, mode, prepared.bank.reference.dry_run({})))
         mode = replace(COMPILE, patience=PATIENCE * self._config.timeout)
         return Brief(blank, (self._device.gpu, mode, prepared.full.reference.dry_run({})))
 
@@ -173,6 +183,8 @@ class Referee(Workshop):
             verdict = conclude(observed, self._device, self._config)
         except SolutionError as error:
             verdict = Verdict(status=error.status, feedback=feedback.on_failure(error, order.code))
+        if bench.checked and (notes := notes_on(order.code)):
+            verdict = replace(verdict, feedback=feedback.tidy("\n".join((verdict.feedback, *notes))))
         if isinstance(prepared, ShrunkTask) and bench.checked:
             shapes = bench.checked[0 if verdict.correct else -1]
             verdict = replace(verdict, feedback=feedback.with_size(verdict.feedback, shapes))

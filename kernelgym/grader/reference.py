@@ -4,7 +4,8 @@ import copy
 import pickle
 import re
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from kernelgym.devices.base import Device, MeasuringDevice, precision
+from kernelgym.devices.base import Device, DeviceFullError, MeasuringDevice, precision
 from kernelgym.errors import DeviceError, InfraError, TaskError
 from kernelgym.grader.inputs import vary
 from kernelgym.modes import tree_map_only
@@ -59,6 +60,7 @@ class Reference:
         if dtype:  # the solution is given the weights as they were built, and is cast in the same way
             cast(self._model, dtype)
         inputs = self.inputs(0, "plain")
+        self._keeps_inputs = _share_memory(inputs, self.inputs(0, "plain"))  # as with a tensor at its top level
         self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inputs))
         self.blank_inputs = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), inputs)
         try:
@@ -75,13 +77,17 @@ class Reference:
             made = self._names["get_inputs"]()
             made = [made] if isinstance(made, torch.Tensor) else list(made)
 
-        def prepare(x: torch.Tensor) -> torch.Tensor:
+        def place(x: torch.Tensor) -> torch.Tensor:
             if x.layout != torch.strided:
                 raise TaskError(f"it has an input in the layout {x.layout}, and only dense tensors reach a solution")
-            return vary(x.to(self._device.place, self._dtype if x.is_floating_point() else None), variation)
+            return x.to(self._device.place, self._dtype if x.is_floating_point() else None)
 
+        inputs: list[Any] = tree_map_only(torch.Tensor, place, made)
+        if variation == "plain":
+            return inputs
+        writable = self._writable(inputs)
         with _TASK_CODE, self._device.seeded(self.seed("variation", trial)):
-            varied: list[Any] = tree_map_only(torch.Tensor, prepare, made)
+            varied: list[Any] = tree_map_only(torch.Tensor, lambda x: vary(x, variation, writable(x)), inputs)
         return varied
 
     def dry_run(self, constants: Constants, shrunk: bool = False) -> Command:
@@ -95,10 +101,11 @@ class Reference:
         return {name: value for name, value in self._names.items() if is_size(value)}
 
     def outputs(
-        self, inputs: list[Any], trial: int, mode: AbstractContextManager[object] | None = None
+        self, inputs: list[Any], trial: int, mode: AbstractContextManager[object] | None = None, last_use: bool = False
     ) -> list[torch.Tensor]:
-        """The reference's answer. It runs on copies, since it may work in place."""
-        inputs = tree_map_only(torch.Tensor, torch.clone, inputs)
+        """The reference's answer. It may work in place, so it runs on copies unless this is the inputs' `last_use`."""
+        writable = self._writable(inputs) if last_use else lambda _: False
+        inputs = tree_map_only(torch.Tensor, lambda x: x if writable(x) else x.clone(), inputs)
         with self._calling(trial), mode or nullcontext():
             return flatten_outputs(self._model(*inputs))
 
@@ -129,6 +136,17 @@ class Reference:
         with self._calling(0):
             return Tracer(self._tf32).trace(lambda: self._model(*inputs), inputs)[1]
 
+    def _writable(self, inputs: list[Any]) -> Callable[[torch.Tensor], bool]:
+        """Which of `inputs` are as good as a copy: dense, and with memory that neither the task nor another shares."""
+        users = Counter(map(_address, tensors_in(inputs)))
+
+        def is_writable(x: torch.Tensor) -> bool:
+            fills = x.nbytes == x.untyped_storage().nbytes()
+            dense = fills and x.stride() == torch.empty_like(x, device="meta").stride()
+            return dense and users[_address(x)] == 1 and not x.requires_grad and not self._keeps_inputs
+
+        return is_writable
+
     @contextmanager
     def _calling(self, trial: int) -> Iterator[None]:
         seeded = self._device.seeded(self.seed("forward", trial))
@@ -143,7 +161,7 @@ class Reference:
                 yield
         except (Exception, SystemExit) as error:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(str(error)):
-                raise DeviceError(f"the referee ran out of memory in the task's {what}") from error
+                raise DeviceFullError(f"the referee ran out of memory in the task's {what}") from error
             if _DEVICE_FAULT.search(str(error)):
                 raise DeviceError(f"the device failed in the task's {what}: {error}") from error
             raise TaskError(f"{what} raised {type(error).__name__}: {error}") from error
@@ -155,6 +173,19 @@ def _split_arguments(values: Any) -> tuple[list[Any], dict[str, Any]]:
     if len(values) == 2 and isinstance(values[0], list | tuple) and isinstance(values[1], dict):
         return list(values[0]), values[1]
     return values, {}
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _share_memory(first: list[Any], second: list[Any]) -> bool:
+    """By ranges of addresses, since two slices of one NumPy array are two storages."""
+    ours, theirs = (
+        [(_address(x), _address(x) + x.untyped_storage().nbytes()) for x in tensors_in(side)]
+        for side in (first, second)
+    )
+    return any(start < other_end and other_start < end for start, end in ours for other_start, other_end in theirs)
 
 
 def _is_trivial(weight: Weight) -> bool:

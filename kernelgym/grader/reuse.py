@@ -32,9 +32,11 @@ class Values:
         return inputs
 
     def outputs(self, reference: Reference, trial: Trial, inputs: list[Any]) -> list[torch.Tensor]:
+        """The reference may overwrite `inputs`, unless they are kept."""
         key = "outputs", trial.number, trial.variation
         if (outputs := self._find(reference, key)) is None:
-            outputs = reference.outputs(inputs, trial.number)
+            last_use = self._find(reference, ("inputs", trial.number, trial.variation)) is None
+            outputs = reference.outputs(inputs, trial.number, None, last_use)
             if self._make_room(reference, sum(output.nbytes for output in outputs)):
                 # The reference may write its next answer into the same buffer.
                 self._keep(reference, key, [output.clone() for output in outputs])

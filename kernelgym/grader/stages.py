@@ -1,5 +1,6 @@
 """What the referee asks of one runner: check, time, profile, knock out."""
 
+import math
 from typing import Any
 
 from kernelgym.devices.arena import TensorSpec
@@ -16,6 +17,7 @@ from rewards.evidence import Binary, Trace
 from rewards.verdict import Status
 
 PROFILE_TRIES = 3
+LONG_CALL_MS = 20  # beyond this a cold launch is under 1% of a call, and warm calls would only use up the time limit
 
 
 class Examination:
@@ -24,7 +26,7 @@ class Examination:
     def __init__(
         self, runner: Runner, task: PreparedTask, values: Values, entry: str = "", compiled: bool = False
     ) -> None:
-        self._values = values
+        self._values, self._last_ms = values, math.inf
         self._runner, self._bank, self._constants, self._compiled = runner, task.bank, task.constants, compiled
         self._entry = entry or task.bank.reference.task.solution_class
         self.late_ops, self.binary = 0, Binary()
@@ -45,7 +47,9 @@ class Examination:
         return (first, *(self._call("trace", trial).trace for trial in trials[1:]))
 
     def time(self, trial: Trial, verify: bool, **options: int) -> Call:
-        return self._call("time", trial, verify, **options), self._runner.wall_ms
+        reply = self._call("time", trial, verify, **options)
+        self._last_ms = reply.ms
+        return reply, self._runner.wall_ms
 
     def profile(self, trial: Trial) -> tuple[tuple[str, float], ...]:
         """An empty profile happens now and then, and is nobody's fault."""
@@ -77,17 +81,34 @@ class Examination:
     def _call(self, method: str, trial: Trial, verify: bool = True, **options: Any) -> Reply:
         reference = self._bank.reference
         inputs = self._values.inputs(reference, trial)
-        reply = self._runner.call(method, inputs=inputs, seed=reference.seed("forward", trial.number), **options)
+        seed = reference.seed("forward", trial.number)
+        if method == "time" and self._wants_warming():
+            # A command of its own, so that it is over before the new values enter memory that the runner can read.
+            self._runner.call("warm_launches", seed=seed, knock_out=options.get("knock_out", False))
+        reply = self._runner.call(method, inputs=inputs, seed=seed, **options)
         if not options.get("knock_out"):
             self.late_ops = max(self.late_ops, reply.late_ops)
             self.binary = reply.binary if method == "trace" else self.binary
-        if verify and trial.tolerances:
-            expected = self._values.outputs(reference, trial, inputs)
-            assert self._runner.arena
-            mismatch = layout_mismatch(reply.outputs, list(map(TensorSpec.of, expected))) or value_mismatch(
-                self._runner.arena.views(reply.outputs), expected, trial.tolerances
-            )
-            if mismatch:
-                where = "In a timed call" if method == "time" else f"On {VARIATIONS[trial.variation].description}"
-                raise SolutionError(Status.INCORRECT, f"{where}, {mismatch}.")
+        mismatch = self._mismatch(reply, trial, inputs) if verify else None
+        if mismatch and trial.shared:
+            del inputs
+            trial = self._bank.with_own_tolerances(trial)
+            mismatch = self._mismatch(reply, trial, self._values.inputs(reference, trial))
+        if mismatch:
+            where = "In a timed call" if method == "time" else f"On {VARIATIONS[trial.variation].description}"
+            raise SolutionError(Status.INCORRECT, f"{where}, {mismatch}.")
         return reply
+
+    def _wants_warming(self) -> bool:
+        """A module that works in place has spoilt its last inputs, and may not survive another call on them."""
+        short = not self._runner.device.is_host and self._last_ms < LONG_CALL_MS
+        return short and not self._bank.reference.trace.changed_inputs
+
+    def _mismatch(self, reply: Reply, trial: Trial, inputs: list[Any]) -> str | None:
+        if not trial.tolerances:
+            return None
+        expected = self._values.outputs(self._bank.reference, trial, inputs)
+        assert self._runner.arena
+        return layout_mismatch(reply.outputs, list(map(TensorSpec.of, expected))) or value_mismatch(
+            self._runner.arena.views(reply.outputs, reply.orders), expected, trial.tolerances
+        )

@@ -10,7 +10,7 @@ import torch
 
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.config import GraderConfig
-from kernelgym.devices.base import DTYPES, Device, MeasuringDevice
+from kernelgym.devices.base import DTYPES, Device, DeviceFullError, MeasuringDevice
 from kernelgym.devices.sim import Sim
 from kernelgym.errors import DeviceError, InfraError, KilledError, SolutionError, TaskError
 from kernelgym.grader.bank import Bank, Trial
@@ -29,7 +29,7 @@ from kernelgym.grader.timing import (
     while_quick,
 )
 from kernelgym.runner import linux
-from kernelgym.runner.client import Budget, Runner
+from kernelgym.runner.client import Budget, Runner, RunnerFullError
 from kernelgym.runner.nursery import Template
 from kernelgym.runner.scratch import Parcel
 from kernelgym.runner.wire import Berth, Command, Reply, Setup
@@ -61,9 +61,9 @@ class Workbench:
     trials: int | None = None  # the most to run, if not all
     checked: list[Shapes] = field(default_factory=list)  # the sizes at which the solution has been given values
 
-    def compile(self, dry_run: Command, parcel: Parcel, budget: Budget, mode: Mode = COMPILE) -> Reply:
+    def compile(self, dry_run: Command, parcel: Parcel, budget: Budget, mode: Mode | None = None) -> Reply:
         """Fill `parcel` with every kernel and autotune config that a call on meta tensors reaches."""
-        with self.tally.stage("compile"), self.dry_runner(parcel, mode, budget) as runner:
+        with self.tally.stage("compile"), self.dry_runner(parcel, mode or self.compile_mode, budget) as runner:
             return runner.send(dry_run)
 
     def observe(self, task: PreparedTask, parcel: Parcel, budget: Budget) -> Observed:
@@ -83,6 +83,9 @@ class Workbench:
         """The task's own part of `observe`, on a device that measures."""
         self._baselines(task, anew=True)
         self._timed_trials(task.bank, series=1)
+        if not self.device.is_host:  # a hidden input may take more memory than the task's own
+            with self._reference_exam(task, compiled=False) as exam, _as_our_failure():
+                exam.check(task.bank.trials)
 
     def dry_runner(self, parcel: Parcel, mode: Mode, budget: Budget) -> AbstractContextManager[Runner]:
         """It has no device, and gets meta tensors."""
@@ -124,6 +127,10 @@ class Workbench:
     @property
     def mode(self) -> Mode:
         return Mode(Launching.INTERPRET if self.device.interprets else Launching.NATIVE)
+
+    @property
+    def compile_mode(self) -> Mode:
+        return replace(COMPILE, for_gpu=not (self.device.interprets or self.device.is_host))
 
     @property
     def can_run(self) -> bool:
@@ -190,7 +197,7 @@ class Workbench:
         return take_turns(timers, trials, self.config.timing_error)
 
     def _timed_trials(self, bank: Bank, series: int = 0) -> list[Trial]:
-        """Made before a runner starts, since working out their tolerances takes much of the device's memory."""
+        """Made before a runner starts, since its arena must have room for each."""
         with self.tally.stage("prepare"):
             return list(bank.timed_trials(WARM_UP_CALLS + self.config.timed_calls, series))
 
@@ -248,4 +255,5 @@ def _as_our_failure() -> Iterator[None]:
     try:
         yield
     except (SolutionError, KilledError) as error:
-        raise InfraError(f"the reference could not be timed: {error}") from None
+        kind = DeviceFullError if isinstance(error, RunnerFullError) else InfraError
+        raise kind(f"the reference could not be timed: {error}") from None

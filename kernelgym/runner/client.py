@@ -21,6 +21,10 @@ START_SECONDS = 300
 STOP_SECONDS = 60
 
 
+class RunnerFullError(SolutionError):
+    """The module in a runner ran out of the device's memory."""
+
+
 @dataclass
 class Budget:
     """The seconds that one submission may keep the referee waiting, over all its runners."""
@@ -49,7 +53,7 @@ class Runner:
         self.folder = folder
         self.arena: Arena | None = None
         self.wall_ms = 0.0  # how long the last command took by the referee's clock
-        self._channel, self._lifeline, self._device = channel, lifeline, device
+        self._channel, self._lifeline, self.device = channel, lifeline, device
         self._ready = False
         self._ending: str | None = None
 
@@ -70,8 +74,8 @@ class Runner:
         command, tensors = Command.pack(method, arguments)
         if self.arena:
             self.arena.write(tensors)
-            self._device.synchronize()
-            self._device.release_memory()
+            self.device.synchronize()
+            self.device.release_memory()
         return self.send(command)
 
     def send(self, command: Command) -> Reply:
@@ -123,7 +127,8 @@ class Runner:
             reply = parse_reply(payload)
             budget.spend(building, time.perf_counter() - started)
             if reply.failure:
-                raise SolutionError(Status(reply.failure.status), reply.failure.message, reply.failure.line)
+                kind = RunnerFullError if reply.failure.out_of_memory else SolutionError
+                raise kind(Status(reply.failure.status), reply.failure.message, reply.failure.line)
             if reply.kind == "done":
                 return reply
             building = reply.kind == "building"

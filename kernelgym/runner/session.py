@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import torch
 
 from kernelgym.backends.base import Backend, Launching, OutOfBoundsError, OutOfPatienceError, UnsupportedError
-from kernelgym.devices.arena import TensorSpec, space_for
+from kernelgym.devices.arena import TensorSpec, memory_order, space_for
 from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
 from kernelgym.devices.meta import META, Guesser, Meta, blames_meta
@@ -45,6 +45,7 @@ from kernelgym.runner.wire import (
 )
 
 MAX_MESSAGE_CHARS = 4000
+WARM_CALLS = 2
 _CERTAIN = (SyntaxError, ImportError, NameError, OutOfBoundsError, OutOfPatienceError)
 _MISTAKES = (TypeError, AttributeError, LookupError, ValueError)
 
@@ -120,6 +121,7 @@ class Session:
         self._tracer = Tracer(setup.tf32, self._guards if self._arena else None, setup.checks_bounds)
         self._tracer.looks_inside = True
         self._input_buffers: dict[tuple[int, int], torch.UntypedStorage] = {}
+        self._last_inputs: list[Any] = []
         self._path = scratch / SOURCE_FILE
         self._source = self._path.read_text(encoding="utf-8")
         self._module: ModuleType | None = None
@@ -202,7 +204,18 @@ class Session:
     def trace(self, inputs: list[Any], seed: int, knock_out: bool = False) -> Reply:
         with self._conditions(seed, knock_out):
             result, trace = self._tracer.trace(lambda: self._model(*inputs), inputs)
+        self._device.release_memory()  # a guarded allocation leaves as much again in the cache
         return self._answer(result, trace=trace, binary=self._backend.binary())
+
+    def warm_launches(self, seed: int, knock_out: bool) -> Reply:
+        """Repeat the last timed call. After other work, Python takes several times as long to launch a kernel."""
+        self._tracer.profiling = False
+        with self._conditions(seed, knock_out):
+            for _ in range(WARM_CALLS):
+                with self._tracer.forward():
+                    self._model(*self._last_inputs)
+        self._device.synchronize()
+        return Reply()
 
     def time(
         self, inputs: list[Any], seed: int, profile: bool = False, knock_out: bool = False, core: int | None = None
@@ -217,7 +230,7 @@ class Session:
             with self._tracer.forward():
                 results.append(self._model(*inputs))
 
-        self._tracer.profiling = profile
+        self._last_inputs, self._tracer.profiling = inputs, profile
         with self._conditions(seed, knock_out):
             measured = {"profile": self._device.profile(call)} if profile else {"ms": self._device.time(call)}
         reply = self._answer(results[0], launches=self._tracer.launches, **measured)
@@ -262,10 +275,12 @@ class Session:
         assert self._arena is not None
         self._device.synchronize()
         outputs = flatten_outputs(result)
+        # The referee's clock runs during the copy, and one that transposed would look like hidden time.
+        specs, orders = tuple(map(TensorSpec.of, outputs)), tuple(map(memory_order, outputs))
         if space_for(outputs) <= self._arena.size:  # if not, the shapes are wrong, and the referee reads no further
-            self._arena.write(outputs)
+            self._arena.write(outputs, orders)
         self._device.synchronize()
-        return Reply(outputs=tuple(map(TensorSpec.of, outputs)), late_ops=self._tracer.late_ops, **fields)
+        return Reply(outputs=specs, orders=orders, late_ops=self._tracer.late_ops, **fields)
 
     @contextmanager
     def _conditions(self, seed: int, knock_out: bool) -> Iterator[None]:
@@ -295,7 +310,10 @@ class Session:
             message = str(error)
         elif isinstance(error, UnsupportedError) or (self._device.interprets and needs_real_gpu(error)):
             status, message = "unverified", str(error)
-        return Failure(status=status, message=message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode(), line=line)
+        message = message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+        return Failure(
+            status=status, message=message, line=line, out_of_memory=isinstance(error, torch.OutOfMemoryError)
+        )
 
     def _is_source(self, code: Any) -> bool:
         return bool(code.co_filename == str(self._path))

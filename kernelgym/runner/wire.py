@@ -55,6 +55,7 @@ class Failure(BaseModel):
     status: Literal["compile_error", "runtime_error", "unverified"]
     message: str
     line: int | None = None
+    out_of_memory: bool = False  # on the device
 
 
 class Reply(BaseModel):
@@ -65,6 +66,7 @@ class Reply(BaseModel):
     kind: Literal["done", "building", "built"] = "done"
     failure: Failure | None = None
     outputs: tuple[TensorSpec, ...] = ()
+    orders: tuple[tuple[int, ...], ...] = ()  # in which the outputs' dimensions lie in the arena
     trace: Trace = Trace()
     launches: tuple[str, ...] = ()
     binary: Binary = Binary()
@@ -75,6 +77,12 @@ class Reply(BaseModel):
     rehearsed: dict[Name, Name] = Field({}, max_length=MAX_REHEARSED)
     guessed_values: bool = False  # a dry run asked for values
     obstacle: Failure | None = None  # what stopped a dry run, and might not stop a real one
+
+    @model_validator(mode="after")
+    def _orders_are_sound(self) -> Self:
+        if self.orders and list(map(sorted, self.orders)) != [list(range(len(spec.shape))) for spec in self.outputs]:
+            raise ValueError("an order does not fit its output")
+        return self
 
     @model_validator(mode="after")
     def _trace_is_sound(self) -> Self:

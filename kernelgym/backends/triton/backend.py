@@ -28,6 +28,7 @@ from kernelgym.backends.base import (
     Work,
 )
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
+from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, Phantom
 from kernelgym.backends.triton.meter import Grid, Meter, Sampler
 from kernelgym.backends.triton.resources import resources
@@ -113,7 +114,10 @@ class TritonBackend(Backend):
 
         def compile_kernel(*args: Any, **kwargs: Any) -> Any:
             with building():
-                return self._noting_errors(_stock_compile, *args, **kwargs)
+                compiled = self._noting_errors(_stock_compile, *args, **kwargs)
+                if mode.for_gpu and NEEDS_LAUNCHERS:
+                    build_launcher(compiled)
+                return compiled
 
         JITFunction.run, Autotuner._bench, triton.compiler.compile = run, bench, compile_kernel
         vars(cpp_extension).update(load_inline=_refuse_extension)
