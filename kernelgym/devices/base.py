@@ -63,6 +63,9 @@ class Device(ABC):
     def release_memory(self) -> None:  # noqa: B027
         """Hand cached memory back, for another process to use."""
 
+    def recover_memory(self) -> None:  # noqa: B027
+        """As `release_memory`, once an error has been handled. Its traceback holds tensors, in a reference cycle."""
+
     def memory_held_elsewhere(self) -> int | None:
         """Bytes in use outside this process's tensors. None if the device has no memory of its own."""
         return None

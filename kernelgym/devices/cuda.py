@@ -1,8 +1,9 @@
 """A real GPU."""
 
+import gc
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar
@@ -82,6 +83,11 @@ class Cuda(MeasuringDevice):
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    def recover_memory(self) -> None:
+        gc.collect()
+        with suppress(torch.AcceleratorError):  # the error may have ruined the context, which the next job finds
+            self.release_memory()
 
     def memory_held_elsewhere(self) -> int:
         free, total = torch.cuda.mem_get_info(self.index)

@@ -14,7 +14,7 @@ from kernelgym.modes import OperatorWatch
 from kernelgym.runner.operators import tensors_in
 
 GIB = 2**30
-CONTEXTS_BYTES = 2 * GIB  # the referee's CUDA context and a spare runner's, with their libraries
+CONTEXTS_BYTES = 3 * GIB  # the referee's CUDA context and a spare runner's, with their libraries
 
 
 def needed_bytes(sketch: Sketch) -> int:

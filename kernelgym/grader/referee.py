@@ -121,6 +121,8 @@ class Referee(Workshop):
             result = self._retrying(task, synchronized)
         except TaskError as error:
             result = Verdict(status=Status.TASK_ERROR, feedback=feedback.tidy(f"The task is unusable: {error}"))
+        if isinstance(result, Verdict) and result.status in (Status.TASK_ERROR, Status.RUNTIME_ERROR):
+            self._device.recover_memory()
         return self._stamped(result, task) if isinstance(result, Verdict) else result
 
     def _stamped(self, verdict: Verdict, task: Task) -> Verdict:
@@ -222,6 +224,7 @@ class Referee(Workshop):
 
     def _restart(self) -> None:
         self._forget()
+        self._device.recover_memory()
         super()._restart()
 
 

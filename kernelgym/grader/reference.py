@@ -6,7 +6,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -115,14 +115,13 @@ class Reference:
         def widen(x: torch.Tensor) -> torch.Tensor:
             return x.double() if x.is_floating_point() else x.clone()
 
-        try:
-            with self._calling(trial):
-                states = [(generator, generator.get_state()) for generator in self._device.generators()]
-                result = copy.deepcopy(self._model).double()(*tree_map_only(torch.Tensor, widen, inputs))
-                drew = any(not torch.equal(generator.get_state(), state) for generator, state in states)
-                return None if drew else flatten_outputs(result)
-        except (TaskError, InfraError):
-            return None
+        with suppress(TaskError, InfraError), self._calling(trial):
+            states = [(generator, generator.get_state()) for generator in self._device.generators()]
+            result = copy.deepcopy(self._model).double()(*tree_map_only(torch.Tensor, widen, inputs))
+            drew = any(not torch.equal(generator.get_state(), state) for generator, state in states)
+            return None if drew else flatten_outputs(result)
+        self._device.recover_memory()
+        return None
 
     def times(self, device: MeasuringDevice, calls: int) -> list[float]:
         """In this process, for an audit. A speedup's baseline is timed in a runner."""

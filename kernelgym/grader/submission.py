@@ -70,9 +70,10 @@ class Workbench:
         """Everything that the verdict needs. Raises `SolutionError` at the first failure."""
         if not isinstance(self.device, MeasuringDevice):
             return self.run(task, parcel, budget, self.mode)
-        with suppress(*() if self.device.is_host else _FULL):
+        with suppress(*() if self.device.is_host else (*_FULL, RunnerFullError)):
             return self._measure(task, parcel, budget)
         # Nothing caps a solution's share of a GPU. If there is room beside the reference, the solution took it.
+        self.device.recover_memory()
         self.control(task)
         self.checked.clear()
         with suppress(*_FULL):
