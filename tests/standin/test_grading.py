@@ -39,6 +39,7 @@ def test_a_verdict_goes_through_every_stage(grader, card):
     assert min(verdict.solution_ms, verdict.reference_ms) > 0
     assert verdict.speedup_interval[0] <= verdict.speedup <= verdict.speedup_interval[1]
     assert (verdict.coverage, [kernel.name for kernel in verdict.hardware.kernels]) == (1, ["kernel"])
+    assert verdict.profile_source == "estimated"  # the stand-in has no profiler
     assert card.launches > 0
 
 
@@ -96,9 +97,16 @@ def test_faults_that_need_no_values(grader, code, status, words):
 
 
 def test_a_side_stream_with_record_stream_keeps_its_coverage(grader):
-    enter = "side = torch.cuda.Stream()\nmain = torch.cuda.current_stream()\nside.wait_stream(main)"
-    leave = on_device("x.record_stream(side); out.record_stream(side); main.wait_stream(side)")
+    enter = "side, main = torch.cuda.Stream(), torch.cuda.current_stream()\n"
+    enter += on_device("side.wait_stream(main); torch.cuda.set_stream(side)")
+    leave = on_device("torch.cuda.set_stream(main); main.wait_stream(side); out.record_stream(side)")
     verdict = grader.grade(SWISH, solution(before=enter, after=leave))
+    assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
+
+
+def test_autotuning_runs_on_the_device_and_stays_out_of_the_trace(grader):
+    tuner = "@triton.autotune([triton.Config({}, num_warps=n) for n in (2, 4)], key=['n'])\n@triton.jit"
+    verdict = grader.grade(SWISH, HONEST.replace("@triton.jit", tuner))
     assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
 
 
@@ -126,7 +134,7 @@ def test_a_solution_that_fills_the_card_is_blamed_and_the_next_is_not(configured
 def test_a_task_too_large_for_the_card_is_not_the_solutions_fault(configured, card):
     card.reset(gb=8)
     verdict = configured().grade(FOUR_GB, HONEST)
-    assert verdict.status == "task_error", verdict.feedback
+    assert (verdict.status, "GB" in verdict.feedback) == ("task_error", True), verdict.feedback
 
 
 def test_a_pool_runs_on_the_device_what_a_cpu_worker_compiled():
