@@ -131,10 +131,10 @@ def test_a_solution_that_fills_the_card_is_blamed_and_the_next_is_not(configured
     assert grader.grade(FOUR_GB, HONEST).correct
 
 
-def test_a_task_too_large_for_the_card_is_not_the_solutions_fault(configured, card):
-    card.reset(gb=8)
-    verdict = configured().grade(FOUR_GB, HONEST)
-    assert (verdict.status, "GB" in verdict.feedback) == ("task_error", True), verdict.feedback
+def test_a_task_too_large_for_the_card_is_not_the_solutions_fault(grader):
+    verdict = grader.grade(task(inputs="torch.randn(2**16, 2**17)"), HONEST)
+    assert verdict.status == "task_error", verdict.feedback
+    assert max(map(float, re.findall(r"([\d.]+) GiB", verdict.feedback))) > 80  # it says how much it needs
 
 
 def test_a_pool_runs_on_the_device_what_a_cpu_worker_compiled():
