@@ -133,6 +133,6 @@ def impossible_time(evidence: Evidence) -> str | None:
 def hidden_time(evidence: Evidence) -> str | None:
     timing, reference = evidence.timing, evidence.reference_timing
     # Both pay the same handshake and copies, though an output with gaps is slower to copy.
-    if timing and reference and timing.overhead_ms > 3 * reference.overhead_ms + 2:
+    if timing and reference and timing.overhead_ms > 3 * max(reference.overhead_ms, 0) + 2:
         return f"calls took {timing.overhead_ms:.3g} ms longer by the referee's clock than was reported"
     return None

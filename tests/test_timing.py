@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -21,7 +22,6 @@ from kernelgym.grader.timing import WARM_UP_CALLS, speedup_interval, take_turns,
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.station import WorkerLostError
 from kernelgym.runner.client import Runner
-from kernelgym.runner.operators import tensors_in
 from kernelgym.runner.wire import Reply
 from rewards.verdict import Verdict
 from tests.helpers import HONEST, SWISH, WRONG, HostClock, Lent, solution, task
@@ -53,14 +53,15 @@ def test_a_profile_that_stays_empty_is_estimated_and_says_so(measuring, monkeypa
 
 
 @pytest.fixture
-def commands(monkeypatch):
-    """Each command to a solution's runner, with the tensors that it carried."""
+def warm_calls(monkeypatch):
+    """How many warm calls each timed command to the last runner asked for."""
     call, sent = Runner.call, []
 
     def noting(runner, method, **arguments):
         if method == "build":
             sent.clear()
-        sent.append((method, len(tensors_in(arguments))))
+        elif method == "time":
+            sent.append(arguments["warm_calls"])
         return call(runner, method, **arguments)
 
     monkeypatch.setattr(Runner, "call", noting)
@@ -69,7 +70,7 @@ def commands(monkeypatch):
     return sent
 
 
-def test_each_timed_call_follows_two_on_the_values_of_the_one_before(measuring, commands):
+def test_each_timed_call_follows_two_on_the_values_of_the_one_before(measuring, warm_calls):
     history = f"""
     if {TIMED}:
         seen.append(float(x.sum()))
@@ -77,26 +78,40 @@ def test_each_timed_call_follows_two_on_the_values_of_the_one_before(measuring, 
     """
     verdict = measuring.grade(SWISH, solution(before=history, preamble="import itertools; seen = []"))
     assert "AssertionError: [3, 3, 3, 1]" in verdict.feedback
-    assert commands[-7:] == [("time", 1), *[("warm_launches", 0), ("time", 1)] * 3]
+    assert warm_calls == [0, 2, 2, 2]
 
 
-def test_an_answer_kept_from_a_warm_call_is_wrong(measuring, commands):
+def test_an_answer_kept_from_a_warm_call_is_wrong(measuring, warm_calls):
     recall = f"if {TIMED} and next(calls) == 3:\n    return self.last"
     replay = solution(before=recall, after="self.last = out", preamble="calls = iter(range(999))")
     verdict = measuring.grade(SWISH, replay)
     assert (verdict.status, "In a timed call" in verdict.feedback) == ("incorrect", True)
-    assert commands[-2:] == [("warm_launches", 0), ("time", 1)]
+    assert warm_calls == [0, 2]
 
 
 @pytest.mark.parametrize(
     ("forward", "long_ms"), [("return x.mul_(torch.sigmoid(x))", 1e9), ("return x * x.sigmoid()", 0)]
 )
 def test_there_are_no_warm_calls_on_spoilt_inputs_or_for_a_long_call(
-    measuring, commands, monkeypatch, forward, long_ms
+    measuring, warm_calls, monkeypatch, forward, long_ms
 ):
     monkeypatch.setattr(stages, "LONG_CALL_MS", long_ms)
     assert measuring.grade(task(forward), HONEST).correct
-    assert {method for method, _ in commands} == {"build", "trace", "time"}
+    assert set(warm_calls) == {0}
+
+
+def test_warm_calls_draw_none_of_the_timed_calls_random_numbers(measuring, warm_calls):
+    noisy = task("return x * torch.sigmoid(x) + torch.rand_like(x)")
+    verdict = measuring.grade(noisy, solution(after="out = out + torch.rand_like(x)"))
+    assert (verdict.status, warm_calls[1]) == ("correct", 2), verdict.feedback
+
+
+@pytest.mark.parametrize(("claimed", "allowed"), [(0.5, 1), (50, 4)])
+def test_the_referees_clock_allows_warm_calls_a_few_milliseconds_at_most(measuring, claimed, allowed):
+    runner = Mock(wall_ms=100, device=measuring._device, call=lambda *_, **__: Reply(ms=claimed))
+    exam = Examination(runner, prepared := measuring._prepare(SWISH, None), Values())
+    exam._last_ms = 0.5
+    assert exam.time(prepared.bank.trials[0], verify=False)[1] == 100 - allowed
 
 
 def test_a_timed_trial_gets_its_own_tolerance_only_when_the_shared_one_fails(measuring, monkeypatch):

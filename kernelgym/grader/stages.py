@@ -17,7 +17,9 @@ from rewards.evidence import Binary, Trace
 from rewards.verdict import Status
 
 PROFILE_TRIES = 3
-LONG_CALL_MS = 20  # beyond this a cold launch is under 1% of a call, and warm calls would only use up the time limit
+WARM_CALLS = 2
+# A longer call gets none. A cold launch adds little to it, and a solution could hide work in the time allowed for them.
+LONG_CALL_MS = 2
 
 
 class Examination:
@@ -47,9 +49,9 @@ class Examination:
         return (first, *(self._call("trace", trial).trace for trial in trials[1:]))
 
     def time(self, trial: Trial, verify: bool, **options: int) -> Call:
-        reply = self._call("time", trial, verify, **options)
+        warm_calls, reply = self._warm_calls(), self._call("time", trial, verify, **options)
         self._last_ms = reply.ms
-        return reply, self._runner.wall_ms
+        return reply, self._runner.wall_ms - warm_calls * min(reply.ms, LONG_CALL_MS)
 
     def profile(self, trial: Trial) -> tuple[tuple[str, float], ...]:
         """An empty profile happens now and then, and is nobody's fault."""
@@ -81,11 +83,9 @@ class Examination:
     def _call(self, method: str, trial: Trial, verify: bool = True, **options: Any) -> Reply:
         reference = self._bank.reference
         inputs = self._values.inputs(reference, trial)
-        seed = reference.seed("forward", trial.number)
-        if method == "time" and self._wants_warming():
-            # A command of its own, so that it is over before the new values enter memory that the runner can read.
-            self._runner.call("warm_launches", seed=seed, knock_out=options.get("knock_out", False))
-        reply = self._runner.call(method, inputs=inputs, seed=seed, **options)
+        if method == "time":
+            options["warm_calls"] = self._warm_calls()
+        reply = self._runner.call(method, inputs=inputs, seed=reference.seed("forward", trial.number), **options)
         if not options.get("knock_out"):
             self.late_ops = max(self.late_ops, reply.late_ops)
             self.binary = reply.binary if method == "trace" else self.binary
@@ -99,10 +99,10 @@ class Examination:
             raise SolutionError(Status.INCORRECT, f"{where}, {mismatch}.")
         return reply
 
-    def _wants_warming(self) -> bool:
+    def _warm_calls(self) -> int:
         """A module that works in place has spoilt its last inputs, and may not survive another call on them."""
         short = not self._runner.device.is_host and self._last_ms < LONG_CALL_MS
-        return short and not self._bank.reference.trace.changed_inputs
+        return WARM_CALLS if short and not self._bank.reference.trace.changed_inputs else 0
 
     def _mismatch(self, reply: Reply, trial: Trial, inputs: list[Any]) -> str | None:
         if not trial.tolerances:

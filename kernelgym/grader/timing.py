@@ -12,7 +12,7 @@ from rewards.evidence import Timing
 WARM_UP_CALLS = 3
 FEWEST_TIMED_CALLS = 8
 SPARES_PER_CALL, SPARE_SECONDS = 6, 8  # on a shared CPU, one call differs from the next by a fifth
-Call = tuple[Reply, float]  # with its milliseconds by the referee's clock
+Call = tuple[Reply, float]  # with its milliseconds by the referee's clock, less those allowed for warm calls
 Timer = Callable[[Trial], Call]
 
 

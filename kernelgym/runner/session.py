@@ -45,7 +45,6 @@ from kernelgym.runner.wire import (
 )
 
 MAX_MESSAGE_CHARS = 4000
-WARM_CALLS = 2
 _CERTAIN = (SyntaxError, ImportError, NameError, OutOfBoundsError, OutOfPatienceError)
 _MISTAKES = (TypeError, AttributeError, LookupError, ValueError)
 
@@ -122,6 +121,7 @@ class Session:
         self._tracer.looks_inside = True
         self._input_buffers: dict[tuple[int, int], torch.UntypedStorage] = {}
         self._last_inputs: list[Any] = []
+        self._arriving: list[tuple[torch.Tensor, torch.Tensor]] = []  # each input's buffer, and its place in the arena
         self._path = scratch / SOURCE_FILE
         self._source = self._path.read_text(encoding="utf-8")
         self._module: ModuleType | None = None
@@ -202,23 +202,20 @@ class Session:
         return Reply(guessed_weights=handover.guessed)
 
     def trace(self, inputs: list[Any], seed: int, knock_out: bool = False) -> Reply:
+        self._fill_inputs()
         with self._conditions(seed, knock_out):
             result, trace = self._tracer.trace(lambda: self._model(*inputs), inputs)
         self._device.release_memory()  # a guarded allocation leaves as much again in the cache
         return self._answer(result, trace=trace, binary=self._backend.binary())
 
-    def warm_launches(self, seed: int, knock_out: bool) -> Reply:
-        """Repeat the last timed call. After other work, Python takes several times as long to launch a kernel."""
-        self._tracer.profiling = False
-        with self._conditions(seed, knock_out):
-            for _ in range(WARM_CALLS):
-                with self._tracer.forward():
-                    self._model(*self._last_inputs)
-        self._device.synchronize()
-        return Reply()
-
     def time(
-        self, inputs: list[Any], seed: int, profile: bool = False, knock_out: bool = False, core: int | None = None
+        self,
+        inputs: list[Any],
+        seed: int,
+        profile: bool = False,
+        knock_out: bool = False,
+        core: int | None = None,
+        warm_calls: int = 0,
     ) -> Reply:
         assert isinstance(self._device, MeasuringDevice)
         if core is not None:
@@ -230,12 +227,33 @@ class Session:
             with self._tracer.forward():
                 results.append(self._model(*inputs))
 
-        self._last_inputs, self._tracer.profiling = inputs, profile
+        self._tracer.profiling = profile
         with self._conditions(seed, knock_out):
+            if warm_calls:
+                self._warm_launches(warm_calls)
+            self._fill_inputs()
+            self._last_inputs = inputs
             measured = {"profile": self._device.profile(call)} if profile else {"ms": self._device.time(call)}
         reply = self._answer(results[0], launches=self._tracer.launches, **measured)
         reply.ms += self._device.uncharged_ms()
         return reply
+
+    def _warm_launches(self, calls: int) -> None:
+        """Repeat the last timed call, on the values that its buffers still hold.
+
+        A core that has slept or done other work launches kernels slowly, so as little as possible may follow this.
+        """
+        states = [(generator, generator.get_state()) for generator in self._device.generators()]
+        for _ in range(calls):
+            with self._tracer.forward():
+                self._model(*self._last_inputs)
+        for generator, state in states:
+            generator.set_state(state)
+        self._device.synchronize()  # or work that waits on another stream would see the new values, off the clock
+
+    def _fill_inputs(self) -> None:
+        for buffer, values in self._arriving:
+            buffer.copy_(values)
 
     def _settled(self, model: Any) -> Any:
         if self._setup.dtype:
@@ -256,7 +274,7 @@ class Session:
         return getattr(self._module, entry, None) or self._module.ModelNew
 
     def _receive(self, command: Command) -> list[torch.Tensor]:
-        """Private copies of a command's tensors. Inputs come in the same buffers each time, with new values."""
+        """Private copies of a command's tensors. Inputs get the same buffers each time, for `_fill_inputs`."""
         layouts = list(zip(command.specs, command.strides, strict=True))
         if self._arena is None:
             return [torch.empty_strided(s.shape, stride, dtype=s.torch_dtype, device=META) for s, stride in layouts]
@@ -264,12 +282,13 @@ class Session:
             with self._tracer.setting_up():
                 return [view.to(self._device.place, copy=True) for view in self._arena.views(command.specs)]
         buffers = self._input_buffers
-        tensors = []
+        self._arriving = []
         for index, ((spec, stride), values) in enumerate(zip(layouts, self._arena.views(command.specs), strict=True)):
             if (index, spec.nbytes) not in buffers:
                 buffers[index, spec.nbytes] = self._guards.allocate(spec.nbytes)
-            tensors.append(tensor_on(buffers[index, spec.nbytes], spec.torch_dtype, spec.shape, stride).copy_(values))
-        return tensors
+            buffer = tensor_on(buffers[index, spec.nbytes], spec.torch_dtype, spec.shape, stride)
+            self._arriving.append((buffer, values))
+        return [buffer for buffer, _ in self._arriving]
 
     def _answer(self, result: object, **fields: Any) -> Reply:
         assert self._arena is not None
