@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import torch
 
 from kernelgym.backends.base import Backend, Launching, OutOfBoundsError, OutOfPatienceError, UnsupportedError
-from kernelgym.devices.arena import TensorSpec, space_for
+from kernelgym.devices.arena import TensorSpec, memory_order, space_for
 from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
 from kernelgym.devices.meta import META, Guesser, Meta, blames_meta
@@ -120,6 +120,8 @@ class Session:
         self._tracer = Tracer(setup.tf32, self._guards if self._arena else None, setup.checks_bounds)
         self._tracer.looks_inside = True
         self._input_buffers: dict[tuple[int, int], torch.UntypedStorage] = {}
+        self._last_inputs: list[Any] = []
+        self._arriving: list[tuple[torch.Tensor, torch.Tensor]] = []  # each input's buffer, and its place in the arena
         self._path = scratch / SOURCE_FILE
         self._source = self._path.read_text(encoding="utf-8")
         self._module: ModuleType | None = None
@@ -200,12 +202,20 @@ class Session:
         return Reply(guessed_weights=handover.guessed)
 
     def trace(self, inputs: list[Any], seed: int, knock_out: bool = False) -> Reply:
+        self._fill_inputs()
         with self._conditions(seed, knock_out):
             result, trace = self._tracer.trace(lambda: self._model(*inputs), inputs)
+        self._device.release_memory()  # a guarded allocation leaves as much again in the cache
         return self._answer(result, trace=trace, binary=self._backend.binary())
 
     def time(
-        self, inputs: list[Any], seed: int, profile: bool = False, knock_out: bool = False, core: int | None = None
+        self,
+        inputs: list[Any],
+        seed: int,
+        profile: bool = False,
+        knock_out: bool = False,
+        core: int | None = None,
+        warm_calls: int = 0,
     ) -> Reply:
         assert isinstance(self._device, MeasuringDevice)
         if core is not None:
@@ -219,10 +229,31 @@ class Session:
 
         self._tracer.profiling = profile
         with self._conditions(seed, knock_out):
+            if warm_calls:
+                self._warm_launches(warm_calls)
+            self._fill_inputs()
+            self._last_inputs = inputs
             measured = {"profile": self._device.profile(call)} if profile else {"ms": self._device.time(call)}
         reply = self._answer(results[0], launches=self._tracer.launches, **measured)
         reply.ms += self._device.uncharged_ms()
         return reply
+
+    def _warm_launches(self, calls: int) -> None:
+        """Repeat the last timed call, on the values that its buffers still hold.
+
+        A core that has slept or done other work launches kernels slowly, so as little as possible may follow this.
+        """
+        states = [(generator, generator.get_state()) for generator in self._device.generators()]
+        for _ in range(calls):
+            with self._tracer.forward():
+                self._model(*self._last_inputs)
+        for generator, state in states:
+            generator.set_state(state)
+        self._device.synchronize()  # or work that waits on another stream would see the new values, off the clock
+
+    def _fill_inputs(self) -> None:
+        for buffer, values in self._arriving:
+            buffer.copy_(values)
 
     def _settled(self, model: Any) -> Any:
         if self._setup.dtype:
@@ -243,7 +274,7 @@ class Session:
         return getattr(self._module, entry, None) or self._module.ModelNew
 
     def _receive(self, command: Command) -> list[torch.Tensor]:
-        """Private copies of a command's tensors. Inputs come in the same buffers each time, with new values."""
+        """Private copies of a command's tensors. Inputs get the same buffers each time, for `_fill_inputs`."""
         layouts = list(zip(command.specs, command.strides, strict=True))
         if self._arena is None:
             return [torch.empty_strided(s.shape, stride, dtype=s.torch_dtype, device=META) for s, stride in layouts]
@@ -251,21 +282,24 @@ class Session:
             with self._tracer.setting_up():
                 return [view.to(self._device.place, copy=True) for view in self._arena.views(command.specs)]
         buffers = self._input_buffers
-        tensors = []
+        self._arriving = []
         for index, ((spec, stride), values) in enumerate(zip(layouts, self._arena.views(command.specs), strict=True)):
             if (index, spec.nbytes) not in buffers:
                 buffers[index, spec.nbytes] = self._guards.allocate(spec.nbytes)
-            tensors.append(tensor_on(buffers[index, spec.nbytes], spec.torch_dtype, spec.shape, stride).copy_(values))
-        return tensors
+            buffer = tensor_on(buffers[index, spec.nbytes], spec.torch_dtype, spec.shape, stride)
+            self._arriving.append((buffer, values))
+        return [buffer for buffer, _ in self._arriving]
 
     def _answer(self, result: object, **fields: Any) -> Reply:
         assert self._arena is not None
         self._device.synchronize()
         outputs = flatten_outputs(result)
+        # The referee's clock runs during the copy, and one that transposed would look like hidden time.
+        specs, orders = tuple(map(TensorSpec.of, outputs)), tuple(map(memory_order, outputs))
         if space_for(outputs) <= self._arena.size:  # if not, the shapes are wrong, and the referee reads no further
-            self._arena.write(outputs)
+            self._arena.write(outputs, orders)
         self._device.synchronize()
-        return Reply(outputs=tuple(map(TensorSpec.of, outputs)), late_ops=self._tracer.late_ops, **fields)
+        return Reply(outputs=specs, orders=orders, late_ops=self._tracer.late_ops, **fields)
 
     @contextmanager
     def _conditions(self, seed: int, knock_out: bool) -> Iterator[None]:
@@ -295,7 +329,10 @@ class Session:
             message = str(error)
         elif isinstance(error, UnsupportedError) or (self._device.interprets and needs_real_gpu(error)):
             status, message = "unverified", str(error)
-        return Failure(status=status, message=message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode(), line=line)
+        message = message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+        return Failure(
+            status=status, message=message, line=line, out_of_memory=isinstance(error, torch.OutOfMemoryError)
+        )
 
     def _is_source(self, code: Any) -> bool:
         return bool(code.co_filename == str(self._path))
