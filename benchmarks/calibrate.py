@@ -20,7 +20,7 @@ import yaml
 from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
-from benchmarks.common import positive, print_table, progress, share, spread
+from benchmarks.common import PUBLISHED, positive, print_table, progress, share, spread
 from benchmarks.gpu_verdicts import GPU, THEIRS, read_rows
 from kernelgym import load_tasks
 from kernelgym.backends.base import Launching, Mode
@@ -39,7 +39,6 @@ from kernelgym.runner.nursery import Template
 from kernelgym.runner.scratch import Parcel
 from rewards.evidence import Op, OpKind
 
-PUBLISHED = "results/timing/H100_Modal/baseline_time_torch.json"
 HEADER = "# Written by `python -m benchmarks.calibrate`. kernelgym/devices/estimate.py says what each figure means.\n"
 CHANGED = "97_ScaledDotProductAttention"  # after it was timed
 PRIOR_SHARE = 0.6  # what a category keeps if no task has it

@@ -13,6 +13,7 @@ from kernelgym import Task, Verdict, load_tasks
 Item = TypeVar("Item")
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 PROTOCOLS = ("strict", "kernelbench", "drkernel")
+PUBLISHED = "results/timing/H100_Modal/baseline_time_torch.json"  # in a checkout of KernelBench
 
 
 @dataclass(frozen=True)
