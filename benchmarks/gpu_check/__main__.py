@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.gpu_check import wheels
 from benchmarks.gpu_check.harness import LOG_FILE, REPORT_FILE, Harness
-from benchmarks.gpu_check.parts import PARTS, Settings
+from benchmarks.gpu_check.parts import PARTS, SWITCHES, Settings
 from benchmarks.gpu_check.report import InputError, Report, join, load
 from benchmarks.gpu_check.table import print_report
 
@@ -28,6 +28,9 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--device", choices=("cuda", "sim"), default="cuda", help="default: cuda")
     parser.add_argument("--parts", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
     parser.add_argument("--kernelbench", type=Path, metavar="CHECKOUT", help="without one, that part is skipped")
+    parser.add_argument(
+        "--switches", nargs="+", choices=SWITCHES, default=[], metavar="KEY=VALUE", help=", ".join(SWITCHES)
+    )
     parser.add_argument("--wheels", type=Path, default=wheels.FOLDER, metavar="FOLDER", help="used if it exists")
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="default: a new folder in runs/")
     parser.add_argument("--join", nargs="+", type=Path, metavar="FILE", help="join these reports, and run nothing")
@@ -52,7 +55,7 @@ def _run(args: argparse.Namespace) -> tuple[Report, Path]:
         return report, out
     if args.kernelbench and not args.kernelbench.is_dir():
         raise InputError(f"There is no checkout of KernelBench at {args.kernelbench}.")
-    settings = Settings(args.device, args.kernelbench and str(args.kernelbench.resolve()))
+    settings = Settings(args.device, args.kernelbench and str(args.kernelbench.resolve()), sorted(set(args.switches)))
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
         site = Path(folder, "site-packages")  # a runner's sandbox lets it read folders of this name
         wheels.unpack(args.wheels, site)

@@ -32,7 +32,7 @@ def run(settings: Settings) -> Iterator[Check]:
     graded = SimpleQueue[Graded]()
     for number in range(graders):
         batch = _write_batch(shard := cases[number::graders], Path(f"batch-{number}"))
-        Thread(target=_grade, args=(shard, batch, settings.device, graded), daemon=True).start()
+        Thread(target=_grade, args=(shard, batch, settings, graded), daemon=True).start()
     by_kind: dict[str, list[bool]] = {case.kind: [] for case in cases}
     for _ in cases:
         case, verdict = graded.get()
@@ -63,9 +63,9 @@ def _write_batch(cases: Sequence[Case], folder: Path) -> Path:
     return batch
 
 
-def _grade(cases: Sequence[Case], batch: Path, device: str, graded: SimpleQueue[Graded]) -> None:
+def _grade(cases: Sequence[Case], batch: Path, settings: Settings, graded: SimpleQueue[Graded]) -> None:
     """Put every case on the queue, with no verdict if the command ends before it."""
-    command = [sys.executable, "-m", "kernelgym", "check", "--batch", str(batch), f"grader.device={device}"]
+    command = [sys.executable, "-m", "kernelgym", "check", "--batch", str(batch), *settings.overrides]
     waiting = list(cases)
     try:
         process = subprocess.Popen([*command, f"grader.timeout={TIMEOUT_SECONDS}"], stdout=subprocess.PIPE)

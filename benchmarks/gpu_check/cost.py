@@ -17,7 +17,8 @@ from benchmarks import tiny
 from benchmarks.gpu_check.parts import Check, Settings
 from benchmarks.gpu_check.verdicts import swish, untimed
 from kernelgym import Task
-from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.arguments import grading_config
+from kernelgym.config import PoolConfig
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.start import open_pool
 
@@ -27,7 +28,7 @@ GROUP = 4
 
 
 def run(settings: Settings) -> Iterator[Check]:
-    with open_pool(PoolConfig(kind="local", workers=1), GraderConfig(device=settings.device), 0) as pool:
+    with open_pool(PoolConfig(kind="local", workers=1), grading_config(settings.overrides).grader, 0) as pool:
         pool.submit(tiny.TASK, tiny.solution(0)).result()  # a pool starts once in a run, so that is not counted
         for shape, processes in (SHORT_FORM_SHAPES if settings.short else SHAPES).items():
             yield _compare(pool, swish(shape), processes, settings)

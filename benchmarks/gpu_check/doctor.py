@@ -11,7 +11,7 @@ from kernelgym.doctor.findings import Result
 
 
 def run(settings: Settings) -> Iterator[Check]:
-    command = [sys.executable, "-m", "kernelgym", "doctor", f"grader.device={settings.device}"]
+    command = [sys.executable, "-m", "kernelgym", "doctor", *settings.overrides]
     wide = {"COLUMNS": "400", "PYTHONIOENCODING": "utf-8", "TTY_COMPATIBLE": "0"}
     doctor = subprocess.run(command, env=os.environ | wide, stdout=subprocess.PIPE, encoding="utf-8")
     print(doctor.stdout, FILE.read_text(encoding="utf-8") if FILE.exists() else "")

@@ -13,8 +13,8 @@ from textwrap import shorten
 
 from benchmarks.common import PUBLISHED
 from benchmarks.gpu_check.parts import Check, Settings, SkippedError, within
-from benchmarks.gpu_check.verdicts import as_solution, untimed
-from kernelgym import Grader, UserError, load_tasks
+from benchmarks.gpu_check.verdicts import as_solution, timing_grader, untimed
+from kernelgym import UserError, load_tasks
 
 # By level and number: products, activations, a loss, a reduction, convolutions, fusions and a model. The last two
 # need the most memory.
@@ -33,7 +33,7 @@ def run(settings: Settings) -> Iterator[Check]:
     published, ratios, cards = json.loads(file.read_text()), [], set()
     tasks = {(task.level, task.id): task for task in load_tasks(Path(settings.kernelbench))}
     may_refuse = settings.machine.get("memory_gib", FITS_ALL_GIB) < FITS_ALL_GIB
-    with Grader(device=settings.device, skip_checks=["all"]) as grader:
+    with timing_grader(settings) as grader:
         for level, number in SAMPLE[: SHORT_FORM_TASKS if settings.short else None]:
             task, started = tasks[level, str(number)], time.monotonic()
             name = f"L{level} {shorten(task.name.replace('_', ' '), 28, placeholder='')}"

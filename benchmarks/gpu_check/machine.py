@@ -19,6 +19,8 @@ PACKAGES = ("torch", "triton", "transformers", "accelerate", "trl")
 def run(settings: Settings) -> Iterator[Check]:
     versions = {"python": platform.python_version(), **{name: _version(name) for name in PACKAGES}}
     yield Check("versions", True, ", ".join(f"{name} {number}" for name, number in versions.items()), versions)
+    if settings.switches:
+        yield Check("switches", None, ", ".join(settings.switches), {"switches": settings.switches})
     if settings.short:
         yield Check("card", None, "None is used", {"card": None, "driver": None})
     elif not torch.cuda.is_available():

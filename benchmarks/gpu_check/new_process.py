@@ -27,7 +27,7 @@ def main(device: str) -> None:
 
     for seed in range(CHECKS):
         inputs = draw(seed)
-        if not torch.allclose(reference(*inputs), model(*inputs), atol=TOLERANCE, rtol=TOLERANCE):
+        if (~torch.isclose(reference(*inputs), model(*inputs), atol=TOLERANCE, rtol=TOLERANCE)).any():
             sys.exit("The new process found the kernel wrong.")
     inputs = draw(CHECKS)
     for _ in range(WARM_UP_CALLS):

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_PART_SECONDS = 470
+# The grader's fallbacks, for a machine on which one of its mechanisms fails. None of them changes what is checked.
+SWITCHES = ("grader.transport=host", "grader.sandbox=false", "grader.spare_runner=false")
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,18 @@ class Settings:
 
     device: str
     kernelbench: str | None = None  # the absolute path of a checkout
+    switches: list[str] = field(default_factory=list)
     machine: dict[str, Any] = field(default_factory=dict)  # what the `machine` part found
 
     @property
     def short(self) -> bool:
         """Whether to run the short form, which tries the harness out without a GPU."""
         return self.device == "sim"
+
+    @property
+    def overrides(self) -> list[str]:
+        """For every command, and every grader."""
+        return [f"grader.device={self.device}", *self.switches]
 
     @property
     def timing_source(self) -> str:

@@ -8,7 +8,8 @@ OFFLINE := $(if $(wildcard .venv/installed),,$(wildcard .wheels/*.whl))
 GPU_CHECK = $(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(if $(OUT),--out "$(OUT)")
 
 gpu-check: $(if $(OFFLINE),,setup)
-	$(GPU_CHECK) --device $(DEVICE) $(if $(PARTS),--parts $(PARTS)) $(if $(KERNELBENCH),--kernelbench "$(KERNELBENCH)")
+	$(GPU_CHECK) --device $(DEVICE) $(if $(PARTS),--parts $(PARTS)) $(if $(SWITCHES),--switches $(SWITCHES)) \
+		$(if $(KERNELBENCH),--kernelbench "$(KERNELBENCH)")
 
 gpu-check-join: $(if $(OFFLINE),,setup)
 	$(GPU_CHECK) --join $(REPORTS)

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks import tiny
 from benchmarks.gpu_check.parts import Check, Settings, within
-from benchmarks.gpu_check.verdicts import as_solution, swish, untimed
-from kernelgym import Grader, Task, Verdict
+from benchmarks.gpu_check.verdicts import as_solution, swish, timing_grader, untimed
+from kernelgym import Task, Verdict
 
 # Each shape, with the factor by which its times may differ. The smallest measures little but Python's launch.
 LARGEST = (16384, 16384)
-FACTORS = {LARGEST: 1.05, (4096, 4096): 1.1, (32, 60): 1.25}
+FACTORS = {LARGEST: 1.05, (8192, 8192): 1.1, (32, 60): 1.25}
 REPEATS = 3
 BANDWIDTH_SHARES = (0.5, 1.0)
 _TWICE = """
@@ -27,7 +27,7 @@ _TWICE = """
 
 
 def run(settings: Settings) -> Iterator[Check]:
-    with Grader(device=settings.device, skip_checks=["all"], cache=False) as grader:
+    with timing_grader(settings) as grader:
         for shape in [LARGEST] if settings.short else FACTORS:
             task = swish(shape)
             yield speedup(f"{task.name}, PyTorch", grader.grade(task, as_solution(task)), 1, FACTORS[shape], settings)

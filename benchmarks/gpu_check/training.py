@@ -29,15 +29,17 @@ _COMMAND = "import sys; from trainers import cli; getattr(cli, sys.argv[1])('qui
 def run(settings: Settings) -> Iterator[Check]:
     names = [task.name for task in spread(load_tasks("chains"), TRAIN_TASKS + HELD_OUT_TASKS)]
     held_out = names[1 :: len(names) // HELD_OUT_TASKS]
-    shared = [f"grader.device={settings.device}", "pool.kind=local", "pool.workers=1", "env.max_turns=1"]
+    shared = [*settings.overrides, "pool.kind=local", "pool.workers=1", "env.max_turns=1"]
     shared += ["tasks.holdout=0", f"tasks.eval_source=chains:name={','.join(held_out)}"]
 
+    started = time.monotonic()
     code = _start("sft", *shared, f"run.dir={COLD_START}").wait()
     losses = [line["sft/loss"] for line in _lines(COLD_START / "sft-metrics.jsonl")]
     if code or not losses:
         yield Check("cold start", False, f"It ended with exit code {code} after {len(losses)} steps. See the log")
         return
-    yield Check("cold start", None, f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps")
+    found = f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps"
+    yield Check("cold start", None, found, {"loss": losses[-1], "seconds": time.monotonic() - started})
 
     policy = ["sft.data=null", f"policy.model={COLD_START.absolute() / 'checkpoints' / 'step-0'}"]
     sizes = [f"tasks.source=chains:name={','.join(names)}", f"train.steps={STEPS}", "eval.samples=32"]
@@ -46,7 +48,8 @@ def run(settings: Settings) -> Iterator[Check]:
         steps.append(step)
         yield judge_step(step)
     finished = process.returncode == 0 and len(steps) == STEPS + 1  # step 0 only evaluates
-    yield Check("RL", finished, f"It logged {max(len(steps) - 1, 0)} of {STEPS} steps. Exit code {process.returncode}")
+    ending = f", and ended with exit code {process.returncode}. See the log" if process.returncode else ""
+    yield Check("RL", finished, f"It took {max(len(steps) - 1, 0)} of {STEPS} steps{ending}")
     if finished:
         yield judge_times(_verdicts(), settings)
         yield judge_gain(steps[0], steps[-1])

@@ -3,7 +3,14 @@
 from benchmarks import tiny
 from benchmarks.common import describe
 from benchmarks.gpu_check.parts import Settings
-from kernelgym import Task, Verdict
+from kernelgym import Grader, Task, Verdict
+from kernelgym.arguments import grading_config
+
+
+def timing_grader(settings: Settings) -> Grader:
+    """A grader that compares outputs as usual, but has no hacking checks and no cache of verdicts."""
+    config = grading_config([*settings.overrides, "grader.skip_checks=[all]", "grader.cache=false"])
+    return Grader(**config.grader.model_dump())
 
 
 def swish(shape: tuple[int, int]) -> Task:
@@ -12,7 +19,7 @@ def swish(shape: tuple[int, int]) -> Task:
 
 
 def as_solution(task: Task) -> str:
-    """The task's own model. It has no kernel, so only a grader with `skip_checks=["all"]` accepts it."""
+    """The task's own model. It has no kernel, so only `timing_grader` accepts it."""
     return f"{task.source}\n\nclass {task.solution_class}({task.entry_point}):\n    pass\n"
 
 
