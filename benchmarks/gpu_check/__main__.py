@@ -60,7 +60,7 @@ def _run(args: argparse.Namespace) -> tuple[Report, Path]:
         site = Path(folder, "site-packages")  # a runner's sandbox lets it read folders of this name
         wheels.unpack(args.wheels, site)
         if lacking := wheels.still_lacking(site):
-            print(f"This Python lacks {', '.join(lacking)}. `make gpu-wheels` gathers them.", file=sys.stderr)
+            print(f"This Python lacks {', '.join(lacking)}. docs/gpu-check.md says what to bring.", file=sys.stderr)
         harness = Harness(settings, out := _new_folder(args.out), site)
         harness.run([part for part in PARTS if part.name in args.parts])
     return harness.report, out

@@ -29,7 +29,7 @@ PARTS = (
     Part("timing", 120),
     Part("kernelbench", 250),
     Part("cost", 150),
-    Part("training", 440),
+    Part("training", 430),
 )
 
 

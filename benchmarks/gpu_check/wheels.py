@@ -85,7 +85,7 @@ def unpack(folder: Path, site: Path) -> None:
 
 
 def still_lacking(site: Path) -> list[str]:
-    return [name for name in GATHERED if not _installed(name, [str(site), *sys.path])]
+    return [name for name in GATHERED + EXPECTED if not _installed(name, [str(site), *sys.path])]
 
 
 def _installed(name: str, path: list[str]) -> Distribution | None:
