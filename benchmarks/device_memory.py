@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks.common import describe, positive, print_table, progress
 from kernelgym import Grader, Task
 from kernelgym.config import GraderConfig
-from kernelgym.grader.footprint import GIB, needed_bytes
+from kernelgym.grader.footprint import GB, needed_bytes
 from kernelgym.grader.sketch import Sketch
 from tests.standin.run import Card
 
@@ -59,7 +59,7 @@ def main() -> None:
     if missing := set(args.only or ["1"]) - set(files):
         parser.error(f"{args.checkout} has no KernelBench/level1/{min(missing)}_*.py")
     sketches = [Sketch(Task.from_file(files[number]), GraderConfig(), 0) for number in args.only or sorted(files)]
-    needs = {sketch: needed_bytes(sketch) / GIB for sketch in sketches}
+    needs = {sketch: needed_bytes(sketch) / GB for sketch in sketches}
     card, rows, correct = Card(), [], 0
     with Grader(device="cuda", reuse_gb=args.reuse_gb) as grader:
         for sketch in sorted(needs, key=lambda sketch: -needs[sketch])[: args.limit]:
@@ -67,10 +67,10 @@ def main() -> None:
             verdict = grader.grade(sketch.task, honest_shaped(sketch))
             correct += verdict.correct
             outcome = "correct" if verdict.correct else describe(verdict)
-            rows.append((sketch.task.name, f"{needs[sketch]:.1f}", f"{card.peak / GIB:.1f}", outcome))
+            rows.append((sketch.task.name, f"{needs[sketch]:.1f}", f"{card.peak / GB:.1f}", outcome))
             progress(" ".join(rows[-1]))
-        print_table(("Task", "Estimated need, GiB", "Peak, GiB", "Verdict"), rows)
-        print(f"{correct} of {len(rows)} got through {grader._device.gpu.memory_gb:g} GiB on the stand-in driver.")
+        print_table(("Task", "Estimated need, GB", "Peak, GB", "Verdict"), rows)
+        print(f"{correct} of {len(rows)} got through {grader._device.gpu.memory_gb:g} GB on the stand-in driver.")
     sys.exit(correct < len(rows))
 
 

@@ -1,10 +1,13 @@
+import math
 import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from kernelgym.devices.gpus import known_gpus
 from kernelgym.doctor.bug_report import redacted
+from kernelgym.doctor.probes import long_shape
 from tests.helpers import kernelgym
 
 BARE = """import sys
@@ -39,6 +42,13 @@ def test_a_device_that_does_not_open_is_a_row_in_the_table(tmp_path, monkeypatch
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert kernelgym("doctor", "grader.device=cuda", cwd=tmp_path).returncode == 1
     assert "# device: FAILED" in (tmp_path / "kernelgym-doctor.txt").read_text()
+
+
+def test_the_slow_kernels_task_takes_a_millisecond_on_every_card_and_fits_it():
+    for gpu in known_gpus().values():
+        tensor_bytes = 4 * math.prod(map(int, long_shape(gpu).split(",")))
+        assert 3 * tensor_bytes / gpu.bandwidth_gb_s / 1e6 >= 1
+        assert 12 * tensor_bytes < gpu.memory_gb * 2**30 / 2
 
 
 def test_secrets_and_names_are_removed():

@@ -9,7 +9,7 @@ from kernelgym.config import GraderConfig
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.sim import Sim
 from kernelgym.errors import TaskError
-from kernelgym.grader.footprint import GIB, needed_bytes, refuse_if_too_large
+from kernelgym.grader.footprint import GB, needed_bytes, refuse_if_too_large
 from kernelgym.grader.inputs import VARIATIONS
 from kernelgym.grader.reference import Reference
 from kernelgym.grader.sketch import Sketch
@@ -75,21 +75,21 @@ def test_inputs_that_cannot_be_written_in_place_are_varied_once(inputs):
     ("forward", "gib"), [("return x.relu()", 5), ("return x.sum()", 3), ("return x.sin().cos().exp().t()", 7)]
 )
 def test_the_estimate_counts_the_arena_and_both_processes(forward, gib):
-    assert needed_bytes(sketch(forward, 1)) == pytest.approx(gib * GIB, rel=1e-6)
+    assert needed_bytes(sketch(forward, 1)) == pytest.approx(gib * GB, rel=1e-6)
 
 
 @pytest.mark.parametrize(
     ("gib", "elsewhere", "other_tasks", "words"),
     [
-        (20, 50, True, "needs about 100 GiB of GPU memory .estimated., which is more than the 80 GiB"),
-        (15, 1, False, "needs more GPU memory than the 80 GiB of h100, of which its tensors take about 75"),
+        (20, 50, True, "needs about 100 GB of GPU memory .estimated., which is more than the 80 GB"),
+        (15, 1, False, "needs more GPU memory than the 80 GB of h100, of which its tensors take about 75"),
     ],
 )
 def test_a_task_that_ran_out_of_memory_is_refused_with_its_need(gib, elsewhere, other_tasks, words):
     with pytest.raises(TaskError, match=words):
-        refuse_if_too_large(sketch("return x.relu()", gib), Crowded(H100, elsewhere * GIB), other_tasks)
+        refuse_if_too_large(sketch("return x.relu()", gib), Crowded(H100, elsewhere * GB), other_tasks)
 
 
-@pytest.mark.parametrize(("device", "other_tasks"), [(Crowded(H100, 9 * GIB), False), (Crowded(H100), True)])
+@pytest.mark.parametrize(("device", "other_tasks"), [(Crowded(H100, 9 * GB), False), (Crowded(H100), True)])
 def test_it_is_not_refused_if_something_else_may_have_taken_the_room(device, other_tasks):
     assert refuse_if_too_large(sketch("return x.relu()", 15), device, other_tasks) is None

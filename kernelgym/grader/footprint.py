@@ -13,8 +13,8 @@ from kernelgym.grader.sketch import Sketch
 from kernelgym.modes import OperatorWatch
 from kernelgym.runner.operators import tensors_in
 
-GIB = 2**30
-CONTEXTS_BYTES = 3 * GIB  # the referee's CUDA context and a spare runner's, with their libraries
+GB = 2**30
+CONTEXTS_BYTES = 3 * GB  # the referee's CUDA context and a spare runner's, with their libraries
 
 
 def needed_bytes(sketch: Sketch) -> int:
@@ -29,12 +29,12 @@ def refuse_if_too_large(sketch: Sketch | None, device: Device, holds_other_tasks
     """For a task that ran out of memory with no solution. Raises `TaskError` unless others may have taken it."""
     if (elsewhere := device.memory_held_elsewhere()) is None:
         return
-    needed, gpu = needed_bytes(sketch) / GIB if sketch else 0, device.gpu
-    size = f"the {gpu.memory_gb:.0f} GiB of {gpu.name}"
+    needed, gpu = needed_bytes(sketch) / GB if sketch else 0, device.gpu
+    size = f"the {gpu.memory_gb:.0f} GB of {gpu.name}"
     if needed > gpu.memory_gb:
-        raise TaskError(f"grading it needs about {needed:.0f} GiB of GPU memory (estimated), which is more than {size}")
+        raise TaskError(f"grading it needs about {needed:.0f} GB of GPU memory (estimated), which is more than {size}")
     if elsewhere <= CONTEXTS_BYTES and not holds_other_tasks:
-        tensors = f", of which its tensors take about {needed:.0f} GiB (estimated)" if sketch else ""
+        tensors = f", of which its tensors take about {needed:.0f} GB (estimated)" if sketch else ""
         raise TaskError(f"grading it needs more GPU memory than {size}{tensors}")
 
 

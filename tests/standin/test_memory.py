@@ -1,0 +1,68 @@
+"""Tasks as large as KernelBench's largest, and who is blamed when the card is full."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.device_memory import honest_shaped
+from kernelgym import Grader
+from kernelgym.config import GraderConfig
+from kernelgym.grader import inputs
+from kernelgym.grader.footprint import needed_bytes
+from kernelgym.grader.protocols import PROTOCOLS
+from kernelgym.grader.sketch import Sketch
+from tests.helpers import task
+from tests.standin.run import GB
+
+pytestmark = pytest.mark.standin
+ROWS_OF_8_GB = task("return x / x.norm(dim=1, keepdim=True)", "torch.rand(32768, 65535)")
+POOL_OF_16_GB = task("return torch.nn.functional.avg_pool2d(x, 11)", "torch.rand(16, 64, 2048, 2048)")
+
+
+@pytest.fixture(scope="module")
+def grader():
+    with Grader(device="cuda", cache=False, timed_calls=3) as grader:
+        yield grader
+
+
+@pytest.fixture
+def grade(grader, configured, card):
+    def grade(large, gb, **settings):
+        card.reset(gb)
+        configured(replace(grader._device, gpu=replace(grader._device.gpu, memory_gb=gb)), **settings)
+        return grader.grade(large, honest_shaped(Sketch(large, GraderConfig(), 0)))
+
+    return grade
+
+
+@pytest.mark.parametrize("large", [ROWS_OF_8_GB, POOL_OF_16_GB], ids=["8 GB in and out", "16 GB in"])
+@pytest.mark.parametrize(("gb", "reuse_gb"), [(80, 2), (56, 0)])  # in 56, the first one's float64 run does not fit
+def test_the_largest_tasks_fit_with_every_hidden_input(grader, grade, card, large, gb, reuse_gb):
+    verdict = grade(large, gb, reuse_gb=reuse_gb)
+    assert verdict.correct, verdict.feedback
+    assert tuple(trial.variation for trial in grader._tasks[large.hash].bank.trials) == PROTOCOLS["strict"].variations
+    assert card.peak > needed_bytes(Sketch(large, GraderConfig(), 0))
+
+
+@pytest.mark.parametrize(
+    "gb", [12, 24, 40, 46], ids=["its inputs", "the referee's copy", "the runner's inputs", "the check"]
+)
+def test_a_task_that_cannot_fit_says_what_it_needs_and_leaves_the_card_empty(grade, gb):
+    verdict = grade(POOL_OF_16_GB, gb, reuse_gb=0)
+    assert (verdict.status, "needs about 48 GB" in verdict.feedback) == ("task_error", True), verdict.feedback
+    assert torch.cuda.memory_reserved() < GB
+
+
+def test_a_hidden_input_that_does_not_fit_beside_a_runner_is_the_tasks_fault(grade, monkeypatch):
+    greedy = inputs.Variation("greedy inputs", lambda x: (x.new_empty(6 * GB), x)[1])
+    monkeypatch.setitem(inputs.VARIATIONS, "small", greedy)
+    verdict = grade(ROWS_OF_8_GB, 56, reuse_gb=0)
+    assert (verdict.status, "needs more GPU memory than the 56 GB" in verdict.feedback) == ("task_error", True)
+
+
+def test_a_task_is_not_dropped_because_another_program_fills_the_card(grader, grade, monkeypatch):
+    monkeypatch.setattr(grader, "_restart", lambda: None)
+    with closing(grader._device.new_arena(60 * GB)):  # outside PyTorch's allocator, as another process's would be
+        assert grade(ROWS_OF_8_GB, 80).status == "infra_error"

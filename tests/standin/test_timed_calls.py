@@ -1,0 +1,59 @@
+"""What the `cuda` device does around a timed call. No test here depends on how long anything takes."""
+
+import pytest
+
+from kernelgym import Grader
+from kernelgym.config import GraderConfig, GradingConfig
+from kernelgym.devices.cuda import _Stopwatch
+from kernelgym.devices.select import open_device
+from kernelgym.doctor.findings import Result
+from kernelgym.doctor.probes import Clinic
+from kernelgym.grader.compiler import Compiler, artefacts_of
+from kernelgym.grader.orders import Order
+from tests.helpers import HONEST, SWISH, solution
+
+pytestmark = pytest.mark.standin
+
+
+@pytest.fixture(scope="module")
+def grader():
+    with Grader(device="cuda", cache=False, timed_calls=3) as grader:
+        yield grader
+
+
+@pytest.mark.parametrize(("protocol", "between"), [("strict", ["wait"]), ("drkernel", ["wait"]), ("kernelbench", [])])
+def test_only_kernelbench_launches_while_the_flush_runs(protocol, between):
+    watch, steps = _Stopwatch(open_device(GraderConfig(device="cuda", protocol=protocol))), []
+    watch._synchronize, watch._flush_l2 = lambda: steps.append("wait"), lambda: steps.append("flush")
+    watch.time(lambda: steps.append("call"))
+    assert steps == ["wait", "flush", *between, "call", "wait", "wait"]
+
+
+def test_with_no_profiler_the_verdict_and_the_doctor_say_that_the_profile_is_estimated():
+    clinic = Clinic(GradingConfig(grader=GraderConfig(device="cuda", timed_calls=3)))
+    try:
+        wanted = ("honest kernel", "profiler")
+        findings = {name: check() for name, check in clinic.checks() if name in wanted}
+    finally:
+        clinic.close()
+    assert (clinic._honest.timing_source, clinic._honest.profile_source) == ("measured", "estimated")
+    assert (findings["profiler"].result, "estimates" in findings["profiler"].found) == (Result.NOTE, True)
+
+
+def test_the_compile_stage_builds_the_launcher_that_the_gpu_loads(grader):
+    compiler = Compiler(grader._config)
+    try:
+        built = compiler.build(grader.brief(SWISH), Order(SWISH, HONEST)).result
+    finally:
+        compiler.close()
+    no_gcc = "import triton.runtime.build; triton.runtime.build._build = None"
+    code = HONEST + no_gcc  # at the end, since Triton's key has the kernel's line
+    verdict = grader.work(Order(SWISH, code, built=built)).result
+    assert verdict.correct, verdict.feedback
+    assert sum("__triton_launcher" in name for name in artefacts_of(built)) == 1
+
+
+def test_a_failed_graph_capture_is_explained(grader):
+    capture = "if not x.is_meta:\n    with torch.cuda.graph(torch.cuda.CUDAGraph()):\n        x + 1"
+    verdict = grader.grade(SWISH, solution(before=capture))
+    assert (verdict.status, "Graphs cannot be captured" in verdict.feedback) == ("runtime_error", True)
