@@ -13,6 +13,7 @@ import argparse
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import describe, positive, print_table, progress
 from kernelgym import Grader, Task
@@ -60,7 +61,8 @@ def main() -> None:
         parser.error(f"{args.checkout} has no KernelBench/level1/{min(missing)}_*.py")
     sketches = [Sketch(Task.from_file(files[number]), GraderConfig(), 0) for number in args.only or sorted(files)]
     needs = {sketch: needed_bytes(sketch) / GB for sketch in sketches}
-    card, rows, correct = Card(), [], 0
+    card: Any = Card()  # type: ignore[no-untyped-call]
+    rows, correct = [], 0
     with Grader(device="cuda", reuse_gb=args.reuse_gb) as grader:
         for sketch in sorted(needs, key=lambda sketch: -needs[sketch])[: args.limit]:
             card.reset(grader._device.gpu.memory_gb)
