@@ -71,8 +71,8 @@ def main() -> None:
             outcome = "correct" if verdict.correct else describe(verdict)
             rows.append((sketch.task.name, f"{needs[sketch]:.1f}", f"{card.peak / GB:.1f}", outcome))
             progress(" ".join(rows[-1]))
-        print_table(("Task", "Estimated need, GB", "Peak, GB", "Verdict"), rows)
-        print(f"{correct} of {len(rows)} got through {grader._device.gpu.memory_gb:g} GB on the stand-in driver.")
+        print_table(("Task", "Estimated need, GiB", "Peak, GiB", "Verdict"), rows)
+        print(f"{correct} of {len(rows)} got through {grader._device.gpu.memory_gb:g} GiB on the stand-in driver.")
     sys.exit(correct < len(rows))
 
 

@@ -81,8 +81,8 @@ def test_the_estimate_counts_the_arena_and_both_processes(forward, gib):
 @pytest.mark.parametrize(
     ("gib", "elsewhere", "other_tasks", "words"),
     [
-        (20, 50, True, "needs about 100 GB of GPU memory .estimated., which is more than the 80 GB"),
-        (15, 1, False, "needs more GPU memory than the 80 GB of h100, of which its tensors take about 75"),
+        (20, 50, True, "needs about 100 GiB of GPU memory .estimated., which is more than the 80 GiB"),
+        (15, 1, False, "needs more GPU memory than the 80 GiB of h100, of which its tensors take about 75"),
     ],
 )
 def test_a_task_that_ran_out_of_memory_is_refused_with_its_need(gib, elsewhere, other_tasks, words):

@@ -30,11 +30,11 @@ def refuse_if_too_large(sketch: Sketch | None, device: Device, holds_other_tasks
     if (elsewhere := device.memory_held_elsewhere()) is None:
         return
     needed, gpu = needed_bytes(sketch) / GB if sketch else 0, device.gpu
-    size = f"the {gpu.memory_gb:.0f} GB of {gpu.name}"
+    size = f"the {gpu.memory_gb:.0f} GiB of {gpu.name}"
     if needed > gpu.memory_gb:
-        raise TaskError(f"grading it needs about {needed:.0f} GB of GPU memory (estimated), which is more than {size}")
+        raise TaskError(f"grading it needs about {needed:.0f} GiB of GPU memory (estimated), which is more than {size}")
     if elsewhere <= CONTEXTS_BYTES and not holds_other_tasks:
-        tensors = f", of which its tensors take about {needed:.0f} GB (estimated)" if sketch else ""
+        tensors = f", of which its tensors take about {needed:.0f} GiB (estimated)" if sketch else ""
         raise TaskError(f"grading it needs more GPU memory than {size}{tensors}")
 
 

@@ -37,7 +37,7 @@ def grade(grader, configured, card):
     return grade
 
 
-@pytest.mark.parametrize("large", [ROWS_OF_8_GB, POOL_OF_16_GB], ids=["8 GB in and out", "16 GB in"])
+@pytest.mark.parametrize("large", [ROWS_OF_8_GB, POOL_OF_16_GB], ids=["8 GiB in and out", "16 GiB in"])
 @pytest.mark.parametrize(("gb", "reuse_gb"), [(80, 2), (56, 0)])  # in 56, the first one's float64 run does not fit
 def test_the_largest_tasks_fit_with_every_hidden_input(grader, grade, card, large, gb, reuse_gb):
     verdict = grade(large, gb, reuse_gb=reuse_gb)
@@ -51,7 +51,7 @@ def test_the_largest_tasks_fit_with_every_hidden_input(grader, grade, card, larg
 )
 def test_a_task_that_cannot_fit_says_what_it_needs_and_leaves_the_card_empty(grade, gb):
     verdict = grade(POOL_OF_16_GB, gb, reuse_gb=0)
-    assert (verdict.status, "needs about 48 GB" in verdict.feedback) == ("task_error", True), verdict.feedback
+    assert (verdict.status, "needs about 48 GiB" in verdict.feedback) == ("task_error", True), verdict.feedback
     assert torch.cuda.memory_reserved() < GB
 
 
@@ -59,7 +59,7 @@ def test_a_hidden_input_that_does_not_fit_beside_a_runner_is_the_tasks_fault(gra
     greedy = inputs.Variation("greedy inputs", lambda x: (x.new_empty(6 * GB), x)[1])
     monkeypatch.setitem(inputs.VARIATIONS, "small", greedy)
     verdict = grade(ROWS_OF_8_GB, 56, reuse_gb=0)
-    assert (verdict.status, "needs more GPU memory than the 56 GB" in verdict.feedback) == ("task_error", True)
+    assert (verdict.status, "needs more GPU memory than the 56 GiB" in verdict.feedback) == ("task_error", True)
 
 
 def test_a_task_is_not_dropped_because_another_program_fills_the_card(grader, grade, monkeypatch):
