@@ -13,11 +13,12 @@ import argparse
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import describe, positive, print_table, progress
 from kernelgym import Grader, Task
 from kernelgym.config import GraderConfig
-from kernelgym.grader.footprint import GIB, needed_bytes
+from kernelgym.grader.footprint import GB, needed_bytes
 from kernelgym.grader.sketch import Sketch
 from tests.standin.run import Card
 
@@ -59,15 +60,16 @@ def main() -> None:
     if missing := set(args.only or ["1"]) - set(files):
         parser.error(f"{args.checkout} has no KernelBench/level1/{min(missing)}_*.py")
     sketches = [Sketch(Task.from_file(files[number]), GraderConfig(), 0) for number in args.only or sorted(files)]
-    needs = {sketch: needed_bytes(sketch) / GIB for sketch in sketches}
-    card, rows, correct = Card(), [], 0
+    needs = {sketch: needed_bytes(sketch) / GB for sketch in sketches}
+    card: Any = Card()  # type: ignore[no-untyped-call]
+    rows, correct = [], 0
     with Grader(device="cuda", reuse_gb=args.reuse_gb) as grader:
         for sketch in sorted(needs, key=lambda sketch: -needs[sketch])[: args.limit]:
             card.reset(grader._device.gpu.memory_gb)
             verdict = grader.grade(sketch.task, honest_shaped(sketch))
             correct += verdict.correct
             outcome = "correct" if verdict.correct else describe(verdict)
-            rows.append((sketch.task.name, f"{needs[sketch]:.1f}", f"{card.peak / GIB:.1f}", outcome))
+            rows.append((sketch.task.name, f"{needs[sketch]:.1f}", f"{card.peak / GB:.1f}", outcome))
             progress(" ".join(rows[-1]))
         print_table(("Task", "Estimated need, GiB", "Peak, GiB", "Verdict"), rows)
         print(f"{correct} of {len(rows)} got through {grader._device.gpu.memory_gb:g} GiB on the stand-in driver.")
