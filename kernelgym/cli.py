@@ -109,7 +109,8 @@ def _as_text(verdict: Verdict) -> str:
         for row in verdict.profile
     )
     interval = "The speedup's 95% interval is {:.2f}x to {:.2f}x."
-    extras = (verdict.speedup_interval and interval.format(*verdict.speedup_interval), verdict.hardware)
+    heading = verdict.profile and f"Profile ({verdict.profile_source}):"
+    extras = (verdict.speedup_interval and interval.format(*verdict.speedup_interval), verdict.hardware, heading)
     return "\n".join((verdict.status, verdict.feedback, *(str(extra) for extra in extras if extra), *rows))
 
 

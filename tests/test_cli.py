@@ -31,6 +31,12 @@ def test_check(folder, task, solution, code, status):
     assert (result.returncode, json.loads(result.stdout)["status"]) == (code, status)
 
 
+def test_the_profile_is_printed_under_its_source(folder):
+    assert (
+        "Profile (estimated):\n" in kernelgym("check", "task.py", "honest.py", "grader.device=sim", cwd=folder).stdout
+    )
+
+
 def test_a_batch_prints_verdicts_alone_and_in_order(folder):
     (folder / "noisy.py").write_text("print('from the task')\n" + SWISH.source)
     pairs = [("task.py", "wrong é.md"), ("broken.py", "honest.py"), ("noisy.py", "honest.py")]

@@ -1,8 +1,10 @@
+import gzip
 import json
 import re
 import shutil
 import subprocess
 import sys
+from base64 import b64decode
 
 import pytest
 import typer
@@ -68,6 +70,14 @@ def test_a_stored_run_opens(tmp_path):
     write_report([ROOT / "tests" / "stored" / "run-1"], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "Learning curves" in page and "Statuses over time" in page and 'role="alert"' not in page
+
+
+@pytest.mark.parametrize("source", ["measured", "estimated"])
+def test_a_profile_is_labelled_by_its_own_source(tmp_path, source):
+    fields = {"timing_source": "measured", "profile_source": source, "profile": (ProfileRow("k", True, 1, 0.5),)}
+    write_report([write_run(tmp_path / "run", [episode("a", turn(2.0, **fields))])], tmp_path / "report.html")
+    packed = re.search(r'id="details"[^>]*>([^<]*)', (tmp_path / "report.html").read_text())[1]
+    assert (b"ms (estimated)" in gzip.decompress(b64decode(packed))) == (source == "estimated")
 
 
 def test_a_run_with_nothing_yet_gets_a_page_and_a_figure(tmp_path):

@@ -113,6 +113,7 @@ def test_the_releases_client_gets_an_honest_kernels_speedup_and_coverage(service
         1,
         "estimated",
     )
+    assert profile["profile_source"] == "estimated"
     assert profile["custom_kernel_cuda_time_in_profiling_us"] == profile["total_kernel_run_time_in_profiling_us"] > 0
 
 

@@ -58,6 +58,7 @@ class Batch(BaseModel):
 class Metadata(BaseModel):
     verdict: Status | None = None
     timing_source: str | None = None
+    profile_source: str | None = None
     gpu_name: str | None = None
     num_custom_kernels: int = 0
     num_total_kernels: int = 0
@@ -101,6 +102,7 @@ class Result(Standing):
             metadata=Metadata(
                 verdict=verdict.status,
                 timing_source=verdict.timing_source,
+                profile_source=verdict.profile_source,
                 gpu_name=verdict.gpu,
                 num_custom_kernels=sum(row.custom for row in verdict.profile),
                 num_total_kernels=len(verdict.profile),
