@@ -74,3 +74,5 @@ test-verifiers: .venv-verifiers/installed
 
 test-cuda-standin: .venv-cuda-standin/installed
 	$(STANDIN_BIN)/python tests/standin/run.py python -m pytest -m standin tests/standin $(ARGS)
+
+include benchmarks/gpu_check/targets.mk

@@ -301,7 +301,7 @@ def test_empty_updates_are_skipped_and_several_stop_the_run(run, train, tmp_path
     assert caplog.text.count("its update is skipped") == 2
     first, last = run[0] / "checkpoints" / "step-0", tmp_path / "run" / "checkpoints" / "step-2"
     assert (first / "model.safetensors").read_bytes() == (last / "model.safetensors").read_bytes()
-    assert train("train.steps=3", resume=True)[-1]["step"] == 3
+    assert train("train.steps=3", "tasks.holdout=0", resume=True)[-1]["step"] == 3
 
 
 @pytest.mark.parametrize("fault", ["graders", "tasks", "vllm"])
@@ -314,7 +314,7 @@ def test_what_rl_needs_is_tried_before_the_cold_start(train, tmp_path, monkeypat
     overrides, words = {
         "graders": ([], "known good kernel infra_error.*The disk is full"),
         "tasks": ([f"tasks.source={tmp_path / 'bad.py'}", "tasks.holdout=0"], "No training task.*no such op"),
-        "vllm": (["policy.engine=vllm", "policy.vllm.python=false"], "exited while starting"),
+        "vllm": (["policy.engine=vllm", "policy.vllm.python=/bin/false"], "exited while starting"),
     }[fault]
     with pytest.raises((InfraError, UserError), match=words):
         train(f"sft.data={tmp_path / 'chats.jsonl'}", *overrides)

@@ -18,6 +18,8 @@ def save(accelerator: Any, model: Any, optimiser: Any, checkpoint: Path) -> None
     if uses_deepspeed(accelerator):
         model.save_checkpoint(checkpoint / OPTIMISER, _tag(accelerator), exclude_frozen_parameters=True)
         return
+    if not optimiser.optimizer.state:  # every update so far was skipped. Saving would take a step to make a state
+        return
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is only one process
         state_dict_saver.save(
             get_optimizer_state_dict(model, optimiser.optimizer), checkpoint_id=checkpoint / OPTIMISER / "torch"
