@@ -30,9 +30,10 @@ class Guards:
                 self._empty.discard(tensor.untyped_storage())
                 tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(POISON)
             return tensor
-        guarded = tensor_on(
-            self.allocate(tensor.untyped_storage().nbytes()), tensor.dtype, tensor.shape, tensor.stride()
-        )
+        nbytes = tensor.untyped_storage().nbytes()
+        if not keep_values:  # or a large output would need its room twice, and the solution be blamed
+            tensor.untyped_storage().resize_(0)
+        guarded = tensor_on(self.allocate(nbytes), tensor.dtype, tensor.shape, tensor.stride())
         return guarded.copy_(tensor) if keep_values else guarded
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:

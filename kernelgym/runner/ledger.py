@@ -10,9 +10,11 @@ Checksum = tuple[int, ...]
 def checksum(storage: torch.UntypedStorage) -> Checksum:
     """Sums over all words and over two subsets, so that the same values in another order differ too."""
     size = storage.nbytes()
-    dtype = torch.int64 if size % 8 == 0 else torch.int32 if size % 4 == 0 else torch.uint8
-    words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
-    return size, *torch.stack((words.sum(), words[: len(words) // 3].sum(), words[::7].sum())).tolist()
+    raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    # In 64 bits, since a sum over a narrower type first makes a wider copy of it all.
+    words, rest = raw[: size - size % 8].view(torch.int64), raw[size - size % 8 :]
+    sums = torch.stack((words.sum(), words[: len(words) // 3].sum(), words[::7].sum()))
+    return size, *torch.cat((sums, rest)).tolist()
 
 
 class Ledger:

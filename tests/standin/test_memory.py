@@ -13,6 +13,8 @@ from kernelgym.grader import inputs
 from kernelgym.grader.footprint import needed_bytes
 from kernelgym.grader.protocols import PROTOCOLS
 from kernelgym.grader.sketch import Sketch
+from kernelgym.runner.guards import Guards
+from kernelgym.runner.ledger import checksum
 from tests.helpers import task
 from tests.standin.run import GB
 
@@ -53,6 +55,16 @@ def test_a_task_that_cannot_fit_says_what_it_needs_and_leaves_the_card_empty(gra
     verdict = grade(POOL_OF_16_GB, gb, reuse_gb=0)
     assert (verdict.status, "needs about 48 GiB" in verdict.feedback) == ("task_error", True), verdict.feedback
     assert torch.cuda.memory_reserved() < GB
+
+
+def test_tracing_makes_no_second_copy_of_a_buffer(card):
+    card.reset(16)
+    odd = Guards(torch.device("cuda", 0)).protect(
+        torch.empty(5 * GB + 1, dtype=torch.half, device="cuda"), "empty", False
+    )
+    assert checksum(odd.untyped_storage())[0] == 10 * GB + 2
+    del odd
+    torch.cuda.empty_cache()
 
 
 def test_a_hidden_input_that_does_not_fit_beside_a_runner_is_the_tasks_fault(grade, monkeypatch):
