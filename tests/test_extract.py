@@ -33,6 +33,11 @@ def test_finds_the_code(reply):
     assert extract_code(reply) == CODE
 
 
+@pytest.mark.parametrize("start", ["", "#\n# Licence\n", "BLOCK = 1\n"])
+def test_source_becomes_a_reply_once(start):
+    assert as_reply(start + CODE) == f"```python\n{start}{CODE}```" == as_reply(as_reply(start + CODE))
+
+
 def test_a_block_without_imports_continues_the_one_before():
     reply = "```python\nimport torch\n```\nThen:\n```python\nclass ModelNew: pass\n```"
     assert extract_code(reply) == "import torch\n\nclass ModelNew: pass\n"
@@ -54,11 +59,12 @@ def test_source_may_quote_markup(inside):
         (f"<think>```python\n{CODE}```</think>I give up.", "no_code"),
         (f"Let me see. <think>\n```python\n{CODE}```", "no_code"),
         (f"<think>a</think>So.\n<think>\n```python\n{CODE}```", "no_code"),
+        (f"<think>I must close with `</think>` first. A draft:\n```python\n{CODE}```\nBut", "no_code"),
         ("```bash\nls\n```", "no_code"),
         ("x" * (MAX_REPLY_CHARS + 1), "no_code"),
         (CODE + "#" * MAX_CODE_CHARS, "compile_error"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_refuses(reply, status):
     with pytest.raises(SolutionError) as caught:

@@ -216,9 +216,11 @@ def test_every_checkpoint_of_a_run_is_evaluated(run, train, tmp_path, capsys, ca
     hashes = [{e["task_hash"] for e in lines(one / "episodes" / "eval-2.jsonl")} for one in (moved, moved / "eval")]
     assert hashes[0] == hashes[1]
     assert "By checkpoint" in capsys.readouterr().out
-    assert "may have trained" not in caplog.text
-    evaluate(str(moved / "config.yaml"), [f"policy.model={moved}", "seed=7", f"run.dir={tmp_path}/e"], dry_run=True)
+    assert "trained" not in caplog.text
+    others = [f"policy.model={moved}", "seed=7", "env.prompt=default", f"run.dir={tmp_path}/e"]
+    evaluate(str(moved / "config.yaml"), others, dry_run=True)
     assert "may have trained on these tasks" in caplog.text
+    assert "trained with env.prompt=short" in caplog.text
 
 
 def test_an_ablation_outlasts_a_failure_skips_what_is_done_and_judges_strictly(run, train, tmp_path, capsys):
@@ -318,4 +320,8 @@ def test_what_rl_needs_is_tried_before_the_cold_start(train, tmp_path, monkeypat
     }[fault]
     with pytest.raises((InfraError, UserError), match=words):
         train(f"sft.data={tmp_path / 'chats.jsonl'}", *overrides)
-    assert not (tmp_path / "run" / "sft-metrics.jsonl").exists()
+    study = [*SHORT, "ablation.variants={a: {}}", f"sft.data={tmp_path / 'chats.jsonl'}", f"run.dir={tmp_path}/study"]
+    if fault != "tasks":
+        with pytest.raises(typer.Exit):
+            ablate("quickstart", [*study, *overrides])
+    assert not list(tmp_path.rglob("sft-metrics.jsonl"))

@@ -12,7 +12,7 @@ from kernelgym.text import printable
 from trainers import hf, preflight
 from trainers.chat import ChatFormat
 from trainers.checkpoints import Checkpoints, Progress
-from trainers.config import DEMONSTRATIONS, TINY
+from trainers.config import DEMONSTRATIONS, TINY, changed
 from trainers.demonstrations import demonstrate
 from trainers.gpu_plan import GpuPlan
 from trainers.hardware import settle_gpus
@@ -42,7 +42,8 @@ def run_training(plan: Plan) -> None:
     monitor.say(f"The run is in {plan.folder}")
 
 
-def train(plan: Plan, pools: Pools | None = None) -> Monitor:
+def train(plan: Plan, pools: Pools | None = None, rl: bool = True) -> Monitor:
+    """Without `rl`, it stops after the cold start, which other runs go on from."""
     hf.quieten()
     config, gpus = plan.config, settle_gpus(plan.config)
     checkpoints = Checkpoints(plan.folder, config.train.keep_checkpoints)
@@ -57,17 +58,17 @@ def train(plan: Plan, pools: Pools | None = None) -> Monitor:
             lessons = _lessons(plan, pool, monitor)
             _preflight(plan, gpus, pool, starting_model(lessons, config), monitor)
             cold_start(lessons, config, gpus, folder, monitor)
-        if progress.step < config.train.steps or not monitor.has_logged(progress.step):
+        if rl and (progress.step < config.train.steps or not monitor.has_logged(progress.step)):
             _rl_loop(plan, gpus, pool, checkpoints, progress, monitor, stack).run()
     return monitor
 
 
-def run_cold_start(plan: Plan, pools: Pools | None = None) -> None:
+def run_cold_start(plan: Plan) -> None:
     hf.quieten()
     config, gpus = plan.config, settle_gpus(plan.config, serves=False)
     with ExitStack() as stack:
         needs_grader = plan.needs_cold_start and config.sft.data == DEMONSTRATIONS
-        pool = (pools or stack.enter_context(closing(Pools()))).get(config, gpus) if needs_grader else None
+        pool = stack.enter_context(closing(Pools())).get(config, gpus) if needs_grader else None
         folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
         monitor = stack.enter_context(Monitor(config, folder, []))
         if plan.needs_cold_start:
@@ -90,7 +91,7 @@ def _preflight(plan: Plan, gpus: GpuPlan, pool: Pool, model: str, monitor: Monit
         task = preflight.check_graders(plan, pool, chat)
         monitor.say(f"The graders pass a known good kernel, and can grade the task '{printable(task.name)}'.")
     if policy.engine == "vllm" and not (policy.model == TINY and policy.vllm.urls):  # no running server has it yet
-        monitor.say("Trying vLLM and a weight update before the cold start")
+        monitor.say("Trying vLLM, an update and its transfer before the cold start")
         preflight.check_vllm(plan, gpus, model, chat)
 
 
@@ -110,7 +111,9 @@ def _rl_loop(
     learner = Learner(stack.enter_context(closing(ranks)), config, start, origin, pads=bool(gpus.train))
     if progress.step and not learner.restore(Path(start)):
         monitor.say(f"{start} holds no state of the optimiser, so that starts anew.")
-    chat = hf.load_chat(start, config.policy)
+    # The run's own checkpoint holds its template, whatever has become of the file since.
+    stored = config if start == config.policy.model else changed(config, "policy", chat_template=None)
+    chat = hf.load_chat(start, stored.policy)
     engine = stack.enter_context(closing(_engine(plan, gpus, learner, chat)))
     policy = TokenPolicy(engine, chat, config.policy.max_reply_tokens, gpus.sampler_shares_with_grader)
     rollout = Rollout(policy, pool, plan.prompts, config.env.max_turns, policy.cohort(config.policy))

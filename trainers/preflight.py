@@ -1,7 +1,8 @@
 """Checks that run before a cold start of many hours, so that what RL needs is known to work in the first minutes."""
 
 from contextlib import closing
-from itertools import islice
+from dataclasses import replace
+from itertools import cycle, islice
 
 from kernelgym.errors import InfraError, UserError
 from kernelgym.pool.pool import Pool
@@ -16,6 +17,7 @@ from trainers.learner.learner import Learner
 from trainers.learner.ranks import open_ranks
 from trainers.plan import Plan
 from trainers.policies.vllm import VllmEngine
+from trainers.records import Row
 from trainers.screen import unusable_because
 from trainers.stopping import stop
 
@@ -54,14 +56,19 @@ def _first_usable(plan: Plan, pool: Pool, chat: ChatFormat) -> Task:
 
 
 def check_vllm(plan: Plan, gpus: GpuPlan, model: str, chat: ChatFormat) -> None:
-    """Go through a step's dealings with vLLM on the untrained model, with the ranks and flags that RL will have."""
+    """Take one step on a throwaway copy of the model, with the ranks, servers and flags that RL will have."""
     with closing(open_ranks(plan.config, gpus, plan.folder)) as ranks:
         learner = Learner(ranks, plan.config, model, model, pads=bool(gpus.train))
         with closing(VllmEngine(learner, chat, plan.config.policy, gpus, plan.folder)) as engine, stop.deferred():
-            stop.run(_serve_and_update(engine))
+            stop.run(engine.update())  # starts the servers, and compares their log-probabilities with the trainer's
+            stop.run(engine.sleep())
+            learner.update([_longest_row(learner, chat)] * ranks.count)
+            stop.run(engine.update())  # they wake beside the optimiser's state, and must take the changed weights
 
 
-async def _serve_and_update(engine: VllmEngine) -> None:
-    await engine.update()  # starts the servers, and compares their log-probabilities with the trainer's
-    await engine.sleep()
-    await engine.update()
+def _longest_row(learner: Learner, chat: ChatFormat) -> Row:
+    """One that fills the context, so that its update needs as much memory as any."""
+    ids = list(islice(cycle(chat.encode(example_solution())), chat.context))
+    row = Row(ids[: len(ids) // 2], ids[len(ids) // 2 :], advantage=1.0)
+    logprobs = learner.score([row])[0].logprobs
+    return replace(row, old_logprobs=logprobs, reference_logprobs=logprobs)

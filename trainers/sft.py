@@ -19,7 +19,7 @@ from trainers.config import TINY, AdapterConfig, Config, changed
 from trainers.disk import atomic
 from trainers.gpu_plan import GpuPlan
 from trainers.learner.ranks import Ranks, open_ranks
-from trainers.learner.sft_rank import SftJob, SftRank, last_whole
+from trainers.learner.sft_rank import Report, SftJob, SftRank, last_whole
 from trainers.monitor import Monitor
 from trainers.records import Lesson
 from trainers.run_folder import SFT_METRICS, RunFolder
@@ -95,37 +95,39 @@ def cold_start(lessons: Sequence[Lesson], config: Config, gpus: GpuPlan, folder:
     folder.rewind_metrics(last_whole(work), SFT_METRICS)
     with closing(open_ranks(config, gpus, folder.path)) as ranks:
         ranks.start(SftRank, config, job)
-        with stop.deferred():
-            if _train(ranks, steps, monitor):
+        with stop.deferred(), monitor.cold_start_log() as record:
+            if (last := _train(ranks, steps, record, monitor)) is not None:
                 with Checkpoints(folder.path).new(Progress()) as checkpoint:
                     ranks.call("save", [(checkpoint,)] * ranks.count)
                     chat.save(checkpoint)
+                record(steps, last | {"sft/end_probability": _report_end_probability(ranks, monitor)})
+                ranks.call("release", [()] * ranks.count)
                 shutil.rmtree(work)
             if stop.signal:
                 monitor.say(f"Stopped. With --resume, the run in {folder.path} goes on from here.")
             stop.check()
 
 
-def _train(ranks: Ranks, steps: int, monitor: Monitor) -> bool:
-    """False if it was stopped before the last step."""
+def _train(ranks: Ranks, steps: int, record: Report, monitor: Monitor) -> dict[str, float] | None:
+    """Record every step but the last, and return that one's metrics. None if it was stopped before then."""
     last: dict[str, float] = {}
-    with monitor.cold_start_log() as record:
-        with monitor.progress("Cold start", steps) as advance:
+    with monitor.progress("Cold start", steps) as advance:
 
-            def report(step: int, metrics: dict[str, float]) -> None:
-                if step < steps:
-                    record(step, metrics)
-                last.update(metrics)
-                advance(step, f"loss {metrics['sft/loss']:.3f}")
+        def report(step: int, metrics: dict[str, float]) -> None:
+            if step < steps:
+                record(step, metrics)
+            last.update(metrics)
+            advance(step, f"loss {metrics['sft/loss']:.3f}")
 
-            if not ranks.call("train", [()] * ranks.count, report)[0]:
-                return False
-        ending = ranks.call("end_probability", [()] * ranks.count)[0]
-        record(steps, last | {"sft/end_probability": ending})
+        return last if ranks.call("train", [()] * ranks.count, report)[0] else None
+
+
+def _report_end_probability(ranks: Ranks, monitor: Monitor) -> float:
+    ending = float(ranks.call("end_probability", [()] * ranks.count)[0])
     monitor.say(f"Where a reply ends, the model gives its end token a probability of {ending:.2f}.")
     if ending < RELIABLE_END:
         log.warning("Replies may run on until they are cut off. Raise sft.learning_rate or sft.epochs.")
-    return True
+    return ending
 
 
 def _build_tiny(lessons: Sequence[Lesson], seed: int, path: Path) -> str:

@@ -11,7 +11,9 @@ from rewards.verdict import Status
 MAX_REPLY_CHARS = 1_000_000
 MAX_CODE_CHARS = 100_000
 THINK, END_THINK = "<think>", "</think>"
-_THINK_TAG = re.compile(f"(?<![`'\"]){THINK}")  # one in quotes is only mentioned
+# A tag in quotes or in inline code is only mentioned. A fence or a docstring may follow the end of thinking.
+_THINK_TAG = re.compile(f"(?<![`'\"]){THINK}")
+_END_THINK_TAG = re.compile(f"{END_THINK}(?!`(?!`)|'(?!')|\"(?!\"))")
 _OPENING = re.compile(r"(`{3,}+|~{3,}+)[ \t]*+([\w+#.-]*+)[^`]*+$")
 _ENTRY = re.compile(r"^[ \t]*+(class[ \t]++\w+New\b|ModelNew[ \t]*+=)", re.MULTILINE)
 _CODE_LINE = re.compile(r"(import \w|from [\w.]++ import |class \w|def \w|@\w|#!|\"\"\"|''')")
@@ -31,7 +33,7 @@ def extract_code(reply: str, entry: str = "ModelNew") -> str:
 
 def final_answer(reply: str) -> str:
     """The reply without its thinking. Thinking that was never closed runs to the reply's end."""
-    _, thought, answer = reply.rpartition(END_THINK)
+    *thought, answer = _END_THINK_TAG.split(reply)
     lines, fence = answer.split("\n"), ""
     for at, line in enumerate(lines):
         if fence:
@@ -43,9 +45,15 @@ def final_answer(reply: str) -> str:
     return answer.lstrip() if thought else answer
 
 
+def has_thinking(reply: str) -> bool:
+    """Whether a tag opens or closes thinking anywhere in the reply."""
+    return bool(_THINK_TAG.search(reply) or _END_THINK_TAG.search(reply))
+
+
 def as_reply(solution: str) -> str:
-    """Bare source in a code block, as the prompts ask for it. Any other text stays as it is."""
-    if not _is_source(solution) or END_THINK in solution:  # in a reply, that tag would cut the code in two
+    """A solution as the prompts ask for it: bare source goes in a code block, and a whole reply stays as it is."""
+    fenced = any(_ENTRY.search(block) for block in _blocks(solution))
+    if fenced or _END_THINK_TAG.search(solution):  # in a code block, that tag would cut the code in two
         return solution
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`{3,}", solution))])
     return f"{fence}python\n{solution.strip()}\n{fence}"
@@ -62,7 +70,7 @@ def _from_reply(text: str, entry: str) -> str:
     blocks = [block for block in _blocks(answer) if block.strip()]
     if not blocks and _ENTRY.search(answer):
         return answer
-    if not blocks and _THINK_TAG.search(text.rpartition(END_THINK)[2]):
+    if not blocks and _THINK_TAG.search(_END_THINK_TAG.split(text)[-1]):
         raise SolutionError(Status.NO_CODE, "The reply ended while it was still thinking, before any answer.")
     if not blocks:
         raise SolutionError(Status.NO_CODE, f"The reply has no code. Give one ```python block that defines {entry}.")

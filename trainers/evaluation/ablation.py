@@ -18,7 +18,7 @@ from trainers.evaluation.results import RESULTS
 from trainers.evaluation.run import evaluate
 from trainers.evaluation.variants import STORED, Ablation, Trial
 from trainers.job import Job
-from trainers.pipeline import run_cold_start, train
+from trainers.pipeline import train
 from trainers.plan import make_plan
 from trainers.pools import Pools
 from trainers.report import save_figure, write_report
@@ -75,7 +75,7 @@ def _run_trial(trial: Trial, pools: Pools) -> None:
         print("It is finished already.")
         return
     if trial.cold_start and not Path(trial.training.policy.model).exists():
-        run_cold_start(make_plan(trial.cold_start, "", Job.SFT, continues(trial.cold_start)), pools)
+        train(make_plan(trial.cold_start, "", Job.TRAIN, continues(trial.cold_start)), pools, rl=False)
     # Training's own evaluations would be by the variant's grader, and could be taken for the real ones.
     train(replace(make_plan(trial.training, "", Job.TRAIN, continues(trial.training)), eval_tasks=[]), pools)
     evaluate(plan_evaluation(trial.evaluation, ""), pools)

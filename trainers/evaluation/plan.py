@@ -65,7 +65,7 @@ def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan
     if config.eval.solutions:
         solutions = find_solutions(Path(config.eval.solutions).expanduser(), tasks)
         return EvalPlan(config, prompts, tasks, {0: ""}, resumed, solutions)
-    _warn_if_trained_on(config)
+    _compare_with_training(config)
     return EvalPlan(config, prompts, tasks, _models(config), resumed)
 
 
@@ -101,15 +101,17 @@ def _tasks(config: Config) -> list[Task]:
     return list({task.hash: task for task in load_tasks(config.tasks.eval_source or config.tasks.source)}.values())
 
 
-def _warn_if_trained_on(config: Config) -> None:
-    """Which tasks are held out depends on the seed."""
+def _compare_with_training(config: Config) -> None:
+    """Warn if the model's own run had another prompt, or held out other tasks: those depend on the seed."""
     model = Path(config.policy.model).expanduser().absolute()
     run = model.parent.parent if model.parent.name == "checkpoints" else model
-    if not (config.tasks.holdout and (run / CONFIG).is_file()):
+    if not (run / CONFIG).is_file():
         return
     trained = load_config(Config, run / CONFIG)
+    if trained.env.prompt != config.env.prompt:
+        log.warning("Warning: %s trained with env.prompt=%s, not %s.", run, trained.env.prompt, config.env.prompt)
     tasks, ours = trained.tasks, config.tasks
-    if tasks.source == ours.source and (trained.seed != config.seed or tasks.holdout < ours.holdout):
+    if ours.holdout and tasks.source == ours.source and (trained.seed != config.seed or tasks.holdout < ours.holdout):
         message = "Warning: %s may have trained on these tasks. It held out those of seed=%d tasks.holdout=%d."
         log.warning(message, run, trained.seed, tasks.holdout)
 

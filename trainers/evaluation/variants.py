@@ -20,7 +20,7 @@ from trainers.run_folder import check_unused
 STORED = "ablation.yaml"
 # Variants share the base's cold start unless they set one of these.
 _OF_THE_COLD_START = re.compile(
-    r"(sft|policy\.lora)\.|(policy\.model|env\.prompt|tasks\.(source|eval_source|holdout))="
+    r"(sft|policy\.lora)\.|(policy\.(model|chat_template|enable_thinking)|env\.prompt|tasks\.(source|eval_source|holdout))="
 )
 _STRICT = {"protocol": "strict", "skip_checks": (), "atol": None, "rtol": None}
 

@@ -133,12 +133,13 @@ class SftRank:
             labels[0, -1] = ids[0, -1]
             inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
             losses.append(float(trainer.compute_loss(trainer.model_wrapped, inputs)))
-        weights.reshard(self._model)
         return math.exp(-sum(losses) / len(losses))
 
     def save(self, folder: Path) -> None:
         with writing(folder):
             weights.save_model(self._model, folder)
+
+    def release(self) -> None:
         self._trainer.accelerator.free_memory()
 
 

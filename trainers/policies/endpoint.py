@@ -15,8 +15,9 @@ import httpx
 import tenacity
 
 from kernelgym.errors import InfraError, UserError
+from kernelgym.grader.extract import has_thinking
 from kernelgym.text import printable
-from trainers.chat import END_THINK, THINK
+from trainers.chat import THINK
 from trainers.config import ApiConfig, PolicyConfig
 from trainers.policies.base import Answer, Question
 from trainers.policies.endpoint_request import RequestBuilder
@@ -156,7 +157,7 @@ class EndpointPolicy:
 
     def _with_thinking_marked(self, answer: Answer) -> str:
         """A server's template may open the thinking unseen, so a cut-off reply with no tags could be all thinking."""
-        untagged = answer.text.strip() and THINK not in answer.text and END_THINK not in answer.text
+        untagged = answer.text.strip() and not has_thinking(answer.text)
         if untagged and answer.stop is not Stop.END and self._config.enable_thinking is not False:
             return f"{THINK}\n{answer.text}"
         return answer.text
