@@ -59,6 +59,13 @@ def test_results_are_those_of_the_exact_test(dtype, shape, scale, relative, abso
     assert_as_exact(got.to(dtype), expected, tolerance, row=16)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_square_that_overflows_in_a_gpus_order_clears_nothing(dtype, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "addcmul_", lambda self, a, b, value: self.add_(value * (a * b)))
+    actual, expected = torch.tensor([[1e19], [2e19]], dtype=dtype)
+    assert not agree([actual], [expected], [Tolerance(1e15, 1e-2)])
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("atol", [0, 1e-30, 1e-7, 1e-3, 1.1e-3, 1e-2, 3, 250, 1e20])
 @pytest.mark.parametrize("rtol", [0, 1e-4, 3e-2])

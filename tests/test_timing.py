@@ -106,11 +106,11 @@ def test_warm_calls_draw_none_of_the_timed_calls_random_numbers(measuring, warm_
     assert (verdict.status, warm_calls[1]) == ("correct", 2), verdict.feedback
 
 
-@pytest.mark.parametrize(("claimed", "allowed"), [(0.5, 1), (50, 4)])
-def test_the_referees_clock_allows_warm_calls_a_few_milliseconds_at_most(measuring, claimed, allowed):
+@pytest.mark.parametrize(("claimed", "allowed"), [(0.25, 0.5), (0.5, 1), (50, 1)])
+def test_the_referees_clock_allows_warm_calls_only_the_time_of_the_quickest_call(measuring, claimed, allowed):
     runner = Mock(wall_ms=100, device=measuring._device, call=lambda *_, **__: Reply(ms=claimed))
     exam = Examination(runner, prepared := measuring._prepare(SWISH, None), Values())
-    exam._last_ms = 0.5
+    exam._least_ms = 0.5
     assert exam.time(prepared.bank.trials[0], verify=False)[1] == 100 - allowed
 
 
@@ -121,8 +121,9 @@ def test_a_timed_trial_gets_its_own_tolerance_only_when_the_shared_one_fails(mea
     assert (measuring.grade(SWISH, HONEST).status, numbers) == ("correct", [])
     number, trial = next(iter(bank._timed.items()))
     bank._timed[number] = replace(trial, tolerances=(Tolerance(),))
-    slightly_off = solution("y = x * tl.sigmoid(x) * 1.00001")
-    assert (measuring.grade(SWISH, slightly_off).status, numbers) == ("correct", [number])
+    for factor in "1.00001", "1.00002":
+        slightly_off = solution(f"y = x * tl.sigmoid(x) * {factor}")
+        assert (measuring.grade(SWISH, slightly_off).status, numbers) == ("correct", [number])
 
 
 def test_the_arena_has_room_for_timed_inputs_of_any_size(measuring):

@@ -60,6 +60,7 @@ class Bank:
             raise IrreproducibleError("its output is not reproducible: rounding alone changes it too much")
         self._plain = next(trial for trial in self.trials if trial.variation == "plain")
         self._timed: dict[int, Trial] = {}
+        self._own: dict[int, Trial | None] = {}  # timed trials under their own tolerances. None is one that failed
         if self._differ(usual, 0, "plain"):
             raise IrreproducibleError("it gives different outputs for the same inputs and seed")
         compared = (trial for trial in self.trials if not VARIATIONS[trial.variation].finite_only)
@@ -77,7 +78,16 @@ class Bank:
 
     def with_own_tolerances(self, trial: Trial) -> Trial:
         """For when an output misses the shared ones. It has none if it is too ill-conditioned to verify."""
-        return self._trial(trial.number, trial.variation) or Trial(trial.number, trial.variation, ())
+        if not (own := self._own.setdefault(trial.number, None)):
+            own = self._trial(trial.number, trial.variation) or Trial(trial.number, trial.variation, ())
+            self._own[trial.number] = own
+        return own
+
+    def settle_own_tolerances(self) -> None:
+        """If one did not fit in memory beside a runner, work out every timed trial's, so that none has to again."""
+        if None in self._own.values():
+            for trial in self._timed.values():
+                self.with_own_tolerances(trial)
 
     def with_spares(self, trials: list[Trial], kept: int, count: int) -> list[Trial]:
         """`count` more with new values. They are not verified, so after the first `kept` the order is hidden."""

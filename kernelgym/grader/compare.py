@@ -110,7 +110,8 @@ def _doubtful_rows(
         for part, width in (slice(0, whole), ROW), (slice(whole, None), errors.numel() - whole):
             if not (span := errors.view(-1)[part]).numel():
                 continue
-            cleared = span.view(-1, width).amax(1).cpu().double() <= limit  # a NaN is not
+            least, most = (end.cpu().double() for end in span.view(-1, width).aminmax(dim=1))
+            cleared = (most <= limit) & (least > -math.inf)  # not a NaN, nor a square that has overflowed
             if len(rows := (~cleared).nonzero().flatten()):
                 got_rows, wanted_rows = (side.reshape(-1)[part].view(-1, width)[rows] for side in (got, wanted))
                 (excess,) = excesses(got_rows, wanted_rows, tolerance)

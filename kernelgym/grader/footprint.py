@@ -25,7 +25,7 @@ def needed_bytes(sketch: Sketch) -> int:
     return max(inputs, weights, outputs) + 2 * (weights + inputs + _forward_peak(sketch))
 
 
-def refuse_if_too_large(sketch: Sketch | None, device: Device, holds_other_tasks: bool) -> None:
+def refuse_if_too_large(sketch: Sketch | None, device: Device, again: bool) -> None:
     """For a task that ran out of memory with no solution. Raises `TaskError` unless others may have taken it."""
     if (elsewhere := device.memory_held_elsewhere()) is None:
         return
@@ -33,7 +33,7 @@ def refuse_if_too_large(sketch: Sketch | None, device: Device, holds_other_tasks
     size = f"the {gpu.memory_gb:.0f} GiB of {gpu.name}"
     if needed > gpu.memory_gb:
         raise TaskError(f"grading it needs about {needed:.0f} GiB of GPU memory (estimated), which is more than {size}")
-    if elsewhere <= CONTEXTS_BYTES and not holds_other_tasks:
+    if elsewhere <= CONTEXTS_BYTES and again:
         tensors = f", of which its tensors take about {needed:.0f} GiB (estimated)" if sketch else ""
         raise TaskError(f"grading it needs more GPU memory than {size}{tensors}")
 

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -104,15 +105,15 @@ class Referee(Workshop):
         return failure.feedback if failure else None
 
     def _guarded(self, task: Task, attempt: Callable[[], Result]) -> Result | Verdict:
-        self._has_worked = True
+        self._has_worked, shortages = True, count()
 
         def synchronized() -> Result:
             self._device.synchronize()  # raises if an earlier task has ruined the CUDA context
             try:
                 result = attempt()
             except (DeviceFullError, torch.OutOfMemoryError):  # where a solution filled it, that is a verdict by now
-                holds_others = any(task.hash not in key for key in self._tasks)
-                refuse_if_too_large(self._preparer.sketch(task), self._device, holds_others)
+                # After the first, this worker starts afresh, and another program may have let go of its memory.
+                refuse_if_too_large(self._preparer.sketch(task), self._device, again=next(shortages) > 0)
                 raise
             self._device.release_memory()  # a sampler may be next on this GPU
             return result

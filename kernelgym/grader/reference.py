@@ -29,7 +29,7 @@ from rewards.verdict import Shapes
 
 # Task code draws from the process's default generators, which graders on other threads share.
 _TASK_CODE = threading.RLock()
-_NO_MEMORY = re.compile(r"can't allocate memory|CUDA error: out of memory|_STATUS_\w*ALLOC\w*_FAILED")
+_NO_MEMORY = re.compile(r"CUDA error: out of memory|_STATUS_\w*ALLOC\w*_FAILED")
 # Every CUDA error but those that a task's own indices, sizes and types bring about.
 _DEVICE_FAULT = re.compile(
     r"CUDA error: (?!device-side assert|invalid (configuration|argument)|CUBLAS_STATUS_(INVALID_VALUE|NOT_SUPPORTED))"
@@ -159,7 +159,10 @@ class Reference:
             with _TASK_CODE:
                 yield
         except (Exception, SystemExit) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(str(error)):
+            # The host's shortage says nothing of the task's size on the device.
+            if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+                raise DeviceError(f"the referee ran out of memory in the task's {what}") from error
+            if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
                 raise DeviceFullError(f"the referee ran out of memory in the task's {what}") from error
             if _DEVICE_FAULT.search(str(error)):
                 raise DeviceError(f"the device failed in the task's {what}: {error}") from error

@@ -28,7 +28,8 @@ class Examination:
     def __init__(
         self, runner: Runner, task: PreparedTask, values: Values, entry: str = "", compiled: bool = False
     ) -> None:
-        self._values, self._last_ms = values, math.inf
+        self._values, self._least_ms = values, math.inf
+        self._changes_inputs = bool(task.bank.reference.trace.changed_inputs)
         self._runner, self._bank, self._constants, self._compiled = runner, task.bank, task.constants, compiled
         self._entry = entry or task.bank.reference.task.solution_class
         self.late_ops, self.binary = 0, Binary()
@@ -50,8 +51,9 @@ class Examination:
 
     def time(self, trial: Trial, verify: bool, **options: int) -> Call:
         warm_calls, reply = self._warm_calls(), self._call("time", trial, verify, **options)
-        self._last_ms = reply.ms
-        return reply, self._runner.wall_ms - warm_calls * min(reply.ms, LONG_CALL_MS)
+        # By the quickest call. One slow call of the reference would hide its overhead, which solutions are held to.
+        self._least_ms = min(self._least_ms, reply.ms)
+        return reply, self._runner.wall_ms - warm_calls * min(self._least_ms, LONG_CALL_MS)
 
     def profile(self, trial: Trial) -> tuple[tuple[str, float], ...]:
         """An empty profile happens now and then, and is nobody's fault."""
@@ -88,7 +90,9 @@ class Examination:
         reply = self._runner.call(method, inputs=inputs, seed=reference.seed("forward", trial.number), **options)
         if not options.get("knock_out"):
             self.late_ops = max(self.late_ops, reply.late_ops)
-            self.binary = reply.binary if method == "trace" else self.binary
+            if method == "trace":
+                self.binary = reply.binary
+                self._changes_inputs |= bool(reply.trace.changed_inputs)
         mismatch = self._mismatch(reply, trial, inputs) if verify else None
         if mismatch and trial.shared:
             del inputs
@@ -101,8 +105,8 @@ class Examination:
 
     def _warm_calls(self) -> int:
         """A module that works in place has spoilt its last inputs, and may not survive another call on them."""
-        short = not self._runner.device.is_host and self._last_ms < LONG_CALL_MS
-        return WARM_CALLS if short and not self._bank.reference.trace.changed_inputs else 0
+        short = not self._runner.device.is_host and self._least_ms < LONG_CALL_MS
+        return WARM_CALLS if short and not self._changes_inputs else 0
 
     def _mismatch(self, reply: Reply, trial: Trial, inputs: list[Any]) -> str | None:
         if not trial.tolerances:

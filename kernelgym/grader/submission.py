@@ -84,6 +84,7 @@ class Workbench:
         """The task's own part of `observe`, on a device that measures."""
         self._baselines(task, anew=True)
         self._timed_trials(task.bank, series=1)
+        task.bank.settle_own_tolerances()
         if not self.device.is_host:  # a hidden input may take more memory than the task's own
             with self._reference_exam(task, compiled=False) as exam, _as_our_failure():
                 exam.check(task.bank.trials)

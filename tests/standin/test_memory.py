@@ -13,6 +13,7 @@ from kernelgym.grader import inputs
 from kernelgym.grader.footprint import needed_bytes
 from kernelgym.grader.protocols import PROTOCOLS
 from kernelgym.grader.sketch import Sketch
+from kernelgym.grader.stages import Examination
 from kernelgym.runner.guards import Guards
 from kernelgym.runner.ledger import checksum
 from tests.helpers import task
@@ -72,6 +73,15 @@ def test_a_hidden_input_that_does_not_fit_beside_a_runner_is_the_tasks_fault(gra
     monkeypatch.setitem(inputs.VARIATIONS, "small", greedy)
     verdict = grade(ROWS_OF_8_GB, 56, reuse_gb=0)
     assert (verdict.status, "needs more GPU memory than the 56 GiB" in verdict.feedback) == ("task_error", True)
+
+
+def test_a_solution_is_not_blamed_for_the_memory_that_its_tolerances_take(grade, monkeypatch):
+    missed = Examination._mismatch
+    monkeypatch.setattr(
+        Examination, "_mismatch", lambda *a: "off" if a[2].shared and a[0]._entry != "Model" else missed(*a)
+    )
+    verdict = grade(POOL_OF_16_GB, 56, reuse_gb=0)
+    assert verdict.correct, verdict.feedback
 
 
 def test_a_task_is_not_dropped_because_another_program_fills_the_card(grader, grade, monkeypatch):
