@@ -25,6 +25,7 @@ from trainers.policies.tokens import TokenPolicy
 from trainers.records import Lesson
 from trainers.rollout import Rollout
 from trainers.sft import supervised_rows
+from trainers.tiny import build_tiny_policy
 
 TASK = Task.from_file(EXAMPLE_TASK)
 ANSWER = f"```python\n{example_solution()}```"
@@ -88,10 +89,18 @@ def test_chats_that_would_render_differently_from_rollouts_are_refused(tmp_path)
         plan(data, "policy.chat_template=chat-ml")
 
 
-@pytest.mark.parametrize(("text", "words"), [("{% for %}", "cannot render"), ("hello", "does not show")])
-def test_a_broken_template_is_named(tmp_path, text, words):
-    (file := tmp_path / "mine.jinja").write_text(text)
-    with pytest.raises(UserError, match=f"mine.jinja {words}"):
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.jinja", "{% for %}", "cannot render"),
+        ("a.jinja", "hello", "does not show"),
+        ("a.jinja", "\n", "is empty"),
+        ("a.json", '{"chat_template": "{{ messages }}"}', "as a .jinja file"),
+    ],
+)
+def test_a_broken_template_is_named(tmp_path, name, text, words):
+    (file := tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=f"{name} {words}"):
         chat_format(base_model(tmp_path / "base"), chat_template=str(file))
 
 
@@ -122,6 +131,14 @@ def test_a_checkpoint_renders_as_its_run_did_and_stops_under_plain_generate(tmp_
     assert last["sft/end_probability"] == pytest.approx(output.scores[-1].softmax(-1).max().item(), rel=1e-3)
     assert last["sft/tokens"] == 8 * output.sequences.shape[1]
     assert last["time/tokens_per_second"] > 0 < last["time/peak_memory_gb"]
+
+
+def test_chatml_ends_turns_with_another_token_where_it_must(tmp_path, caplog):
+    for part in build_tiny_policy([], seed=0):
+        part.save_pretrained(tmp_path)
+    chat = chat_format(str(tmp_path), chat_template="chatml")
+    assert chat.prompt([{"role": "user", "content": "?"}]) == "<|im_start|>user\n?<|end|>\n<|im_start|>assistant\n"
+    assert (chat.stop_ids, "has no <|im_end|>" in caplog.text) == ((chat.tokenizer.eos_token_id,), True)
 
 
 @pytest.mark.parametrize("special_tags", [False, True])

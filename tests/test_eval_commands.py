@@ -105,6 +105,15 @@ def test_an_endpoint_that_fails_is_resumed_without_repeating_work(endpoint, tmp_
         evaluate("c.yaml", [*settings, "eval.samples=2"])
 
 
+def test_a_draft_in_a_reply_that_was_cut_off_earns_nothing_and_is_reported(endpoint, tmp_path, capsys):
+    endpoint.script = [completion(f"A draft:\n```python\n{HONEST}```\nBut", "length")]
+    evaluate("c.yaml", [*endpoint.settings, "eval.samples=1", "eval.turns=1"])
+    assert (figure(tmp_path / "out", "all", "correct"), "2 replies were cut off" in capsys.readouterr().out) == (
+        0,
+        True,
+    )
+
+
 def test_a_task_that_we_cannot_grade_is_counted_apart(tmp_path, monkeypatch, grader, capsys):
     class Failing:
         def grade(self, task, code):

@@ -92,7 +92,7 @@ def test_every_shipped_config_passes_a_dry_run_whose_output_is_a_config(name, dr
     assert "# GPU plan" in output
     assert "# Memory estimate for" in output
     assert "# Grading load" in output
-    assert "of these GPUs grading" not in output  # no other split is much quicker
+    assert "Another split" not in output  # no other split is much quicker
     (tmp_path / "printed.yaml").write_text(output)
     assert load_config(Config, tmp_path / "printed.yaml").algorithm == load_config(Config, name).algorithm
 
@@ -116,7 +116,10 @@ def test_the_grading_load_is_stated_with_a_quicker_split(dry_run):
     output = dry_run("drkernel-8b", f"train.gpus={six}", f"policy.vllm.gpus={six}", "pool.gpus=[6,7]")
     assert "768 verdicts a step" in output
     assert f"grade     {768 * DEVICE_SECONDS_PER_VERDICT / 2 / 60:.1f} minutes" in output
-    assert "With 4 of these GPUs grading" in output
+    overrides = output.partition("Another split")[2].splitlines()[1].lstrip("# ").split()
+    assert "pool.gpus=[4,5,6,7]" in overrides
+    assert "Another split" not in dry_run("drkernel-8b", *overrides)
+    assert "pool.workers=null" in dry_run("drkernel-8b", "pool.workers=1")
 
 
 def test_a_server_on_a_gpu_is_always_given_its_share_of_memory():

@@ -300,7 +300,7 @@ def test_empty_updates_are_skipped_and_several_stop_the_run(run, train, tmp_path
     with pytest.raises(UserError, match=f"2 steps in a row.*{words}"):
         train("train.steps=9", "train.max_empty_steps=2", "tasks.holdout=0", *overrides)
     assert [line["train/skipped"] for line in lines(tmp_path / "run" / "metrics.jsonl")[1:]] == [1, 1]
-    assert caplog.text.count("its update is skipped") == 2
+    assert (caplog.text.count("its update is skipped"), (tmp_path / "run" / "report.html").exists()) == (2, True)
     first, last = run[0] / "checkpoints" / "step-0", tmp_path / "run" / "checkpoints" / "step-2"
     assert (first / "model.safetensors").read_bytes() == (last / "model.safetensors").read_bytes()
     assert train("train.steps=3", "tasks.holdout=0", resume=True)[-1]["step"] == 3

@@ -38,7 +38,11 @@ def read_template(name: str) -> str:
     path = DATA / "chat_templates" / f"{name}.jinja" if name == CHATML else Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"policy.chat_template is '{name}', which is neither '{CHATML}' nor a Jinja file.")
-    return read_text(path, "chat template")
+    if path.suffix.lower() == ".json":
+        raise UserError(f"policy.chat_template takes Jinja. Save the 'chat_template' field of {path} as a .jinja file.")
+    if not (template := read_text(path, "chat template")).strip():
+        raise UserError(f"The chat template {path} is empty.")
+    return template
 
 
 def configure_template(tokenizer: Any, config: PolicyConfig) -> None:

@@ -66,7 +66,7 @@ def _load(config: Config, layout: Layout) -> Iterator[str]:
     if not (layout.shape and gpus.train and gpus.sample and config.grader.may_use_gpu):
         return
     load = step_load(config, layout.shape)
-    times = step_time(load, gpus, train.overlap)
+    times = step_time(load, gpus, train.overlap, config.pool.workers)
     yield f"Time estimate for a step on {config.grader.gpu}, at {DEVICE_SECONDS_PER_VERDICT:g} GPU seconds a verdict"
     yield f"  generate  {times.generating / 60:.1f} minutes"
     yield f"  update    {times.updating / 60:.1f} minutes"
@@ -75,22 +75,31 @@ def _load(config: Config, layout: Layout) -> Iterator[str]:
         yield f"  grade     {load.grading / 60:.1f} GPU minutes elsewhere: {needed} GPUs keep up with generation"
         return
     yield f"  grade     {times.grading / 60:.1f} minutes"
-    yield f"  step      {times.total / 60:.1f} minutes"
-    splits = {count: step_time(load, other, False).total for count, other in _other_splits(config, gpus)}
-    if splits and (best := min(splits, key=splits.__getitem__)) and splits[best] < WORTH_CHANGING * times.total:
-        yield f"  With {best} of these GPUs grading, and the rest training: {splits[best] / 60:.1f} minutes."
+    order = "take turns on a GPU" if gpus.sampler_shares_with_grader else "run side by side"
+    yield f"  step      {times.total / 60:.1f} minutes. Generation and grading {order}"
+    splits = {step_time(load, other, False).total: other for other in _other_splits(config, gpus)}
+    if splits and (least := min(splits)) < WORTH_CHANGING * times.total:
+        first, rest = (str(list(part)).replace(" ", "") for part in (splits[least].train, splits[least].grade))
+        obstacles = {
+            "pool.workers=null": config.pool.workers,
+            "train.processes=null": train.processes,
+            "train.overlap=false": train.overlap,
+        }
+        undone = [override for override, is_set in obstacles.items() if is_set]
+        yield f"  Another split would take {least / 60:.1f} minutes:"
+        yield " ".join([f"    train.gpus={first} policy.vllm.gpus={first} pool.gpus={rest}", *undone])
 
 
-def _other_splits(config: Config, gpus: GpuPlan) -> Iterator[tuple[int, GpuPlan]]:
-    """By the number of GPUs that grade: each plan that fits in memory, if the others train and serve by turns."""
-    count = len({*gpus.train, *gpus.sample, *gpus.grade})
-    for training in range(1, count):
-        first, rest = tuple(range(training)), tuple(range(training, count))
+def _other_splits(config: Config, gpus: GpuPlan) -> Iterator[GpuPlan]:
+    """Each plan that fits in memory in which some GPUs train and serve by turns, and the others grade."""
+    used = sorted({*gpus.train, *gpus.sample, *gpus.grade})
+    for training in range(1, len(used)):
+        first, rest = tuple(used[:training]), tuple(used[training:])
         vllm = config.policy.vllm.model_copy(update={"gpus": first})
         other = changed(changed(config, "train", gpus=first, processes=None, overlap=False), "pool", gpus=rest)
         with suppress(UserError):  # not every number of GPUs suits tensor parallelism, or NCCL
-            if not (layout := lay_out(changed(other, "policy", vllm=vllm), count)).problems:
-                yield len(rest), layout.gpus
+            if not (layout := lay_out(changed(other, "policy", vllm=vllm), used[-1] + 1)).problems:
+                yield layout.gpus
 
 
 def _where(gpus: Sequence[int]) -> str:

@@ -84,7 +84,7 @@ def _lesson(where: str, record: Any) -> Lesson:
         raise UserError(f"{where}: expected an object whose 'messages' each have a 'role' and a 'content' as text.")
     if odd := {message["role"] for message in messages}.difference(_ROLES):
         raise UserError(f"{where}: the role '{min(odd)}' is not system, user, assistant or tool.")
-    unlearned = frozenset(at for at, message in enumerate(messages) if message.get("weight") == 0)
+    unlearned = frozenset(at for at, message in enumerate(messages) if message.get("weight") in (0, "0"))
     if not any(at and at not in unlearned and m["role"] == "assistant" for at, m in enumerate(messages)):
         raise UserError(f"{where}: the chat has no assistant reply to learn from.")
     if (thinking := record.get("enable_thinking")) not in (None, True, False):

@@ -51,9 +51,10 @@ def step_load(config: Config, shape: Shape) -> Load:
     )
 
 
-def step_time(load: Load, gpus: GpuPlan, overlap: bool) -> StepTime:
+def step_time(load: Load, gpus: GpuPlan, overlap: bool, workers: int | None = None) -> StepTime:
     """Generation and grading run side by side, unless they share a GPU."""
     generating = load.generating / max(len(gpus.sample), 1)
-    grading, updating = load.grading / max(len(set(gpus.grade)), 1), load.updating / len(gpus.train)
+    graders = max(len(set(gpus.grade)), 1)
+    grading, updating = load.grading / min(graders, workers or graders), load.updating / len(gpus.train)
     rollout = generating + grading if gpus.sampler_shares_with_grader else max(generating, grading)
     return StepTime(generating, grading, updating, max(rollout, updating) if overlap else rollout + updating)

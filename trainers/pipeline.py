@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kernelgym.errors import UserError
 from kernelgym.pool.pool import Pool
 from kernelgym.text import printable
 from trainers import hf, preflight
@@ -27,7 +28,7 @@ from trainers.policies.vllm import VllmEngine
 from trainers.pools import Pools
 from trainers.records import Lesson
 from trainers.report import write_report
-from trainers.rl import RlLoop
+from trainers.rl import RlLoop, StalledError
 from trainers.rollout import Rollout
 from trainers.run_folder import RunFolder
 from trainers.sft import cold_start, starting_model
@@ -35,7 +36,11 @@ from trainers.summary import print_summary, summarise
 
 
 def run_training(plan: Plan) -> None:
-    monitor = train(plan)
+    try:
+        monitor = train(plan)
+    except StalledError as error:
+        write_report([plan.folder], report := plan.folder / "report.html")
+        raise UserError(f"{error} {report} shows the episodes.") from None
     summary = summarise(monitor.history, plan.folder)
     write_report([plan.folder], plan.folder / "report.html")
     print_summary(summary, monitor.console)

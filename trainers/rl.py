@@ -29,6 +29,10 @@ log = logging.getLogger(__name__)
 _SHOWN = ("reward", "correct", "fast@1.2", "hack")
 
 
+class StalledError(UserError):
+    """Several steps in a row had nothing to learn from."""
+
+
 @dataclass
 class RlLoop:
     plan: Plan
@@ -78,7 +82,7 @@ class RlLoop:
                 metrics = self._finish_step(started)
                 advance(step, "  ".join(f"{k} {metrics[f'train/{k}']:.2f}" for k in _SHOWN if f"train/{k}" in metrics))
                 if len(self._stalls) == train.max_empty_steps and step < train.steps:
-                    raise UserError(
+                    raise StalledError(
                         f"{len(self._stalls)} steps in a row had nothing to learn from (train.max_empty_steps). "
                         + self._stalls[-1]
                     )

@@ -19,6 +19,7 @@ from rewards.verdict import Status
 from trainers.disk import atomic
 from trainers.episode_files import StoredEpisode
 from trainers.evaluation.statistics import GEOMEAN, Figure, figures
+from trainers.records import Stop
 
 RESULTS = "results.json"
 CONDITIONS = ("device", "gpu", "protocol", "timing_source", "dtype")
@@ -29,12 +30,14 @@ _APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
 class Results:
     rows: list[Figure] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
+    cut_off: int = 0  # replies
     seen: dict[str, set[str]] = field(default_factory=lambda: {name: set() for name in CONDITIONS})
 
     def add(self, episodes: Sequence[StoredEpisode], step: int, seed: int, tasks: int) -> None:
         self.rows += figures(episodes, step, seed)
         verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
         self.errors.update({f"{status}_turns": sum(v.status is status for v in verdicts) for status in _APART})
+        self.cut_off += sum(turn.stop is not Stop.END for episode in episodes for turn in episode.turns)
         self.errors["out_of_context_episodes"] += sum(episode.out_of_context for episode in episodes)
         self.errors["skipped_tasks"] = tasks - len({episode.task_hash for episode in episodes if episode.turns})
         for name, values in self.seen.items():
@@ -60,6 +63,11 @@ class Results:
             console.print(f"Warning: these figures mix verdicts that differ in {', '.join(mixed)}.", style="bold red")
         apart = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in self.errors.items() if count)
         console.print(f"Counted apart: {apart or 'no infrastructure errors, and no unusable tasks'}.")
+        if self.cut_off:
+            console.print(
+                f"{self.cut_off} replies were cut off, by policy.max_reply_tokens or the context. Those that may have "
+                "been thinking are no_code. For an endpoint that does not think, set policy.enable_thinking=false."
+            )
 
     def _tables(self) -> Iterator[Table]:
         steps, levels = {row.step for row in self.rows}, {row.level for row in self.rows}

@@ -131,7 +131,7 @@ class EndpointPolicy:
             hint = f" Change or remove {' and '.join(fields)} in policy.api.body, which is always sent as it is."
         elif re.search("max_(completion_)?tokens", reason):
             hint = " That limit comes from policy.max_reply_tokens."
-        raise UserError(f"{self._url} refused the request with {status}: {_brief(reason)}{hint}") from None
+        raise UserError(f"{self._url} refused the request with {status}: {_brief(reason).rstrip('.')}.{hint}") from None
 
     async def _post(self, body: dict[str, Any]) -> Answer | None:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
