@@ -79,17 +79,17 @@ def test_the_estimate_counts_the_arena_and_both_processes(forward, gib):
 
 
 @pytest.mark.parametrize(
-    ("gib", "elsewhere", "other_tasks", "words"),
+    ("gib", "elsewhere", "again", "words"),
     [
-        (20, 50, True, "needs about 100 GiB of GPU memory .estimated., which is more than the 80 GiB"),
-        (15, 1, False, "needs more GPU memory than the 80 GiB of h100, of which its tensors take about 75"),
+        (20, 50, False, "needs about 100 GiB of GPU memory .estimated., which is more than the 80 GiB"),
+        (15, 1, True, "needs more GPU memory than the 80 GiB of h100, of which its tensors take about 75"),
     ],
 )
-def test_a_task_that_ran_out_of_memory_is_refused_with_its_need(gib, elsewhere, other_tasks, words):
+def test_a_task_that_ran_out_of_memory_is_refused_with_its_need(gib, elsewhere, again, words):
     with pytest.raises(TaskError, match=words):
-        refuse_if_too_large(sketch("return x.relu()", gib), Crowded(H100, elsewhere * GB), other_tasks)
+        refuse_if_too_large(sketch("return x.relu()", gib), Crowded(H100, elsewhere * GB), again)
 
 
-@pytest.mark.parametrize(("device", "other_tasks"), [(Crowded(H100, 9 * GB), False), (Crowded(H100), True)])
-def test_it_is_not_refused_if_something_else_may_have_taken_the_room(device, other_tasks):
-    assert refuse_if_too_large(sketch("return x.relu()", 15), device, other_tasks) is None
+@pytest.mark.parametrize(("device", "again"), [(Crowded(H100, 9 * GB), True), (Crowded(H100), False)])
+def test_it_is_not_refused_if_something_else_may_have_taken_the_room(device, again):
+    assert refuse_if_too_large(sketch("return x.relu()", 15), device, again) is None

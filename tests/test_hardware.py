@@ -122,10 +122,11 @@ def test_the_grading_load_is_stated_with_a_quicker_split(dry_run):
     assert "pool.workers=null" in dry_run("drkernel-8b", "pool.workers=1")
 
 
-def test_a_server_on_a_gpu_is_always_given_its_share_of_memory():
+def test_a_server_gets_its_share_of_a_gpu_and_whole_prompts_on_a_cpu():
     for gpus, share, expected in (1, None, ["0.9"]), (1, 0.4, ["0.4"]), (0, None, []):
         arguments = server_arguments("m", 8, settings().policy, gpus, share)
         assert [one.partition("=")[2] for one in arguments if "gpu-memory" in one] == expected
+        assert ("--no-enable-chunked-prefill" in arguments) == (not gpus)
 
 
 def test_the_lora_config_fits_the_card_that_it_names(dry_run):

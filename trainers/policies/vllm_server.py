@@ -53,6 +53,8 @@ def server_arguments(model: str, context: int, config: PolicyConfig, gpus: int, 
         options |= {"enable-lora": None, "max-lora-rank": min(n for n in LORA_RANKS if n >= config.lora.rank)}
     if config.sync == "nccl":
         options["weight-transfer-config"] = json.dumps({"backend": "nccl"})
+    if not gpus:  # on a CPU, the engine dies when it splits the prompt of a request that has a seed
+        options["no-enable-chunked-prefill"] = None
     if memory:
         options |= {"enable-sleep-mode": None, "gpu-memory-utilization": memory}
     elif gpus:  # vLLM's default differs between its releases
