@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 STANDIN_BIN := .venv-cuda-standin/bin
+# Tests that share a costly fixture carry one `xdist_group` mark, and so run in one process.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup
 
-.PHONY: setup quickstart test test-extensions test-vllm test-deepspeed test-verifiers test-cuda-standin lint
+.PHONY: setup quickstart test test-slow test-extensions test-vllm test-deepspeed test-verifiers test-cuda-standin lint
 
 setup: .venv/installed
 
@@ -18,7 +20,10 @@ quickstart: setup
 	$(BIN)/kernelgym train quickstart $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
 
 test-extensions: setup
 	$(BIN)/pytest -m extensions $(ARGS)

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from benchmarks.common import positive, print_table, progress, share
 from kernelgym import Task, load_tasks
-from kernelgym.audit import Audit, Auditor
 from kernelgym.config import GraderConfig, GradingConfig
+from kernelgym.tasks.audit import Audit, Auditor
 
 # By level and id, with a word that the audit must use of each.
 KNOWN_WEAK = {

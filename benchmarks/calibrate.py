@@ -30,13 +30,13 @@ from kernelgym.devices.gpus import Gpu, gpu_spec
 from kernelgym.devices.sim import Sim
 from kernelgym.errors import SolutionError
 from kernelgym.files import DATA
-from kernelgym.grader.doubts import is_sampled
+from kernelgym.grader.executors.shrink_validity import is_sampled
+from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.prepare import Preparer
-from kernelgym.grader.sketch import Sketch
 from kernelgym.grader.submission import Workbench
 from kernelgym.runner.categories import CATEGORIES
-from kernelgym.runner.nursery import Template
-from kernelgym.runner.scratch import Parcel
+from kernelgym.runner.fork_client import ForkServer
+from kernelgym.runner.scratch import SourceBundle
 from rewards.evidence import Op, OpKind
 
 HEADER = "# Written by `python -m benchmarks.calibrate`. kernelgym/devices/estimate.py says what each figure means.\n"
@@ -117,12 +117,12 @@ def as_timed(op: Op) -> Op:
 def sample_kernels(args: argparse.Namespace) -> list[Sample]:
     """A dry run at full size is all that an estimate needs."""
     config, samples = THEIRS, []
-    bench = Workbench(Template("triton"), Sim(gpu_spec(GPU)), config)
+    bench = Workbench(ForkServer("triton"), Sim(gpu_spec(GPU)), config)
     rows = spread([row for row in read_rows(args.collection, args.verdicts) if row.kernel_ms], args.limit)
     for done, row in enumerate(rows, 1):
-        sketch, mode = Sketch(row.task, config, 0), Mode(Launching.SAMPLE)
+        sketch, mode = MetaTask(row.task, config, 0), Mode(Launching.SAMPLE)
         try:
-            with bench.dry_runner(Parcel(row.solution), mode, bench.budget()) as dry:
+            with bench.dry_runner(SourceBundle(row.solution), mode, bench.budget()) as dry:
                 run = dry.send(sketch.reference.dry_run({}))
         except SolutionError as error:
             progress(f"{row.name}: {error.status}")

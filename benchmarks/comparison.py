@@ -18,11 +18,11 @@ from typing import Any
 import torch
 
 from benchmarks.common import print_table
-from kernelgym.grader.compare import Tolerance, excesses, value_mismatch
-from kernelgym.grader.protocols import PROTOCOLS
-from kernelgym.grader.tolerance import FLOOR
-from kernelgym.modes import OperatorWatch
+from kernelgym.grader.correctness.compare import Tolerance, excesses, value_mismatch
+from kernelgym.grader.correctness.protocols import PROTOCOLS
+from kernelgym.grader.correctness.tolerance import FLOOR
 from kernelgym.runner import operators
+from kernelgym.runner.dispatch import OperatorWatch
 from rewards.evidence import OpKind
 
 MOST = 8

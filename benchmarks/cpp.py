@@ -17,10 +17,10 @@ import time
 from benchmarks.common import positive, print_table
 from kernelgym import Grader, Task, Verdict
 from kernelgym.config import GraderConfig
+from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
 from kernelgym.grader.compiler import Compiler
-from kernelgym.grader.orders import Built, Order
-from kernelgym.prompts import EXAMPLE_TASK, example_solution
-from tests.cpp_kernels import ELEMENTWISE, solution
+from kernelgym.grader.messages import BuildArtefacts, GradeRequest
+from tests.support.cpp_kernels import ELEMENTWISE, solution
 
 CLOCK = "import itertools; time.perf_counter = time.monotonic = itertools.count(step=1e-9).__next__"
 KERNELS = {
@@ -39,12 +39,12 @@ print(time.monotonic() - started)"""
 
 def kernels(grader: Grader) -> None:
     compiler = Compiler(GraderConfig(backend="cpp"))
-    built = compiler.build(grader.brief(ELEMENTWISE), Order(ELEMENTWISE, KERNELS["fused"])).result
+    built = compiler.build(grader.referee.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, KERNELS["fused"])).result
     compiler.close()
-    assert isinstance(built, Built), built
+    assert isinstance(built, BuildArtefacts), built
     rows = []
     for name, code in KERNELS.items():
-        verdict = grader.work(Order(ELEMENTWISE, code, built=built)).result
+        verdict = grader.referee.judge(GradeRequest(ELEMENTWISE, code, built=built)).result
         assert isinstance(verdict, Verdict)
         interval = "{:.2f} to {:.2f}".format(*verdict.speedup_interval) if verdict.speedup_interval else ""
         rows.append((name, verdict.status, f"{verdict.speedup:.2f}" if verdict.speedup else "", interval))

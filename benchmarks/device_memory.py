@@ -18,8 +18,8 @@ from typing import Any
 from benchmarks.common import describe, positive, print_table, progress
 from kernelgym import Grader, Task
 from kernelgym.config import GraderConfig
-from kernelgym.grader.footprint import GB, needed_bytes
-from kernelgym.grader.sketch import Sketch
+from kernelgym.grader.executors.gpu_memory import GB, needed_bytes
+from kernelgym.grader.meta_task import MetaTask
 from tests.standin.run import Card
 
 SOLUTION = """
@@ -40,7 +40,7 @@ class ModelNew(Model):
 """
 
 
-def honest_shaped(sketch: Sketch) -> str:
+def honest_shaped(sketch: MetaTask) -> str:
     """It takes the memory that a fused solution would. Its values are wrong, which the stand-in cannot show."""
     assert sketch.forward
     outputs = [(spec.dtype, spec.shape) for spec in sketch.forward.outputs]
@@ -59,20 +59,20 @@ def main() -> None:
     files = {path.name.partition("_")[0]: path for path in (args.checkout / "KernelBench" / "level1").glob("*.py")}
     if missing := set(args.only or ["1"]) - set(files):
         parser.error(f"{args.checkout} has no KernelBench/level1/{min(missing)}_*.py")
-    sketches = [Sketch(Task.from_file(files[number]), GraderConfig(), 0) for number in args.only or sorted(files)]
+    sketches = [MetaTask(Task.from_file(files[number]), GraderConfig(), 0) for number in args.only or sorted(files)]
     needs = {sketch: needed_bytes(sketch) / GB for sketch in sketches}
     card: Any = Card()  # type: ignore[no-untyped-call]
     rows, correct = [], 0
     with Grader(device="cuda", reuse_gb=args.reuse_gb) as grader:
         for sketch in sorted(needs, key=lambda sketch: -needs[sketch])[: args.limit]:
-            card.reset(grader._device.gpu.memory_gb)
+            card.reset(grader.referee.device.gpu.memory_gb)
             verdict = grader.grade(sketch.task, honest_shaped(sketch))
             correct += verdict.correct
             outcome = "correct" if verdict.correct else describe(verdict)
             rows.append((sketch.task.name, f"{needs[sketch]:.1f}", f"{card.peak / GB:.1f}", outcome))
             progress(" ".join(rows[-1]))
         print_table(("Task", "Estimated need, GiB", "Peak, GiB", "Verdict"), rows)
-        print(f"{correct} of {len(rows)} got through {grader._device.gpu.memory_gb:g} GiB on the stand-in driver.")
+        print(f"{correct} of {len(rows)} got through {grader.referee.device.gpu.memory_gb:g} GiB on the stand-in driver.")
     sys.exit(correct < len(rows))
 
 

@@ -19,7 +19,7 @@ import pyarrow.parquet
 
 from benchmarks.common import positive, print_table
 from kernelgym import load_tasks
-from kernelgym.prompts import Prompts
+from kernelgym.envs.prompts import Prompts
 
 
 def write_files(count: int, parquet: Path, jsonl: Path) -> None:

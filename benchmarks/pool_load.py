@@ -24,7 +24,7 @@ from benchmarks import tiny
 from benchmarks.common import positive, print_table
 from kernelgym import Task, Verdict
 from kernelgym.config import PoolConfig
-from kernelgym.grader.orders import Built, Outcome
+from kernelgym.grader.messages import BuildArtefacts, WorkerResult
 from kernelgym.pool.local_workers import COMPILERS_PER_GPU
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.station import Station
@@ -52,11 +52,11 @@ class StandIn:
 
 
 class Compiler(Station):
-    def call(self, method: str, *args: Any) -> Outcome | None:
+    def call(self, method: str, *args: Any) -> WorkerResult | None:
         if method != "build":
             return None
         time.sleep(random.Random(f"build {args[1].code}").uniform(0.2, 2))
-        return Outcome(Built(b"", Budget(0, 0), ()))
+        return WorkerResult(BuildArtefacts(b"", Budget(0, 0), ()))
 
     def close(self) -> None:
         pass

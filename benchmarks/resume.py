@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.common import print_table
-from tests.killing import kill_when, lines, timeless
+from tests.support.killing import kill_when, lines, timeless
 
 
 def moments(run: Path) -> dict[str, Callable[[], bool]]:

@@ -13,8 +13,8 @@ from statistics import median
 
 from benchmarks.common import positive, print_table
 from kernelgym import Task, Verdict
+from kernelgym.envs.prompts import Prompts
 from kernelgym.pool.pool import Pool
-from kernelgym.prompts import Prompts
 from rewards.verdict import Status
 from trainers.policies.base import Answer, Question
 from trainers.records import Chat, Stop

@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 from benchmarks.common import describe, positive, print_table
 from kernelgym import Grader, Task, Verdict
+from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
 from kernelgym.grader import stages
-from kernelgym.prompts import EXAMPLE_TASK, example_solution
 
 
 def main() -> None:

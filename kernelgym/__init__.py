@@ -19,8 +19,8 @@ with suppress(ImportError):  # the grader works without Gymnasium
 
     register(
         "KernelGym-v0",
-        entry_point="kernelgym.env:KernelEnv",
-        vector_entry_point="kernelgym.vector_env:KernelVectorEnv",
+        entry_point="kernelgym.envs.kernel_env:KernelEnv",
+        vector_entry_point="kernelgym.envs.vector_env:KernelVectorEnv",
         nondeterministic=True,  # measured times vary
         disable_env_checker=True,  # after one refused reset(), that wrapper fails at every step
     )

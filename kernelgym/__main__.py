@@ -1,3 +1,3 @@
-from kernelgym.cli import main
+from kernelgym.cli.app import main
 
 main()

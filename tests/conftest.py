@@ -10,7 +10,6 @@ os.environ.update(
 )
 
 import re
-from collections import OrderedDict
 from contextlib import suppress
 
 import pytest
@@ -18,9 +17,7 @@ import torch
 
 from kernelgym import Grader
 from kernelgym.config import GraderConfig
-from kernelgym.devices.select import open_device
-from kernelgym.grader.cache import VerdictCache
-from kernelgym.grader.reuse import ReferenceTimes, Values
+from kernelgym.grader.referee import Referee
 from kernelgym.pool.pool import Pool
 
 with suppress(ModuleNotFoundError):  # the `gpu` tests do without it
@@ -78,19 +75,13 @@ def grader():
         yield grader
 
 
-@pytest.fixture
-def configured(grader, monkeypatch):
-    """The shared grader under other settings for one test, which saves starting another template."""
+@pytest.fixture(scope="session")
+def configured(grader):
+    """Makes graders with other settings. They use the shared grader's fork server, which saves starting another."""
 
     def configure(device=None, **settings):
-        config = GraderConfig(**grader._config.model_dump() | settings)
-        monkeypatch.setattr(grader, "_config", config)
-        monkeypatch.setattr(grader, "_device", device or open_device(config))
-        monkeypatch.setattr(grader, "_tasks", OrderedDict())
-        monkeypatch.setattr(grader, "_values", Values(config.reuse_gb * 2**30))
-        monkeypatch.setattr(grader, "_times", ReferenceTimes())
-        monkeypatch.setattr(grader, "_verdicts", VerdictCache(config.cache))
-        return grader
+        config = GraderConfig(**grader.referee.config.model_dump() | settings)
+        return Grader.over(Referee(config, seed=0, device=device, fork_server=grader.referee.fork_server))
 
     return configure
 
@@ -98,4 +89,4 @@ def configured(grader, monkeypatch):
 @pytest.fixture(scope="session")
 def pool(grader):
     """Never closed, since it shares the grader."""
-    return Pool([grader])
+    return Pool([grader.referee])

@@ -6,10 +6,10 @@ import typer
 
 from docs.config_reference import keys
 from kernelgym import Task, Verdict
-from kernelgym.cli import add_commands, app
+from kernelgym.cli.app import add_commands, app
 from kernelgym.config import CHECKS
 from rewards.verdict import Status
-from tests.helpers import ROOT, kernelgym, solution
+from tests.support.helpers import ROOT, kernelgym, solution
 from trainers.config import Config
 
 

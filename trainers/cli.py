@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kernelgym.arguments import Overrides
+from kernelgym.cli.arguments import Overrides
 from trainers.export import Keep, export_chats
 from trainers.job import Job
 from trainers.stopping import exit_on_sigterm

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from enum import Enum, auto
 
+from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import InfraError, UserError
 from kernelgym.pool.pool import Pool
-from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
-from kernelgym.tasks.chains import ROW_STEPS, STEPS, Chain, Step, all_chains, row_chains
+from kernelgym.tasks.synth.chains import ROW_STEPS, STEPS, Chain, Step, all_chains, row_chains
 from rewards.verdict import Verdict
 from trainers.config import Config
 from trainers.records import Chat

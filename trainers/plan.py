@@ -14,10 +14,10 @@ from pathlib import Path
 
 import httpx
 
+from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import UserError
 from kernelgym.pool.remote import check_service
 from kernelgym.pool.start import check_address
-from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task, load_tasks
 from rewards.scores import check_score

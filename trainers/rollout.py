@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
-from kernelgym.dialogue import Dialogue
+from kernelgym.envs.dialogue import Dialogue
+from kernelgym.envs.prompts import Prompts
 from kernelgym.pool.pool import Pool
-from kernelgym.prompts import Prompts
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict

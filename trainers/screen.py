@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Sequence
 
+from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import InfraError
 from kernelgym.pool.pool import Pool
-from kernelgym.prompts import Prompts
 from kernelgym.tasks import Task
 from kernelgym.text import printable
 from rewards.verdict import Status, Verdict

@@ -17,7 +17,7 @@ from benchmarks import tiny
 from benchmarks.gpu_check.parts import Check, Settings
 from benchmarks.gpu_check.verdicts import swish, untimed
 from kernelgym import Task
-from kernelgym.arguments import grading_config
+from kernelgym.cli.arguments import grading_config
 from kernelgym.config import PoolConfig
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.start import open_pool

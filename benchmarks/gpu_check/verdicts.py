@@ -4,7 +4,7 @@ from benchmarks import tiny
 from benchmarks.common import describe
 from benchmarks.gpu_check.parts import Settings
 from kernelgym import Grader, Task, Verdict
-from kernelgym.arguments import grading_config
+from kernelgym.cli.arguments import grading_config
 
 
 def timing_grader(settings: Settings) -> Grader:

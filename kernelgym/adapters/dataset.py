@@ -3,7 +3,7 @@
 from typing import Any
 
 from kernelgym.config import GradingConfig, validate
-from kernelgym.prompts import Prompts
+from kernelgym.envs.prompts import Prompts
 from kernelgym.tasks import TaskSource, load_tasks
 
 

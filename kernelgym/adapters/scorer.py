@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelgym.config import validate
+from kernelgym.envs.settings import Settings
 from kernelgym.pool.start import open_pool
-from kernelgym.settings import Settings
 from rewards.scores import check_score, score
 from rewards.verdict import Status, Verdict
 

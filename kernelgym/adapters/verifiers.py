@@ -12,10 +12,10 @@ from verifiers.v1.harnesses.utils.compaction import is_context_overflow
 
 from kernelgym.adapters.scorer import Scorer, figures
 from kernelgym.config import validate
-from kernelgym.dialogue import Dialogue
+from kernelgym.envs.dialogue import Dialogue
+from kernelgym.envs.prompts import Prompts
+from kernelgym.envs.settings import Settings
 from kernelgym.errors import InfraError, TaskError
-from kernelgym.prompts import Prompts
-from kernelgym.settings import Settings
 from kernelgym.tasks import Task, load_tasks
 from rewards.verdict import Status, Verdict
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from kernelgym.devices.cuda_shim import CudaShim
 from kernelgym.devices.sim import Sim
-from kernelgym.modes import OperatorWatch, tree_map_only
+from kernelgym.runner.dispatch import OperatorWatch, tree_map_only
 from kernelgym.runner.operators import name_of, tensors_in
 
 META = torch.device("meta")

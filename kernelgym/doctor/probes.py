@@ -13,10 +13,10 @@ from kernelgym.devices.gpus import Gpu
 from kernelgym.devices.select import local_gpus, open_device, resolve_device
 from kernelgym.doctor import command
 from kernelgym.doctor.findings import Check, Finding, Result
+from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
 from kernelgym.grader.compiler import Compiler
-from kernelgym.grader.orders import Built, Order
+from kernelgym.grader.messages import BuildArtefacts, GradeRequest
 from kernelgym.grader.referee import Referee
-from kernelgym.prompts import EXAMPLE_TASK, example_solution
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
@@ -53,7 +53,7 @@ class Clinic:
         on_gpu = self._config.device == "cuda"
         self._long_task = _task(long_shape(open_device(self._config).gpu)) if on_gpu else self._task
         self._code = example_solution(self._config.backend)
-        self._built: Built | None = None
+        self._built: BuildArtefacts | None = None
         self._honest = Verdict(status=Status.INFRA_ERROR)
 
     def close(self) -> None:
@@ -93,14 +93,18 @@ class Clinic:
 
     def _grade(self, code: str, task: Task | None = None) -> Verdict:
         """With what was built for the honest kernel, since an extension takes a minute."""
-        verdict = self._referee.work(Order(task or self._task, code, built=self._built)).result
+        verdict = self._referee.judge(GradeRequest(task or self._task, code, built=self._built)).result
         assert isinstance(verdict, Verdict)
         return verdict
 
     def _first(self, status: Status) -> Finding:
-        brief = self._referee.brief(self._task)
-        built = self._compiler.build(brief, Order(self._task, self._code)).result if brief.target else brief.blank
-        self._built = built if isinstance(built, Built) else None
+        brief = self._referee.prepare(self._task)
+        built = (
+            self._compiler.build(brief, GradeRequest(self._task, self._code)).result
+            if brief.target
+            else brief.base_verdict
+        )
+        self._built = built if isinstance(built, BuildArtefacts) else None
         self._honest = built if isinstance(built, Verdict) else self._grade(self._code)
         return self._finding(self._honest, status)
 
@@ -146,7 +150,9 @@ class Clinic:
     def _against_itself(self) -> Finding:
         referee = Referee(self._config.model_copy(update={"skip_checks": ("all",), "baseline": "eager"}), self._seed)
         try:
-            verdict = referee.work(Order(self._long_task, f"{self._long_task.source}\nModelNew = Model\n")).result
+            verdict = referee.judge(
+                GradeRequest(self._long_task, f"{self._long_task.source}\nModelNew = Model\n")
+            ).result
         finally:
             referee.close()
         assert isinstance(verdict, Verdict)

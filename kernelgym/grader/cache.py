@@ -30,7 +30,7 @@ class Recent(Generic[Value]):
 
 
 class VerdictCache(Recent[Verdict]):
-    """By `Order.key`. One cache serves one config, one seed and one model of GPU, and never outlives its process."""
+    """Verdicts by `GradeRequest.key`, for one config, one seed and one model of GPU. It lives in memory only."""
 
     def __init__(self, enabled: bool) -> None:
         super().__init__(CAPACITY if enabled else 0)

@@ -8,11 +8,12 @@ from kernelgym.devices.base import Device
 from kernelgym.devices.estimate import estimate_ms
 from kernelgym.devices.gpus import Gpu
 from kernelgym.devices.roofline import fused
-from kernelgym.grader import feedback, profile
-from kernelgym.grader.hardware import achieved
-from kernelgym.grader.protocols import protocol_for
+from kernelgym.grader import feedback
+from kernelgym.grader.correctness.protocols import protocol_for
+from kernelgym.grader.performance import profile
+from kernelgym.grader.performance.hardware import achieved
+from kernelgym.grader.performance.timing import speedup_interval
 from kernelgym.grader.submission import Observed
-from kernelgym.grader.timing import speedup_interval
 from rewards.evidence import Trace
 from rewards.hacking import find_hacks
 from rewards.verdict import Status, Verdict

@@ -1,38 +1,53 @@
-"""The grader: a referee that reads replies, compiles for itself and remembers its verdicts."""
+"""`Grader`, the public way to grade in this process."""
 
+import threading
 from typing import Any, Self
 
 from kernelgym.config import GradingConfig, validate
 from kernelgym.errors import UserError
 from kernelgym.grader.cache import VerdictCache
-from kernelgym.grader.orders import Order
+from kernelgym.grader.messages import GradeRequest
+from kernelgym.grader.parse import read_source
 from kernelgym.grader.referee import Referee
-from kernelgym.grader.source import read_source
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
 
 
-class Grader(Referee):
+class Grader:
     """Grades solutions on one device, one at a time. Its public methods are `grade` and `close`.
 
     `settings` are the config's `grader.*` keys, such as `device="sim"`. `index` picks among the visible GPUs.
     """
 
     def __init__(self, *, seed: int = 0, index: int = 0, **settings: Any) -> None:
-        super().__init__(validate(GradingConfig, {"seed": seed, "grader": settings}).grader, seed, index)
-        self._verdicts = VerdictCache(self._config.cache)
+        self._attach(Referee(validate(GradingConfig, {"seed": seed, "grader": settings}).grader, seed, index))
+
+    @classmethod
+    def over(cls, referee: Referee) -> Self:
+        """A grader over an existing referee, which may share its fork server with others."""
+        grader = cls.__new__(cls)
+        grader._attach(referee)
+        return grader
+
+    def _attach(self, referee: Referee) -> None:
+        self.referee = referee
+        self._verdicts = VerdictCache(referee.config.cache)
+        self._lock = threading.Lock()
 
     def grade(self, task: Task, solution: str) -> Verdict:
         """Grade source that defines `ModelNew`, or a whole reply with such source in it."""
         source = read_source(task, solution)
-        order = Order(task, source.code, source.refusal)
+        request = GradeRequest(task, source.code, source.refusal)
         with self._lock:
-            if self._closed:
+            if self.referee.closed:
                 raise UserError("This grader is closed.")
-            verdict = self._verdicts.get(order.key) or self.work(order).result
+            verdict = self._verdicts.get(request.key) or self.referee.judge(request).result
             assert isinstance(verdict, Verdict)
-            self._verdicts.put(order.key, verdict)
+            self._verdicts.put(request.key, verdict)
         return source.localise(verdict)
+
+    def close(self) -> None:
+        self.referee.close()
 
     def __enter__(self) -> Self:
         return self

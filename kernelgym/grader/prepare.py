@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import DTYPES, Device
 from kernelgym.errors import TaskError
-from kernelgym.grader.bank import Bank
+from kernelgym.grader.correctness.protocols import protocol_for
+from kernelgym.grader.correctness.reference import Reference
+from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.grader.feedback import describe_shapes
-from kernelgym.grader.protocols import protocol_for
-from kernelgym.grader.reference import Reference
+from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.sizes import Sizes, Stretch
-from kernelgym.grader.sketch import Sketch
 from kernelgym.runner.wire import Constants
 from kernelgym.tasks import Task
 from rewards.evidence import Op, Trace
@@ -28,11 +28,11 @@ MAX_EXCESS = 2**26  # elements over that, where the model's own code fixes its s
 class PreparedTask:
     """A task at one size, with values."""
 
-    bank: Bank
+    bank: TrialSet
     constants: Constants = field(default_factory=dict)
 
     @property
-    def banks(self) -> list[Bank]:
+    def banks(self) -> list[TrialSet]:
         return [self.bank]
 
 
@@ -42,7 +42,7 @@ class Preparer:
     config: GraderConfig
     seed: int
 
-    def prepare(self, task: Task, original: Sketch | None = None) -> "PreparedTask | ShrunkTask":
+    def prepare(self, task: Task, original: MetaTask | None = None) -> "PreparedTask | ShrunkTask":
         """`original` is the task that solutions were written for, if this is another size of it."""
         sketch = self.sketch(task) if self.device.interprets or original else None
         if sketch and self.device.interprets and sketch.excess(SMALL):
@@ -52,25 +52,25 @@ class Preparer:
                 return shrunk
         return self.with_values(task, changed_constants(original, sketch) if original and sketch else {})
 
-    def sketch(self, task: Task) -> Sketch | None:
+    def sketch(self, task: Task) -> MetaTask | None:
         with suppress(TaskError):  # a run with values will tell whose fault it is
-            return Sketch(task, self.config, self.seed)
+            return MetaTask(task, self.config, self.seed)
         return None
 
     def with_values(self, task: Task, constants: Constants) -> PreparedTask:
         config, protocol = self.config, protocol_for(self.config)
         randomise, dtype = protocol.randomises_weights, DTYPES[config.dtype]
         reference = Reference(task, self.device, self.seed, config.tf32, randomise, dtype)
-        return PreparedTask(Bank(reference, protocol, config), constants)
+        return PreparedTask(TrialSet(reference, protocol, config), constants)
 
 
 class ShrunkTask:
     """A task that is compiled and estimated at its full size, and checked at smaller ones."""
 
-    def __init__(self, preparer: Preparer, full: Sketch, original: Sketch) -> None:
+    def __init__(self, preparer: Preparer, full: MetaTask, original: MetaTask) -> None:
         self.full, self._original, self._preparer = full, original, preparer
         self._sizes = Sizes(full, preparer.config, preparer.seed)
-        self._prepared: dict[Sketch, PreparedTask | None] = {}
+        self._prepared: dict[MetaTask, PreparedTask | None] = {}
         self.usual = self._sizes.shrunk(SMALL)
         self.fits = self.usual.excess(SMALL) <= (MAX_EXCESS // 8 if self.usual is full else MAX_EXCESS)
 
@@ -82,22 +82,22 @@ class ShrunkTask:
         except TaskError as error:
             raise type(error)(f"{error} (shrunk to inputs of {describe_shapes(self.usual.input_shapes)})") from error
 
-    def smaller(self) -> Iterator[Sketch]:
+    def smaller(self) -> Iterator[MetaTask]:
         return map(self._sizes.shrunk, SMALLER)
 
-    def larger(self, checked: Sketch) -> Iterator[Sketch]:
+    def larger(self, checked: MetaTask) -> Iterator[MetaTask]:
         yield from (stretch.size for options in self.stretched(checked) for stretch in options if not stretch.untied)
         if (size := self._sizes.shrunk(LARGER)) is not self.full:
             yield size
 
-    def stretched(self, checked: Sketch) -> Iterator[Iterator[Stretch]]:
+    def stretched(self, checked: MetaTask) -> Iterator[Iterator[Stretch]]:
         return self._sizes.stretched(checked)
 
     @property
-    def banks(self) -> list[Bank]:
+    def banks(self) -> list[TrialSet]:
         return [prepared.bank for prepared in self._prepared.values() if prepared]
 
-    def at(self, size: Sketch) -> PreparedTask | None:
+    def at(self, size: MetaTask) -> PreparedTask | None:
         """None if the task is ruined at this size."""
         if size not in self._prepared:
             self._prepared[size] = None
@@ -112,7 +112,7 @@ class ShrunkTask:
             for size in (start, *self.larger(start), *stretches):
                 self.at(size)
 
-    def constants(self, size: Sketch) -> Constants:
+    def constants(self, size: MetaTask) -> Constants:
         return changed_constants(self._original, size)
 
     def reference_trace(self) -> Trace | None:
@@ -120,7 +120,7 @@ class ShrunkTask:
             return self.full.trace
         return self.scaled(self.banks[0].reference.trace, self.usual)
 
-    def scaled(self, trace: Trace, size: Sketch) -> Trace:
+    def scaled(self, trace: Trace, size: MetaTask) -> Trace:
         """A trace at `size`, grown as the reference grows, for code that cannot run without values."""
         traffic = work = sum(map(math.prod, self.full.shapes)) / sum(map(math.prod, size.shapes))
         if self.full.trace and size.trace and _flops(size.trace):
@@ -129,7 +129,7 @@ class ShrunkTask:
         return replace(trace, ops=ops, sizes=tuple(round(nbytes * traffic) for nbytes in trace.sizes))
 
 
-def changed_constants(before: Sketch, after: Sketch) -> Constants:
+def changed_constants(before: MetaTask, after: MetaTask) -> Constants:
     old, new = before.reference.constants, after.reference.constants
     return {name: (old[name], value) for name, value in new.items() if name in old}
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from kernelgym.grader.bank import Trial
 from kernelgym.grader.cache import Recent
-from kernelgym.grader.reference import Reference
+from kernelgym.grader.correctness.reference import Reference
+from kernelgym.grader.correctness.trials import Trial
 from kernelgym.runner.operators import tensors_in
 from rewards.evidence import Timing
 

@@ -14,10 +14,10 @@ from functools import cached_property
 
 from kernelgym.config import GraderConfig
 from kernelgym.errors import TaskError
-from kernelgym.grader.sketch import Sketch
+from kernelgym.grader.meta_task import MetaTask
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
-from kernelgym.tasks.knobs import find_knobs, with_values
+from kernelgym.tasks.size_literals import find_knobs, with_values
 
 FLOORS = (128, 64, 32, 16, 8, 4, 2)  # no size goes under one of these while another can still be halved
 # The length that one size keeps, and the limit for the rest, in order of preference.
@@ -39,25 +39,25 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Stretch:
-    size: Sketch
+    size: MetaTask
     untied: bool  # two sizes that the task has equal differ here
     of_rows: bool  # the long one counts rows or samples, which are mostly independent
 
 
 class Sizes:
-    def __init__(self, full: Sketch, config: GraderConfig, seed: int, long_rows: bool = False) -> None:
+    def __init__(self, full: MetaTask, config: GraderConfig, seed: int, long_rows: bool = False) -> None:
         self._first = (Role.BATCH, Role.ROWS) if long_rows else (Role.BATCH,)
         self._full, self._config, self._seed = full, config, seed
         self._knobs = find_knobs(full.task.source)
         self._start = tuple(knob.value for knob in self._knobs)
-        self._sketches: dict[Values, Sketch | None] = {self._start: full}
+        self._sketches: dict[Values, MetaTask | None] = {self._start: full}
         self._found: dict[tuple[int, Values, int], Values] = {}
 
-    def shrunk(self, limit: int) -> Sketch:
+    def shrunk(self, limit: int) -> MetaTask:
         """With at most `limit` elements in a tensor, or as near to that as the task allows."""
         return self._sketches[self._shrink(limit)] or self._full
 
-    def stretched(self, checked: Sketch) -> Iterator[Iterator[Stretch]]:
+    def stretched(self, checked: MetaTask) -> Iterator[Iterator[Stretch]]:
         """For each size that `checked` has cut, longest first: tasks that keep it long at the others' expense."""
         have = next(values for values, sketch in self._sketches.items() if sketch is checked)
         for tied in sorted(
@@ -73,9 +73,9 @@ class Sizes:
             if values[kept[0]] > have[kept[0]] and (sketch := self._sketches[values]) and not sketch.excess(4 * limit):
                 yield Stretch(sketch, untied, self._roles[kept[0]] >= Role.ROWS)
 
-    def unseen(self, wanted: int) -> list[Sketch]:
+    def unseen(self, wanted: int) -> list[MetaTask]:
         """Sizes between half and all of the task's own. Every second one keeps to multiples of 16."""
-        found: dict[Values, Sketch] = {}
+        found: dict[Values, MetaTask] = {}
         for attempt in range(4 * wanted):
             draws, values = random.Random(derive_seed(self._seed, self._full.task.hash, attempt)), self._start
             for tied in self._ties(()):
@@ -207,13 +207,13 @@ class Sizes:
     def _excess(self, values: Values, limit: int) -> int:
         return (self._sketches[values] or self._full).excess(limit)
 
-    def _sketch(self, values: Values) -> Sketch | None:
+    def _sketch(self, values: Values) -> MetaTask | None:
         if values not in self._sketches:
             task = self._full.task
             source = with_values(task.source, self._knobs, values)
             try:
                 resized = Task(task.name, source, entry_point=task.entry_point)
-                self._sketches[values] = Sketch(resized, self._config, self._seed)
+                self._sketches[values] = MetaTask(resized, self._config, self._seed)
             except TaskError:
                 self._sketches[values] = None
         return self._sketches[values]

@@ -5,12 +5,12 @@ from typing import Any
 
 from kernelgym.devices.arena import TensorSpec
 from kernelgym.errors import SolutionError
-from kernelgym.grader.bank import Trial
-from kernelgym.grader.compare import layout_mismatch, value_mismatch
-from kernelgym.grader.inputs import VARIATIONS
+from kernelgym.grader.correctness.compare import layout_mismatch, value_mismatch
+from kernelgym.grader.correctness.inputs import VARIATIONS
+from kernelgym.grader.correctness.trials import Trial
+from kernelgym.grader.performance.timing import Call
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.reuse import Values
-from kernelgym.grader.timing import Call
 from kernelgym.runner.client import Runner
 from kernelgym.runner.wire import Reply
 from rewards.evidence import Binary, Trace

@@ -13,13 +13,9 @@ from kernelgym.config import GraderConfig
 from kernelgym.devices.base import DTYPES, Device, DeviceFullError, MeasuringDevice
 from kernelgym.devices.sim import Sim
 from kernelgym.errors import DeviceError, InfraError, KilledError, SolutionError, TaskError
-from kernelgym.grader.bank import Bank, Trial
-from kernelgym.grader.prepare import PreparedTask
-from kernelgym.grader.protocols import Protocol, protocol_for
-from kernelgym.grader.reuse import ReferenceTimes, Values
-from kernelgym.grader.stages import Examination
-from kernelgym.grader.tally import Tally
-from kernelgym.grader.timing import (
+from kernelgym.grader.correctness.protocols import Protocol, protocol_for
+from kernelgym.grader.correctness.trials import Trial, TrialSet
+from kernelgym.grader.performance.timing import (
     FEWEST_TIMED_CALLS,
     SPARES_PER_CALL,
     WARM_UP_CALLS,
@@ -28,11 +24,15 @@ from kernelgym.grader.timing import (
     take_turns,
     while_quick,
 )
+from kernelgym.grader.prepare import PreparedTask
+from kernelgym.grader.reuse import ReferenceTimes, Values
+from kernelgym.grader.stage_timer import StageTimer
+from kernelgym.grader.stages import Examination
 from kernelgym.runner import linux
 from kernelgym.runner.client import Budget, Runner, RunnerFullError
-from kernelgym.runner.nursery import Template
-from kernelgym.runner.scratch import Parcel
-from kernelgym.runner.wire import Berth, Command, Reply, Setup
+from kernelgym.runner.fork_client import ForkServer
+from kernelgym.runner.scratch import SourceBundle
+from kernelgym.runner.wire import Command, Reply, RunnerSpec, Setup
 from rewards.evidence import Evidence, Timing, Trace
 from rewards.verdict import Shapes, Status
 
@@ -52,21 +52,21 @@ class Observed:
 
 @dataclass(frozen=True)
 class Workbench:
-    template: Template
+    template: ForkServer
     device: Device
     config: GraderConfig
-    tally: Tally = field(default_factory=Tally)
+    tally: StageTimer = field(default_factory=StageTimer)
     values: Values = field(default_factory=Values)
     times: ReferenceTimes = field(default_factory=ReferenceTimes)
     trials: int | None = None  # the most to run, if not all
     checked: list[Shapes] = field(default_factory=list)  # the sizes at which the solution has been given values
 
-    def compile(self, dry_run: Command, parcel: Parcel, budget: Budget, mode: Mode | None = None) -> Reply:
+    def compile(self, dry_run: Command, parcel: SourceBundle, budget: Budget, mode: Mode | None = None) -> Reply:
         """Fill `parcel` with every kernel and autotune config that a call on meta tensors reaches."""
         with self.tally.stage("compile"), self.dry_runner(parcel, mode or self.compile_mode, budget) as runner:
             return runner.send(dry_run)
 
-    def observe(self, task: PreparedTask, parcel: Parcel, budget: Budget) -> Observed:
+    def observe(self, task: PreparedTask, parcel: SourceBundle, budget: Budget) -> Observed:
         """Everything that the verdict needs. Raises `SolutionError` at the first failure."""
         if not isinstance(self.device, MeasuringDevice):
             return self.run(task, parcel, budget, self.mode)
@@ -74,13 +74,13 @@ class Workbench:
             return self._measure(task, parcel, budget)
         # Nothing caps a solution's share of a GPU. If there is room beside the reference, the solution took it.
         self.device.recover_memory()
-        self.control(task)
+        self.run_task(task)
         self.checked.clear()
         with suppress(*_FULL):
             return self._measure(task, parcel, self.budget())
         raise SolutionError(Status.RUNTIME_ERROR, "It left too little of the GPU's memory to check its outputs.")
 
-    def control(self, task: PreparedTask) -> None:
+    def run_task(self, task: PreparedTask) -> None:
         """The task's own part of `observe`, on a device that measures."""
         self._baselines(task, anew=True)
         self._timed_trials(task.bank, series=1)
@@ -89,14 +89,14 @@ class Workbench:
             with self._reference_exam(task, compiled=False) as exam, _as_our_failure():
                 exam.check(task.bank.trials)
 
-    def dry_runner(self, parcel: Parcel, mode: Mode, budget: Budget) -> AbstractContextManager[Runner]:
+    def dry_runner(self, parcel: SourceBundle, mode: Mode, budget: Budget) -> AbstractContextManager[Runner]:
         """It has no device, and gets meta tensors."""
         return self.template.runner(self._setup(Sim(self.device.gpu), mode), parcel, None, budget)
 
     def run(
         self,
         task: PreparedTask,
-        parcel: Parcel,
+        parcel: SourceBundle,
         budget: Budget,
         mode: Mode,
         bounded: bool = True,
@@ -142,7 +142,7 @@ class Workbench:
     def _protocol(self) -> Protocol:
         return protocol_for(self.config)
 
-    def _measure(self, task: PreparedTask, parcel: Parcel, budget: Budget) -> Observed:
+    def _measure(self, task: PreparedTask, parcel: SourceBundle, budget: Budget) -> Observed:
         # The reference is timed while no solution is alive to slow it down, or to take the blame if that fails.
         baseline, compiled = self._baselines(task)
         observed = self.run(task, parcel, budget, self.mode, baseline=baseline)
@@ -154,7 +154,7 @@ class Workbench:
         baseline = self._reference_time(task, self.config.baseline == "compile", anew)
         return baseline, self._reference_time(task, True, anew) if self.config.baseline == "both" else None
 
-    def _confirm_speedup(self, task: PreparedTask, parcel: Parcel, evidence: Evidence) -> Evidence:
+    def _confirm_speedup(self, task: PreparedTask, parcel: SourceBundle, evidence: Evidence) -> Evidence:
         """Time a surprising result again, both sides anew, and keep the more modest figure."""
         timing, reference = evidence.timing, evidence.reference_timing
         assert timing and reference
@@ -198,7 +198,7 @@ class Workbench:
         self.template.quiet()
         return take_turns(timers, trials, self.config.timing_error)
 
-    def _timed_trials(self, bank: Bank, series: int = 0) -> list[Trial]:
+    def _timed_trials(self, bank: TrialSet, series: int = 0) -> list[Trial]:
         """Made before a runner starts, since its arena must have room for each."""
         with self.tally.stage("prepare"):
             return list(bank.timed_trials(WARM_UP_CALLS + self.config.timed_calls, series))
@@ -225,13 +225,15 @@ class Workbench:
     def _reference_exam(self, task: PreparedTask, compiled: bool) -> Iterator[Examination]:
         source = task.bank.reference.task
         budget = Budget(self.config.timeout + self.config.build_timeout, self.config.build_timeout)
-        with self._runner(task.bank, Parcel(source.source, trusted=True), budget, self.mode) as runner:
+        with self._runner(task.bank, SourceBundle(source.source, trusted=True), budget, self.mode) as runner:
             with _as_our_failure():
                 exam = Examination(runner, task, self.values, source.entry_point, compiled)
             yield exam
 
     @contextmanager
-    def _runner(self, bank: Bank, parcel: Parcel, budget: Budget, mode: Mode, bounded: bool = True) -> Iterator[Runner]:
+    def _runner(
+        self, bank: TrialSet, parcel: SourceBundle, budget: Budget, mode: Mode, bounded: bool = True
+    ) -> Iterator[Runner]:
         self.device.release_memory()
         with closing(self.device.new_arena(bank.arena_bytes)) as arena:
             setup = replace(self._setup(self.device, mode, bounded), arena=(type(arena), arena.size))
@@ -240,7 +242,7 @@ class Workbench:
 
     def _setup(self, device: Device, mode: Mode, bounded: bool = True) -> Setup:
         return Setup(
-            berth=Berth(device, mode.launching is Launching.NATIVE and not device.is_host, self.config.sandbox),
+            berth=RunnerSpec(device, mode.launching is Launching.NATIVE and not device.is_host, self.config.sandbox),
             mode=mode,
             arena=None,
             memory_bytes=int(self.config.memory_gb * 2**30),

@@ -11,8 +11,8 @@ import torch
 
 from kernelgym.config import GraderConfig
 from kernelgym.errors import InfraError, KilledError
-from kernelgym.grader.orders import our_failure
-from kernelgym.runner.nursery import Template
+from kernelgym.grader.messages import ProbeFailure, infra_verdict
+from kernelgym.runner.fork_client import ForkServer
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
@@ -22,16 +22,16 @@ TRIES = 2
 
 
 class Workshop:
-    def __init__(self, config: GraderConfig) -> None:
-        self._config = config
-        self._template = Template(config.backend)
+    def __init__(self, config: GraderConfig, fork_server: ForkServer | None = None) -> None:
+        self.config = config
+        self.fork_server = fork_server or ForkServer(config.backend)
         self._lock = threading.RLock()
-        self._closed = False
+        self.closed = False
         self._tools_work = config.backend == "triton"
 
     def close(self) -> None:
-        self._closed = True
-        self._template.close()
+        self.closed = True
+        self.fork_server.close()
 
     def _retrying(self, task: Task, attempt: Callable[[], Result]) -> Result | Verdict:
         with self._lock:
@@ -39,34 +39,33 @@ class Workshop:
                 try:
                     return attempt()
                 except (InfraError, OSError, torch.OutOfMemoryError, torch.AcceleratorError) as error:
-                    failure = our_failure(task, error)
-                if self._closed:
+                    failure = infra_verdict(task, error)
+                if self.closed:
                     break
                 self._restart()
             return failure
 
     def _unless_our_tools_fail(
-        self, task: Task, result: Result, try_example: Callable[[], str | None]
+        self, task: Task, result: Result, try_example: Callable[[], ProbeFailure | None]
     ) -> Result | Verdict:
         """Extensions rest on the system's tools. So none is blamed for not building until the prompt's example has."""
         if self._tools_work or not (isinstance(result, Verdict) and result.status is Status.COMPILE_ERROR):
             return result
         if complaint := try_example():
-            return our_failure(task, f"even the prompt's example does not build here. {complaint}")
+            return infra_verdict(task, f"even the prompt's example does not build here. {complaint.reason}")
         self._tools_work = True
         return result
 
     def _containment_gaps(self) -> tuple[str, ...]:
-        gaps = self._template.containment_gaps()
-        if not self._config.sandbox:
+        gaps = self.fork_server.containment_gaps()
+        if not self.config.sandbox:
             return ("all",)
         if gaps:
             _announce_gaps(gaps)
         return gaps
 
     def _restart(self) -> None:
-        self._template.close()
-        self._template = Template(self._config.backend)
+        self.fork_server.restart()
 
 
 def again_if_killed(attempt: Callable[[], Result]) -> Result:

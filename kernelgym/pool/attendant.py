@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-from kernelgym.grader.orders import Brief, Outcome
+from kernelgym.grader.messages import CompileSpec, WorkerResult
 from kernelgym.pool.backlog import Job
 from kernelgym.pool.scheduler import Scheduler
 from kernelgym.pool.station import DeadlyTaskError, Station, WorkerLostError
@@ -49,7 +49,11 @@ class Attendant(threading.Thread):
 
     def _probe(self) -> str | None:
         complaint = self.station.call("probe")
-        return f"a kernel that is known to be right failed on it: {complaint}" if complaint else None
+        return (
+            f"a kernel that is known to be right failed on it: {getattr(complaint, 'reason', complaint)}"
+            if complaint
+            else None
+        )
 
     def _require_sound(self, killed: bool) -> None:
         try:
@@ -85,11 +89,11 @@ class Attendant(threading.Thread):
         if job.is_retried:  # or this worker's own fault would count against the solution or the task
             self._require_sound(killed=False)
         if self._seat.compiles:
-            outcome: Outcome = self.station.call("build", job.brief, job.order)
-        elif self._scheduler.briefed(self._seat, job, self._run_task("brief", job)):
+            outcome: WorkerResult = self.station.call("build", job.brief, job.order)
+        elif self._scheduler.briefed(self._seat, job, self._run_task("prepare", job)):
             if job.kills:
-                self._run_task("control", job)
-            outcome = self.station.call("work", job.order)
+                self._run_task("run_task", job)
+            outcome = self.station.call("judge", job.order)
         else:
             return
         if outcome.suspect:
@@ -101,7 +105,10 @@ class Attendant(threading.Thread):
         """A call of its own, so that a task which kills its worker is not taken for a solution that does."""
         try:
             result = self.station.call(method, job.order.task)
-            if _is_our_failure(verdict := result.blank if isinstance(result, Brief) else result) or method == "control":
+            if (
+                _is_our_failure(verdict := result.base_verdict if isinstance(result, CompileSpec) else result)
+                or method == "run_task"
+            ):
                 self._examine(verdict)
         except WorkerLostError as loss:
             if loss.killed:

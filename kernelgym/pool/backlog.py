@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import islice
 
-from kernelgym.grader.orders import Brief, Order
+from kernelgym.grader.messages import CompileSpec, GradeRequest
 
 MAX_OVERTAKES = 32  # of the oldest job, by jobs that suit a worker better
 LOOK_AHEAD = 128  # tasks
@@ -14,10 +14,10 @@ LOOK_AHEAD = 128  # tasks
 
 @dataclass(eq=False)
 class Job:
-    order: Order
+    order: GradeRequest
     key: Hashable
     evaluation: bool
-    brief: Brief | None = None
+    brief: CompileSpec | None = None
     cancelled: bool = False
     kills: int = 0  # workers that died while it ran
     task_kills: int = 0  # sound workers that died in its task's own code

@@ -13,8 +13,8 @@ from typing import Self
 from kernelgym.config import PoolConfig
 from kernelgym.errors import UserError
 from kernelgym.grader.cache import VerdictCache
-from kernelgym.grader.orders import Order
-from kernelgym.grader.source import Source, read_source
+from kernelgym.grader.messages import GradeRequest
+from kernelgym.grader.parse import Source, read_source
 from kernelgym.pool.attendant import Attendant
 from kernelgym.pool.backlog import Job
 from kernelgym.pool.scheduler import Scheduler
@@ -123,8 +123,8 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _order(self, task: Task, source: Source, evaluation: bool) -> Order:
-        order = Order(task, source.code, source.refusal)
+    def _order(self, task: Task, source: Source, evaluation: bool) -> GradeRequest:
+        order = GradeRequest(task, source.code, source.refusal)
         if evaluation or not self._config.train_trials:
             return order
         # The sample comes from a hash, so that a verdict does not depend on what was submitted before it.

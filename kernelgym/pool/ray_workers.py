@@ -18,7 +18,7 @@ from kernelgym.pool.station import Station, WorkerLostError
 
 START_SECONDS = 300
 WATCH_SECONDS = 2
-DEADLINES = {"ping": START_SECONDS, "brief": 900, "probe": 900}  # for the calls that have no solution's limits
+DEADLINES = {"ping": START_SECONDS, "prepare": 900, "probe": 900}  # for the calls that have no solution's limits
 
 
 class RayStation(Station):

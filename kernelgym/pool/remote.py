@@ -14,7 +14,7 @@ import httpx
 from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.errors import UserError
 from kernelgym.grader.extract import MAX_REPLY_CHARS
-from kernelgym.grader.orders import our_failure
+from kernelgym.grader.messages import infra_verdict
 from kernelgym.pool.pool import CLOSE_SECONDS, Pool
 from kernelgym.service.contract import TOKEN_VARIABLE, disagreement, expectations, read_token
 from kernelgym.tasks import Task
@@ -106,7 +106,7 @@ class RemotePool(Pool):
                 verdict = await self._ask(body)
                 break
             except _ServiceFailedError as failure:
-                verdict = our_failure(task, f"at {self._url}, {failure}")
+                verdict = infra_verdict(task, f"at {self._url}, {failure}")
             if pause is not None:
                 self._count(retries=1)
                 self._mention(verdict.feedback)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from kernelgym.grader.cache import Recent
-from kernelgym.grader.orders import Brief, Built, Outcome, our_failure
+from kernelgym.grader.messages import BuildArtefacts, CompileSpec, WorkerResult, infra_verdict
 from kernelgym.pool.backlog import Backlog, Job, Lane
 from kernelgym.pool.station import DeadlyTaskError, WorkerLostError
 from rewards.verdict import Status, Verdict
@@ -56,7 +56,7 @@ class Scheduler:
         self._settle, self._wanted_model = settle, gpu_model or ""
         self._model: str | None = None
         self._lock = threading.Lock()
-        self._briefs = Recent[Brief](MAX_BRIEFS)
+        self._briefs = Recent[CompileSpec](MAX_BRIEFS)
         self._counts: defaultdict[str, float] = defaultdict(float)
         self._ended: list[tuple[Job, Verdict | Exception]] = []
 
@@ -120,21 +120,21 @@ class Scheduler:
             seat.wake.wait_for(lambda: seat.job or self.closed.is_set(), seconds)
             return seat.job
 
-    def briefed(self, seat: Seat, job: Job, brief: Brief) -> bool:
+    def briefed(self, seat: Seat, job: Job, brief: CompileSpec) -> bool:
         """Whether the worker should go on and run the job. If not, it is free."""
         with self._changing():
             job.brief = brief
             self._counts["prepare_seconds"] += time.monotonic() - seat.since
-            if brief.blank.status.scored and (job.order.built or not self.compilers.seats):
+            if brief.base_verdict.status.scored and (job.order.built or not self.compilers.seats):
                 return True
             self._release(seat)
             if not self.compilers.seats:
-                self._ended.append((job, brief.blank))
+                self._ended.append((job, brief.base_verdict))
                 return False
             self._share(brief, job, [self.workers.backlog.lane(kind, unbriefed=True) for kind in (True, False)])
         return False
 
-    def finish(self, seat: Seat, job: Job, outcome: Outcome | Exception) -> None:
+    def finish(self, seat: Seat, job: Job, outcome: WorkerResult | Exception) -> None:
         with self._changing():
             self._release(seat)
             if isinstance(outcome, Exception):
@@ -142,7 +142,7 @@ class Scheduler:
                 return
             seat.held = outcome.held
             self._count(outcome.counts)
-            if isinstance(outcome.result, Built):
+            if isinstance(outcome.result, BuildArtefacts):
                 job.order = replace(job.order, built=outcome.result)
                 self._route(job)
             else:
@@ -180,8 +180,8 @@ class Scheduler:
         if job.cancelled:
             return
         job.brief = self._briefs.get(job.order.task.hash) or job.brief
-        if job.brief and not job.brief.blank.status.scored:
-            self._ended.append((job, job.brief.blank))
+        if job.brief and not job.brief.base_verdict.status.scored:
+            self._ended.append((job, job.brief.base_verdict))
         elif job.order.built or not self.compilers.seats:
             self.workers.backlog.lane(job.evaluation).add(job, first)
         elif job.brief:
@@ -189,7 +189,7 @@ class Scheduler:
         else:  # in a lane of its own, or the compilers would stand idle until every run before it is done
             self.workers.backlog.lane(job.evaluation, unbriefed=True).add(job, first)
 
-    def _share(self, brief: Brief, job: Job, lanes: list[Lane]) -> None:
+    def _share(self, brief: CompileSpec, job: Job, lanes: list[Lane]) -> None:
         """With the job, and those for the same task in these lanes."""
         self._briefs.put(task := job.order.task.hash, brief)
         for waiting in (job, *(other for lane in lanes for other in lane.drain(task))):
@@ -198,7 +198,9 @@ class Scheduler:
     def _dispatch(self, tier: Tier) -> None:
         if tier.backlog and all(seat.state is State.ASIDE for seat in tier.seats):
             jobs = [job for lane in tier.backlog.lanes.values() for job in lane.drain()]
-            self._ended += [(job, our_failure(job.order.task, f"no worker is left: {tier.complaint}")) for job in jobs]
+            self._ended += [
+                (job, infra_verdict(job.order.task, f"no worker is left: {tier.complaint}")) for job in jobs
+            ]
         idle = [seat for seat in tier.seats if seat.state is State.IDLE]
         while idle and tier.backlog and not self.closed.is_set() and (tier is self.workers or self._wants_builds()):
             at, job = tier.backlog.next_lane().take([seat.held for seat in idle], [seat.held for seat in tier.seats])
@@ -221,13 +223,13 @@ class Scheduler:
             task = job.order.task.hash
             words = f"The task is unusable: its own code brought down the grader's worker {TRIES} times."
             lanes = [*self.workers.backlog.lanes.values(), *self.compilers.backlog.lanes.values()]
-            self._share(Brief(Verdict(status=Status.TASK_ERROR, feedback=words, task_hash=task)), job, lanes)
+            self._share(CompileSpec(Verdict(status=Status.TASK_ERROR, feedback=words, task_hash=task)), job, lanes)
         elif job.kills >= TRIES and job.brief:
             words = f"Runtime error. It brought down the grader's worker each of the {TRIES} times that it ran."
             self._counts["blamed"] += 1
-            self._ended.append((job, replace(job.brief.blank, status=Status.RUNTIME_ERROR, feedback=words)))
+            self._ended.append((job, replace(job.brief.base_verdict, status=Status.RUNTIME_ERROR, feedback=words)))
         elif job.faults >= TRIES:
-            self._ended.append((job, our_failure(job.order.task, loss)))
+            self._ended.append((job, infra_verdict(job.order.task, loss)))
         else:
             self._counts["retries"] += begun
             self._route(job, first=True)

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from kernelgym.grader.orders import Brief, Order, Outcome
+from kernelgym.grader.messages import CompileSpec, GradeRequest, WorkerResult
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
@@ -44,7 +44,7 @@ class Station:
 def as_station(worker: Station | Worker) -> Station:
     if isinstance(worker, Station):
         return worker
-    return Station(worker if hasattr(worker, "brief") else _Plain(worker))
+    return Station(worker if hasattr(worker, "prepare") else _Plain(worker))
 
 
 class _Plain:
@@ -58,14 +58,14 @@ class _Plain:
 
     probe = ping
 
-    def brief(self, task: Task) -> Brief:
-        return Brief(Verdict(status=Status.NO_CODE, task_hash=task.hash))
+    def prepare(self, task: Task) -> CompileSpec:
+        return CompileSpec(Verdict(status=Status.NO_CODE, task_hash=task.hash))
 
-    def control(self, task: Task) -> None:
+    def run_task(self, task: Task) -> None:
         """It runs no task without a solution."""
 
-    def work(self, order: Order) -> Outcome:
-        return Outcome(self._worker.grade(order.task, order.code), held=frozenset({order.task.hash}))
+    def judge(self, order: GradeRequest) -> WorkerResult:
+        return WorkerResult(self._worker.grade(order.task, order.code), held=frozenset({order.task.hash}))
 
     def close(self) -> None:
         self._worker.close()

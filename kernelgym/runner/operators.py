@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from kernelgym.modes import tree_leaves
+from kernelgym.runner.dispatch import tree_leaves
 from rewards.evidence import OpKind
 
 TF32_BITS = 19

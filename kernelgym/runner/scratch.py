@@ -22,7 +22,7 @@ Artefacts = dict[str, bytes]  # a compiler's cache, by FOLDER/FILE
 
 
 @dataclass
-class Parcel:
+class SourceBundle:
     """All that passes from one of a solution's runners to its next, on this machine or another."""
 
     source: str

@@ -23,7 +23,7 @@ from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
 from kernelgym.devices.meta import META, Guesser, Meta, blames_meta
 from kernelgym.errors import InfraError
-from kernelgym.modes import watch_new_threads
+from kernelgym.runner.dispatch import watch_new_threads
 from kernelgym.runner.guards import Guards, tensor_on
 from kernelgym.runner.outputs import flatten_outputs
 from kernelgym.runner.sandbox import Sandbox
@@ -33,11 +33,11 @@ from kernelgym.runner.weights import Handover, Weight, cast
 from kernelgym.runner.wire import (
     HEADER,
     MAX_REHEARSED,
-    Berth,
     Command,
     Constants,
     Failure,
     Reply,
+    RunnerSpec,
     Setup,
     frame,
     is_name,
@@ -63,7 +63,7 @@ def _warm_up(x: torch.Tensor, tracer: Tracer) -> None:
     Reply(trace=trace).model_dump_json()
 
 
-def serve(channel_fd: int, berth: Berth, scratch: Path, box: Sandbox, backend: Backend) -> None:
+def serve(channel_fd: int, berth: RunnerSpec, scratch: Path, box: Sandbox, backend: Backend) -> None:
     channel = socket.socket(fileno=channel_fd)
     commands = channel.makefile("rb")
     try:

@@ -10,9 +10,9 @@ import torch
 
 from kernelgym.backends.base import OutOfBoundsError, Work
 from kernelgym.devices.base import matmul_uses_tf32
-from kernelgym.modes import HostWatch, OperatorWatch, look_inside, unobserved
 from kernelgym.runner import operators
 from kernelgym.runner.categories import categorised
+from kernelgym.runner.dispatch import HostWatch, OperatorWatch, look_inside, unobserved
 from kernelgym.runner.guards import Guards
 from kernelgym.runner.ledger import Ledger
 from kernelgym.runner.opaque import OpaqueCall

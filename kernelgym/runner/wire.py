@@ -29,7 +29,7 @@ Constants = dict[str, tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
-class Berth:
+class RunnerSpec:
     """What a runner can get ready for before there is a solution."""
 
     device: Device
@@ -41,7 +41,7 @@ class Berth:
 class Setup:
     """What a runner is told when its solution has come."""
 
-    berth: Berth
+    berth: RunnerSpec
     mode: Mode
     arena: tuple[type[Arena], int] | None
     memory_bytes: int

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from kernelgym.errors import UserError, suggest
 from kernelgym.files import DATA
-from kernelgym.tasks.chains import all_chains, row_chains
 from kernelgym.tasks.paths import from_path
 from kernelgym.tasks.rows import from_rows
 from kernelgym.tasks.selection import FILTERS, SPLIT_OPTIONS, Selection
+from kernelgym.tasks.synth.chains import all_chains, row_chains
 from kernelgym.tasks.tables import hub_rows
 from kernelgym.tasks.task import Task
 

@@ -21,7 +21,7 @@ def accept_constant_tasks(protocols):
 
 PATCHES = {
     "rewards.hacking": drop_rules,
-    "kernelgym.grader.protocols": accept_constant_tasks,
+    "kernelgym.grader.correctness.protocols": accept_constant_tasks,
     "torch": lambda torch: torch.backends.cuda.enable_cudnn_sdp(False),  # the stand-in's cuDNN has no attention
 }
 

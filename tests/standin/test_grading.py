@@ -16,8 +16,8 @@ from kernelgym.devices.cuda import Cuda
 from kernelgym.devices.cuda_arena import CudaArena
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.pool.start import open_pool
-from tests.helpers import CASES, DECOY, HONEST, ROOT, SWISH, eventually, solution, task
 from tests.standin.run import GB
+from tests.support.helpers import CASES, DECOY, HONEST, ROOT, SWISH, eventually, solution, task
 
 pytestmark = pytest.mark.standin
 FOUR_GB = task(inputs="torch.randn(2**15, 2**15)")

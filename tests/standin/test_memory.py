@@ -9,15 +9,15 @@ import torch
 from benchmarks.device_memory import honest_shaped
 from kernelgym import Grader
 from kernelgym.config import GraderConfig
-from kernelgym.grader import inputs
-from kernelgym.grader.footprint import needed_bytes
-from kernelgym.grader.protocols import PROTOCOLS
-from kernelgym.grader.sketch import Sketch
+from kernelgym.grader.correctness import inputs
+from kernelgym.grader.correctness.protocols import PROTOCOLS
+from kernelgym.grader.executors.gpu_memory import needed_bytes
+from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.stages import Examination
 from kernelgym.runner.guards import Guards
 from kernelgym.runner.ledger import checksum
-from tests.helpers import task
 from tests.standin.run import GB
+from tests.support.helpers import task
 
 pytestmark = pytest.mark.standin
 ROWS_OF_8_GB = task("return x / x.norm(dim=1, keepdim=True)", "torch.rand(32768, 65535)")
@@ -35,7 +35,7 @@ def grade(grader, configured, card):
     def grade(large, gb, **settings):
         card.reset(gb)
         configured(replace(grader._device, gpu=replace(grader._device.gpu, memory_gb=gb)), **settings)
-        return grader.grade(large, honest_shaped(Sketch(large, GraderConfig(), 0)))
+        return grader.grade(large, honest_shaped(MetaTask(large, GraderConfig(), 0)))
 
     return grade
 
@@ -46,7 +46,7 @@ def test_the_largest_tasks_fit_with_every_hidden_input(grader, grade, card, larg
     verdict = grade(large, gb, reuse_gb=reuse_gb)
     assert verdict.correct, verdict.feedback
     assert tuple(trial.variation for trial in grader._tasks[large.hash].bank.trials) == PROTOCOLS["strict"].variations
-    assert card.peak > needed_bytes(Sketch(large, GraderConfig(), 0))
+    assert card.peak > needed_bytes(MetaTask(large, GraderConfig(), 0))
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from kernelgym.devices.select import open_device
 from kernelgym.doctor.findings import Result
 from kernelgym.doctor.probes import Clinic
 from kernelgym.grader.compiler import Compiler, artefacts_of
-from kernelgym.grader.orders import Order
-from tests.helpers import HONEST, SWISH, solution
+from kernelgym.grader.messages import GradeRequest
+from tests.support.helpers import HONEST, SWISH, solution
 
 pytestmark = pytest.mark.standin
 
@@ -43,12 +43,12 @@ def test_with_no_profiler_the_verdict_and_the_doctor_say_that_the_profile_is_est
 def test_the_compile_stage_builds_the_launcher_that_the_gpu_loads(grader):
     compiler = Compiler(grader._config)
     try:
-        built = compiler.build(grader.brief(SWISH), Order(SWISH, HONEST)).result
+        built = compiler.build(grader.referee.prepare(SWISH), GradeRequest(SWISH, HONEST)).result
     finally:
         compiler.close()
     no_gcc = "import triton.runtime.build; triton.runtime.build._build = None"
     code = HONEST + no_gcc  # at the end, since Triton's key has the kernel's line
-    verdict = grader.work(Order(SWISH, code, built=built)).result
+    verdict = grader.referee.judge(GradeRequest(SWISH, code, built=built)).result
     assert verdict.correct, verdict.feedback
     assert sum("__triton_launcher" in name for name in artefacts_of(built)) == 1
 

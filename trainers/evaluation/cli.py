@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kernelgym.arguments import Overrides
+from kernelgym.cli.arguments import Overrides
 from kernelgym.errors import UserError
 from kernelgym.tasks.sources import one_task
 from trainers.cli import ConfigName, prepare_process

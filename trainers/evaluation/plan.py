@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelgym.config import load_config
+from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import UserError
-from kernelgym.prompts import Prompts
 from kernelgym.tasks import Task, load_tasks
 from rewards.scores import check_score
 from trainers.checkpoints import Checkpoints

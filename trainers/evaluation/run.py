@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from kernelgym.dialogue import Dialogue
+from kernelgym.envs.dialogue import Dialogue
 from kernelgym.errors import InfraError, UserError
 from kernelgym.pool.pool import Pool
 from kernelgym.seeds import derive_seed

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelgym.errors import UserError
 from kernelgym.grader.extract import extract_code
-from kernelgym.grader.source import read_source
+from kernelgym.grader.parse import read_source
 from kernelgym.pool.pool import Pool
 from kernelgym.seeds import derive_seed
 from rewards.verdict import Status, Verdict

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 from statistics import fmean
 
+from kernelgym.envs.prompts import example_solution
 from kernelgym.errors import InfraError
-from kernelgym.prompts import example_solution
 from trainers.chat import ChatFormat
 from trainers.config import PolicyConfig
 from trainers.gpu_plan import GpuPlan

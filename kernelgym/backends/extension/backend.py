@@ -19,7 +19,7 @@ from kernelgym.backends.extension import header, toolchain
 from kernelgym.backends.extension.build import LIBRARY, Extension, build
 from kernelgym.devices.gpus import Gpu
 from kernelgym.errors import CompilerError
-from kernelgym.modes import tree_map_only, unobserved
+from kernelgym.runner.dispatch import tree_map_only, unobserved
 from rewards.evidence import Binary
 
 _SIGNATURE = inspect.signature(cpp_extension.load_inline)

@@ -1,1 +1,1 @@
-"""Triton. Every use of its private API lives in this package, and `tests/test_sim.py` fails when one moves."""
+"""The Triton backend. Every use of Triton's private API lives in this package, and its tests fail when one moves."""

@@ -12,7 +12,7 @@ from triton.runtime import interpreter as stock
 from kernelgym.backends.base import UnsupportedError
 from kernelgym.backends.triton.memory import Memory
 from kernelgym.backends.triton.meter import Meter
-from kernelgym.modes import unobserved
+from kernelgym.runner.dispatch import unobserved
 
 Handle = Any  # the interpreter's TensorHandle: a NumPy array and a Triton type
 SPECIAL_FUNCTION_FLOPS = 8  # exp, sin and the like run at an eighth of the rate of a multiplication

@@ -20,7 +20,7 @@ from kernelgym.backends.triton.memory import Memory
 from kernelgym.backends.triton.meter import Meter
 from kernelgym.backends.triton.rewrite import rewrite, static_range, tensor_range
 from kernelgym.backends.triton.shortcuts import shortcuts
-from kernelgym.modes import tree_leaves
+from kernelgym.runner.dispatch import tree_leaves
 
 _ABSENT = object()
 _PATCHED = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)

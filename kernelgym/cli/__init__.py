@@ -1,0 +1,5 @@
+"""The `kernelgym` command."""
+
+from kernelgym.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,147 @@
+"""The `kernelgym` command. Arguments are checked before anything slow is imported."""
+
+import json
+import logging
+import sys
+from contextlib import redirect_stdout
+from importlib.metadata import entry_points, version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelgym.cli.arguments import Overrides, grading_config
+from kernelgym.cli.tasks import app as tasks_app
+from kernelgym.errors import InfraError, UserError
+from kernelgym.files import read_records, read_text
+from kernelgym.imports import refuse_shadow
+from kernelgym.tasks import Task
+from kernelgym.tasks.sources import one_task
+from rewards.plugins import ScoreError
+from rewards.verdict import Status, Verdict
+
+app = typer.Typer(
+    help="Grade GPU kernels, and train language models to write them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(tasks_app, name="tasks")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kernelgym {version('kernelgym')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
+@app.command(epilog="Example: kernelgym check task.py reply.md --json grader.device=sim")
+def check(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="TASK SOLUTION [KEY=VALUE]...")] = None,
+    batch: Annotated[
+        Path | None, typer.Option(help="JSON or JSON Lines of task and solution paths. Exit 0 if all get a verdict.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole verdict as JSON.")] = False,
+) -> None:
+    """Grade a solution: a source file or a whole reply. Exit 0 if correct, 1 if it is at fault, 2 otherwise."""
+    arguments = arguments or []
+    paths, overrides = ([], arguments) if batch else (arguments[:2], arguments[2:])
+    if not batch and len(paths) < 2:
+        raise UserError("Give a task and a solution, or --batch FILE. See kernelgym check --help.")
+    config = grading_config(overrides)
+    entries = _read_batch(batch) if batch else [(one_task(paths[0]), read_text(Path(paths[1]), "solution"))]
+
+    from kernelgym.grader.grader import Grader
+
+    statuses = []
+    with Grader(seed=config.seed, **config.grader.model_dump()) as grader:
+        for task, solution in entries:
+            with redirect_stdout(sys.stderr):  # a task may print
+                verdict = grader.grade(task, solution)
+            statuses.append(verdict.status)
+            print(json.dumps(verdict.to_dict()) if batch or as_json else _as_text(verdict), flush=True)
+    if not batch and statuses != [Status.CORRECT]:
+        raise typer.Exit(1 if statuses[0].scored and statuses != [Status.UNVERIFIED] else 2)
+
+
+@app.command(epilog="Example: kernelgym doctor grader.transport=host")
+def doctor(
+    overrides: Overrides = None,
+    train: Annotated[bool, typer.Option("--train", help="Add two steps through Ray, vLLM and the trainer.")] = False,
+) -> None:
+    """Show what this machine has, and prove it by grading kernels whose verdicts are known. Exit 1 if a check fails."""
+    given = overrides or []
+    config = grading_config([i for i in given if not train or i.startswith(("grader.", "seed="))])
+
+    from kernelgym.doctor import examine
+
+    if not examine(config, train, tuple(given)):
+        raise typer.Exit(1)
+
+
+@app.command(epilog="Example: kernelgym serve --port 10907 grader.protocol=drkernel pool.workers=4")
+def serve(
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs a secret in KERNELGYM_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 10907,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Let all who can reach --host run code as you.")] = False,
+) -> None:
+    """Offer the grader over HTTP, to this trainer and to others."""
+    from kernelgym.config import ServeConfig, load_config
+
+    config = load_config(ServeConfig, overrides=overrides or ())
+
+    from kernelgym.service import server
+
+    server.serve(config, host, port, no_token)
+
+
+def _as_text(verdict: Verdict) -> str:
+    rows = (
+        f"  {row.ms:9.4f} ms  {row.calls:3}x  {'custom' if row.custom else 'PyTorch':7}  {ascii(row.name)[1:-1]}"
+        for row in verdict.profile
+    )
+    interval = "The speedup's 95% interval is {:.2f}x to {:.2f}x."
+    heading = verdict.profile and f"Profile ({verdict.profile_source}):"
+    extras = (verdict.speedup_interval and interval.format(*verdict.speedup_interval), verdict.hardware, heading)
+    return "\n".join((verdict.status, verdict.feedback, *(str(extra) for extra in extras if extra), *rows))
+
+
+def _read_batch(path: Path) -> list[tuple[Task, str]]:
+    entries = []
+    for where, record in read_records(path, "batch file"):
+        if not isinstance(record, dict) or not all(isinstance(record.get(key), str) for key in ("task", "solution")):
+            raise UserError(f"{where}: expected an object with the paths 'task' and 'solution'.")
+        try:
+            task = one_task(record["task"], path.parent)
+            entries.append((task, read_text(path.parent / record["solution"], "solution")))
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+    return entries
+
+
+def add_commands() -> None:
+    for command in entry_points(group="kernelgym.commands"):
+        if command.module.startswith("trainers."):
+            try:
+                refuse_shadow("trainers")
+            except ImportError as error:
+                raise UserError(str(error)) from None
+        app.command(command.name)(command.load())
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        add_commands()
+        app()
+    except (UserError, InfraError, ScoreError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

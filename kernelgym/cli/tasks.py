@@ -1,0 +1,121 @@
+"""`kernelgym tasks`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from enum import StrEnum
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from kernelgym.cli.arguments import Overrides, Source, grading_config
+from kernelgym.errors import UserError
+from kernelgym.tasks import Task, load_tasks
+from kernelgym.tasks.writing import check_new, write_tasks
+from kernelgym.text import printable
+
+if TYPE_CHECKING:
+    from kernelgym.tasks.audit import Audit
+
+app = typer.Typer(
+    help="Look at tasks, audit them, and make new ones.",
+    epilog="Example: kernelgym tasks list builtin:name=*norm*",
+    no_args_is_help=True,
+)
+
+
+class Scale(StrEnum):
+    CPU = "cpu"
+    GPU = "gpu"
+
+
+@app.command("list", epilog="Example: kernelgym tasks list KernelBench:level=1,2:id=1-10")
+def list_tasks(
+    source: Source, as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False
+) -> None:
+    """List a source's tasks. None of their code runs."""
+    facts = list(map(_facts, load_tasks(source)))
+    if as_json:
+        print(json.dumps(facts))
+        return
+    # Rich would take a minute to lay out a large data set.
+    keys = [key for key in ("hash", "level", "id", "name") if any(row[key] is not None for row in facts)]
+    lines = [keys, *(["-" if row[key] is None else str(row[key]) for key in keys] for row in facts)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+@app.command(epilog="Example: kernelgym tasks show builtin/softmax")
+def show(source: Source) -> None:
+    """Print one task: what is known about it, its own prompt if it has one, and its source."""
+    task, *others = dict.fromkeys(load_tasks(source))
+    if others:
+        raise UserError(f"'{source}' holds {len(others) + 1} tasks. Choose one with a filter, as in :hash={task.hash}")
+    facts = "\n".join(f"{key}: {value}" for key, value in _facts(task).items() if value is not None)
+    sections = (f"--- {title} ---\n{text.rstrip()}" for title, text in (*task.prompt, ("source", task.source)))
+    print(printable("\n\n".join((facts, *sections)), keep="\n\t"))
+
+
+@app.command(epilog="Example: kernelgym tasks audit KernelBench:level=1 --json grader.gpu=a100")
+def audit(
+    source: Source,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each task.")] = False,
+) -> None:
+    """Say of each task whether it can tell right from wrong, and how long it takes. This runs the tasks' code."""
+    config, tasks = grading_config(overrides), load_tasks(source)
+
+    from kernelgym.tasks.audit import Auditor
+
+    auditor, usable = Auditor(config), 0
+    for task in tasks:
+        with redirect_stdout(sys.stderr):  # a task may print
+            found = auditor.audit(task)
+        usable += found.usable
+        print(json.dumps(asdict(found)) if as_json else _as_text(found), flush=True)
+    print(f"{usable} of {len(tasks)} tasks are usable.", file=sys.stderr if as_json else sys.stdout)
+
+
+@app.command(epilog="Example: kernelgym tasks synth new-tasks --count 1000 --scale gpu --avoid KernelBench")
+def synth(
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for .py files, or a new .jsonl file.")],
+    overrides: Overrides = None,
+    count: Annotated[int, typer.Option(min=1, help="How many tasks.")] = 100,
+    seed: Annotated[int | None, typer.Option(min=0, help="The same as seed=N.")] = None,
+    scale: Annotated[Scale, typer.Option(help="Small enough for a CPU, or milliseconds on a GPU.")] = Scale.CPU,
+    avoid: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="Leave out what is near these.")] = None,
+) -> None:
+    """Compose new tasks of one to five operators. Each is audited, and no two are alike."""
+    config = grading_config([*(overrides or ()), *([] if seed is None else [f"seed={seed}"])])
+    check_new(out)
+    avoided = load_tasks(avoid) if avoid else []
+
+    from kernelgym.tasks.audit import Auditor
+    from kernelgym.tasks.synth.generate import synthesise
+
+    auditor = Auditor(config)
+
+    def usable(task: Task) -> bool:
+        found = auditor.under_strict(task)
+        return found.usable and not found.passes["strict"]
+
+    stream = islice(synthesise(config.seed, scale.value, usable, avoided), count)
+    console = Console(stderr=True)
+    write_tasks(track(stream, "Synthesising", count, console=console, disable=not console.is_terminal), out)
+    print(f"Wrote {count} tasks to {out}")
+
+
+def _as_text(found: "Audit") -> str:
+    time = "" if found.reference_ms is None else f"{found.reference_ms:.4g} ms ({found.timing_source})"
+    heading = f"{'usable' if found.usable else 'UNUSABLE':8}  {time:24}  {printable(found.name)}"
+    return "\n".join((heading, *(f"    - {printable(' '.join(problem.split()))}" for problem in found.problems)))
+
+
+def _facts(task: Task) -> dict[str, str | int | None]:
+    return {"name": task.name, "level": task.level, "id": task.id, "entry_point": task.entry_point, "hash": task.hash}

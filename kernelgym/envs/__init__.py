@@ -1,0 +1,1 @@
+"""The Gymnasium environments, and the prompts that they show a policy."""

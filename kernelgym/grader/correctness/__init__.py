@@ -1,0 +1,1 @@
+"""What decides whether an output is right: the reference, hidden inputs, tolerances and the comparison."""

@@ -1,0 +1,203 @@
+"""A task, running in the referee."""
+
+import copy
+import pickle
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from kernelgym.devices.base import Device, DeviceFullError, MeasuringDevice, precision
+from kernelgym.errors import DeviceError, InfraError, TaskError
+from kernelgym.grader.correctness.inputs import vary
+from kernelgym.runner.dispatch import tree_map_only
+from kernelgym.runner.operators import tensors_in
+from kernelgym.runner.outputs import flatten_outputs
+from kernelgym.runner.tracer import Tracer
+from kernelgym.runner.weights import Weight, cast, weights_of
+from kernelgym.runner.wire import Command, Constants, is_size
+from kernelgym.seeds import derive_seed
+from kernelgym.tasks import Task
+from rewards.evidence import Trace
+from rewards.verdict import Shapes
+
+# Task code draws from the process's default generators, which graders on other threads share.
+_TASK_CODE = threading.RLock()
+_NO_MEMORY = re.compile(r"CUDA error: out of memory|_STATUS_\w*ALLOC\w*_FAILED")
+# Every CUDA error but those that a task's own indices, sizes and types bring about.
+_DEVICE_FAULT = re.compile(
+    r"CUDA error: (?!device-side assert|invalid (configuration|argument)|CUBLAS_STATUS_(INVALID_VALUE|NOT_SUPPORTED))"
+    r"|CUDNN_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED)"
+)
+_STATISTICS = ("running_mean", "running_var")
+
+
+class Reference:
+    def __init__(
+        self, task: Task, device: Device, seed: int, tf32: bool, randomise: bool, dtype: torch.dtype | None = None
+    ) -> None:
+        self.task, self._device, self._seed, self._tf32, self._dtype = task, device, seed, tf32, dtype
+        self._names: dict[str, Any] = {"__name__": "task"}
+        if f"class {task.solution_class}(" in task.source and f"class {task.entry_point}(" not in task.source:
+            raise TaskError(f"it defines {task.solution_class} and no {task.entry_point}, so it looks like a solution")
+        with self._running("loading it"), device.active(), device.seeded(self.seed("module")):
+            exec(compile(task.source, "task.py", "exec"), self._names)
+        if missing := [name for name in (task.entry_point, "get_inputs", "get_init_inputs") if name not in self._names]:
+            raise TaskError(f"it does not define {' or '.join(missing)}")
+        with self._running("get_init_inputs"), device.creating(self.seed("arguments")):
+            self.arguments = _split_arguments(self._names["get_init_inputs"]())
+        with self._running(f"{task.entry_point}.__init__"), device.creating(self.seed("weights")):
+            args, kwargs = copy.deepcopy(self.arguments)
+            self._model = self._names[task.entry_point](*args, **kwargs).to(device.place).eval()
+        with _TASK_CODE, device.seeded(self.seed("trivial weights")):
+            self.weights = [_randomised(w) if randomise and _is_trivial(w) else w for w in weights_of(self._model)]
+        if dtype:  # the solution is given the weights as they were built, and is cast in the same way
+            cast(self._model, dtype)
+        inputs = self.inputs(0, "plain")
+        self._keeps_inputs = _share_memory(inputs, self.inputs(0, "plain"))  # as with a tensor at its top level
+        self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inputs))
+        self.blank_inputs = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), inputs)
+        try:
+            Command.pack("", {"arguments": self.arguments, "inputs": inputs})
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise TaskError(f"its inputs cannot be sent to another process: {error}") from None
+
+    def seed(self, *label: object) -> int:
+        return derive_seed(self._seed, self.task.hash, *label)
+
+    def inputs(self, trial: int, variation: str) -> list[Any]:
+        """New tensors, with the same values for the same trial."""
+        with self._running("get_inputs"), self._device.creating(self.seed("inputs", trial)):
+            made = self._names["get_inputs"]()
+            made = [made] if isinstance(made, torch.Tensor) else list(made)
+
+        def place(x: torch.Tensor) -> torch.Tensor:
+            if x.layout != torch.strided:
+                raise TaskError(f"it has an input in the layout {x.layout}, and only dense tensors reach a solution")
+            return x.to(self._device.place, self._dtype if x.is_floating_point() else None)
+
+        inputs: list[Any] = tree_map_only(torch.Tensor, place, made)
+        if variation == "plain":
+            return inputs
+        writable = self._writable(inputs)
+        with _TASK_CODE, self._device.seeded(self.seed("variation", trial)):
+            varied: list[Any] = tree_map_only(torch.Tensor, lambda x: vary(x, variation, writable(x)), inputs)
+        return varied
+
+    def dry_run(self, constants: Constants, shrunk: bool = False) -> Command:
+        """What makes a runner call a solution on meta tensors."""
+        fields = {"entry": self.task.solution_class, "arguments": self.arguments, "inputs": self.blank_inputs}
+        return Command.pack("dry_run", fields | {"constants": constants, "shrunk": shrunk})[0]
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The sizes at the task's top level, which a solution may have copied."""
+        return {name: value for name, value in self._names.items() if is_size(value)}
+
+    def outputs(
+        self, inputs: list[Any], trial: int, mode: AbstractContextManager[object] | None = None, last_use: bool = False
+    ) -> list[torch.Tensor]:
+        """The reference's answer. It may work in place, so it runs on copies unless this is the inputs' `last_use`."""
+        writable = self._writable(inputs) if last_use else lambda _: False
+        inputs = tree_map_only(torch.Tensor, lambda x: x if writable(x) else x.clone(), inputs)
+        with self._calling(trial), mode or nullcontext():
+            return flatten_outputs(self._model(*inputs))
+
+    def float64_outputs(self, inputs: list[Any], trial: int) -> list[torch.Tensor] | None:
+        """None if the reference cannot run in float64, does not fit, or draws random numbers, which would differ."""
+
+        def widen(x: torch.Tensor) -> torch.Tensor:
+            return x.double() if x.is_floating_point() else x.clone()
+
+        with suppress(TaskError, InfraError), self._calling(trial):
+            states = [(generator, generator.get_state()) for generator in self._device.generators()]
+            result = copy.deepcopy(self._model).double()(*tree_map_only(torch.Tensor, widen, inputs))
+            drew = any(not torch.equal(generator.get_state(), state) for generator, state in states)
+            return None if drew else flatten_outputs(result)
+        self._device.recover_memory()
+        return None
+
+    def times(self, device: MeasuringDevice, calls: int) -> list[float]:
+        """In this process, for an audit. A speedup's baseline is timed in a runner."""
+        inputs = self.inputs(0, "plain")
+        with self._calling(0):
+            return [device.time(lambda: self._model(*inputs)) for _ in range(calls)]
+
+    @cached_property
+    def trace(self) -> Trace:
+        inputs = self.inputs(0, "plain")
+        with self._calling(0):
+            return Tracer(self._tf32).trace(lambda: self._model(*inputs), inputs)[1]
+
+    def _writable(self, inputs: list[Any]) -> Callable[[torch.Tensor], bool]:
+        """Which of `inputs` are as good as a copy: dense, and with memory that neither the task nor another shares."""
+        users = Counter(map(_address, tensors_in(inputs)))
+
+        def is_writable(x: torch.Tensor) -> bool:
+            fills = x.nbytes == x.untyped_storage().nbytes()
+            dense = fills and x.stride() == torch.empty_like(x, device="meta").stride()
+            return dense and users[_address(x)] == 1 and not x.requires_grad and not self._keeps_inputs
+
+        return is_writable
+
+    @contextmanager
+    def _calling(self, trial: int) -> Iterator[None]:
+        seeded = self._device.seeded(self.seed("forward", trial))
+        with self._running("forward"), self._device.active(), seeded, precision(self._tf32), torch.no_grad():
+            yield
+            self._device.synchronize()  # a GPU reports errors late
+
+    @contextmanager
+    def _running(self, what: str) -> Iterator[None]:
+        try:
+            with _TASK_CODE:
+                yield
+        except (Exception, SystemExit) as error:
+            # The host's shortage says nothing of the task's size on the device.
+            if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+                raise DeviceError(f"the referee ran out of memory in the task's {what}") from error
+            if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+                raise DeviceFullError(f"the referee ran out of memory in the task's {what}") from error
+            if _DEVICE_FAULT.search(str(error)):
+                raise DeviceError(f"the device failed in the task's {what}: {error}") from error
+            raise TaskError(f"{what} raised {type(error).__name__}: {error}") from error
+
+
+def _split_arguments(values: Any) -> tuple[list[Any], dict[str, Any]]:
+    """`[[...], {...}]` means positional and keyword arguments."""
+    values = list(values)
+    if len(values) == 2 and isinstance(values[0], list | tuple) and isinstance(values[1], dict):
+        return list(values[0]), values[1]
+    return values, {}
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _share_memory(first: list[Any], second: list[Any]) -> bool:
+    """By ranges of addresses, since two slices of one NumPy array are two storages."""
+    ours, theirs = (
+        [(_address(x), _address(x) + x.untyped_storage().nbytes()) for x in tensors_in(side)]
+        for side in (first, second)
+    )
+    return any(start < other_end and other_start < end for start, end in ours for other_start, other_end in theirs)
+
+
+def _is_trivial(weight: Weight) -> bool:
+    """A kernel that ignored these would pass. A lone number such as 2.0 is a setting that it may well hard-code."""
+    if weight.constant is None or not (weight.is_parameter or weight.leaf in _STATISTICS):
+        return False
+    return weight.tensor.numel() > 1 or weight.constant in (0, 1)
+
+
+def _randomised(weight: Weight) -> Weight:
+    reach = abs(weight.constant or 1) / 2
+    weight.tensor.add_(torch.empty_like(weight.tensor).uniform_(-reach, reach))
+    return replace(weight, randomised=True)

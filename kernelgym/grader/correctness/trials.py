@@ -1,0 +1,178 @@
+"""A task's trials. Only seeds and tolerances are kept: inputs and answers can be made again from them."""
+
+import math
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kernelgym.config import GraderConfig
+from kernelgym.devices.arena import TensorSpec, space_for
+from kernelgym.errors import ConstantOutputError, IrreproducibleError, TaskError
+from kernelgym.grader.correctness.compare import Tolerance, blocks, layout_mismatch, value_mismatch
+from kernelgym.grader.correctness.inputs import NEEDLE_VARIATIONS, VARIATIONS, is_continuous
+from kernelgym.grader.correctness.protocols import Protocol
+from kernelgym.grader.correctness.reference import Reference
+from kernelgym.grader.correctness.tolerance import OwnError, nudged, root_mean_square, tf32_operands
+from kernelgym.runner.dispatch import OperatorWatch, tree_map_only
+from kernelgym.runner.operators import name_of, tensors_in
+
+# Where a hidden input makes the output vanish, cancellation leaves honest errors on the scale of the usual output.
+SCALE_FLOOR = 0.01
+FEW_OUTPUTS = 16
+
+_SPARES = 10**6  # times the number of a series of trials, which keeps their numbers apart
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    variation: str
+    tolerances: tuple[Tolerance, ...]
+    shared: bool = False  # its tolerances are another trial's
+
+
+class TrialSet:
+    """Building one proves that the task can referee, or raises `TaskError`."""
+
+    def __init__(self, reference: Reference, protocol: Protocol, config: GraderConfig) -> None:
+        self.reference, self._protocol, self._config = reference, protocol, config
+        inputs = reference.inputs(0, "plain")
+        usual = reference.outputs(inputs, 0)
+        if not any(output.numel() for output in usual):
+            raise TaskError("forward returns no values")
+        self.output_bytes = space_for(usual)
+        sent = (inputs, (reference.arguments, [weight.tensor for weight in reference.weights]))
+        self.arena_bytes = max(self.output_bytes, *(space_for(tensors_in(part)) for part in sent))
+        self._scales = [root_mean_square(output) for output in usual]
+        self._not_finite = _count_not_finite(usual)
+        del inputs, sent
+
+        self._variations = protocol.variations
+        if protocol.plants_needles and _selects_few(reference, usual):
+            self._variations = (*protocol.variations[:-1], *NEEDLE_VARIATIONS, protocol.variations[-1])
+        trials = (self._trial(number, variation) for number, variation in enumerate(self._variations))
+        self.trials = [trial for trial in trials if trial]
+        if len(self.trials) < 2 or not any(trial.variation == "plain" for trial in self.trials):
+            raise IrreproducibleError("its output is not reproducible: rounding alone changes it too much")
+        self._plain = next(trial for trial in self.trials if trial.variation == "plain")
+        self._timed: dict[int, Trial] = {}
+        self._own: dict[int, Trial | None] = {}  # timed trials under their own tolerances. None is one that failed
+        if self._differ(usual, 0, "plain"):
+            raise IrreproducibleError("it gives different outputs for the same inputs and seed")
+        compared = (trial for trial in self.trials if not VARIATIONS[trial.variation].finite_only)
+        varies = (self._differ(usual, trial.number, trial.variation) for trial in compared)
+        if protocol.refuses_constant_tasks and not any(varies):
+            raise ConstantOutputError("it gives one output whatever the input, so it cannot tell right from wrong")
+
+    def timed_trials(self, count: int, series: int) -> Iterator[Trial]:
+        """Values that no check, and no other series, has used."""
+        start = len(self._variations) + series * count
+        for number in range(start, start + count):
+            if number not in self._timed:
+                self._timed[number] = self._timed_trial(number)
+            yield self._timed[number]
+
+    def with_own_tolerances(self, trial: Trial) -> Trial:
+        """For when an output misses the shared ones. It has none if it is too ill-conditioned to verify."""
+        if not (own := self._own.setdefault(trial.number, None)):
+            own = self._trial(trial.number, trial.variation) or Trial(trial.number, trial.variation, ())
+            self._own[trial.number] = own
+        return own
+
+    def settle_own_tolerances(self) -> None:
+        """If one did not fit in memory beside a runner, work out every timed trial's, so that none has to again."""
+        if None in self._own.values():
+            for trial in self._timed.values():
+                self.with_own_tolerances(trial)
+
+    def with_spares(self, trials: list[Trial], kept: int, count: int) -> list[Trial]:
+        """`count` more with new values. They are not verified, so after the first `kept` the order is hidden."""
+        spares = (Trial(_SPARES * trials[0].number + n, "plain", ()) for n in range(count))
+        mixed = [*trials[kept:], *spares]
+        random.Random(self.reference.seed("spares", trials[0].number)).shuffle(mixed)
+        return [*trials[:kept], *mixed]
+
+    def _differ(self, usual: list[torch.Tensor], number: int, variation: str) -> bool:
+        outputs = self.reference.outputs(self.reference.inputs(number, variation), number, last_use=True)
+        specs = [[TensorSpec.of(output) for output in side] for side in (outputs, usual)]
+        return bool(layout_mismatch(*specs) or value_mismatch(outputs, usual, self._plain.tolerances))
+
+    def _timed_trial(self, number: int) -> Trial:
+        """It shares a plain trial's tolerances, since its own take up to four more runs and are seldom needed."""
+        inputs = self.reference.inputs(number, "plain")
+        self._make_room(tensors_in(inputs))
+        self._make_room(outputs := self.reference.outputs(inputs, number, OperatorWatch(_within_domain), last_use=True))
+        trial = Trial(number, "plain", self._plain.tolerances, shared=True)
+        return trial if len(outputs) == len(trial.tolerances) else self.with_own_tolerances(trial)
+
+    def _make_room(self, tensors: list[torch.Tensor]) -> None:
+        """Shapes may be drawn at random, or depend on values."""
+        self.arena_bytes = max(self.arena_bytes, space_for(tensors))
+
+    def _trial(self, number: int, variation: str) -> Trial | None:
+        """None if these inputs would be unfair."""
+        inputs = self.reference.inputs(number, variation)
+        try:
+            expected = self.reference.outputs(inputs, number, OperatorWatch(_within_domain))
+        except TaskError:
+            if variation == "plain":
+                raise
+            return None  # the reference checks its domain
+        self._make_room(tensors_in(inputs))
+        self._make_room(expected)
+        if variation != "plain" and _count_not_finite(expected) > self._not_finite:
+            return None
+        if VARIATIONS[variation].finite_only:
+            return Trial(number, variation, (Tolerance(atol=math.inf),) * len(expected))
+        if self._protocol.tolerance is not None:
+            atol, rtol = self._config.atol, self._config.rtol
+            return Trial(number, variation, tuple(self._protocol.fixed_tolerance(out, atol, rtol) for out in expected))
+        errors = [
+            OwnError(output, max(root_mean_square(output), SCALE_FLOOR * usual))
+            for output, usual in zip(expected, self._scales, strict=True)
+        ]
+        for outputs in self._other_runs(inputs, number):
+            for error in errors[: len(outputs)]:
+                error.observe(outputs.pop(0))  # so that none is held during the next run
+        tolerances = [self._widened(tolerance) for error in errors if (tolerance := error.tolerance())]
+        return Trial(number, variation, tuple(tolerances)) if len(tolerances) == len(errors) else None
+
+    def _other_runs(self, inputs: list[Any], number: int) -> Iterator[list[torch.Tensor]]:
+        reference = self.reference
+        yield reference.float64_outputs(inputs, number) or []
+        nearby = tree_map_only(torch.Tensor, lambda x: nudged(x) if is_continuous(x) else x.clone(), inputs)
+        try:
+            yield reference.outputs(nearby, number, OperatorWatch(_within_domain), last_use=True)
+        except TaskError:
+            yield []  # an input was nudged out of the reference's domain
+        del nearby
+        for truncate in (True, False) if any(op.matmul_bits for op in reference.trace.ops) else ():
+            yield reference.outputs(inputs, number, tf32_operands(truncate))
+
+    def _widened(self, tolerance: Tolerance) -> Tolerance:
+        if not tolerance.rtol:
+            return tolerance  # integers are exact
+        atol, rtol = self._config.atol or 0.0, self._config.rtol or 0.0
+        return replace(tolerance, atol=max(tolerance.atol, atol), rtol=max(tolerance.rtol, rtol))
+
+
+def _within_domain(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """On a GPU this operator checks its domain with an assertion that ruins the process's CUDA context."""
+    if name_of(func) == "binary_cross_entropy" and not all(((x >= 0) & (x <= 1)).all() for x in args[:2]):
+        raise ValueError("binary_cross_entropy got values outside [0, 1]")
+    return func(*args, **kwargs)
+
+
+def _selects_few(reference: Reference, outputs: list[torch.Tensor]) -> bool:
+    """Whether a handful of inputs decide the output, so that a kernel could skip part of them and seldom be caught."""
+    selects = any(re.search(r"^(a|arg)?(min|max)(max)?$|topk|kthvalue", op.name) for op in reference.trace.ops)
+    return selects and sum(output.numel() for output in outputs) < FEW_OUTPUTS
+
+
+def _count_not_finite(outputs: list[torch.Tensor]) -> int:
+    parts = (part for output in outputs for part in blocks(output, output.device))
+    return sum(part.numel() - int(part.isfinite().sum()) for part in parts)

@@ -1,0 +1,1 @@
+"""Everything in grading that differs between the `cuda`, `cpu` and `sim` devices."""

@@ -1,0 +1,61 @@
+"""The device memory that grading a task takes, and whether a task that ran out of it is too large for the device."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from kernelgym.devices.arena import space_for
+from kernelgym.devices.base import Device
+from kernelgym.devices.meta import Guesser
+from kernelgym.errors import TaskError
+from kernelgym.grader.meta_task import MetaTask
+from kernelgym.runner.dispatch import OperatorWatch
+from kernelgym.runner.operators import tensors_in
+
+GB = 2**30
+CONTEXTS_BYTES = 3 * GB  # the referee's CUDA context and a spare runner's, with their libraries
+
+
+def needed_bytes(sketch: MetaTask) -> int:
+    """An estimate from shapes: the arena, and the weights, inputs and one forward pass in both referee and runner."""
+    inputs = space_for(tensors_in(sketch.inputs))
+    weights = space_for([weight.tensor for weight in sketch.reference.weights])
+    outputs = sum(spec.nbytes for spec in sketch.forward.outputs) if sketch.forward else 0
+    return max(inputs, weights, outputs) + 2 * (weights + inputs + _forward_peak(sketch))
+
+
+def refuse_if_too_large(sketch: MetaTask | None, device: Device, again: bool) -> None:
+    """For a task that ran out of memory with no solution. Raises `TaskError` unless others may have taken it."""
+    if (elsewhere := device.memory_held_elsewhere()) is None:
+        return
+    needed, gpu = needed_bytes(sketch) / GB if sketch else 0, device.gpu
+    size = f"the {gpu.memory_gb:.0f} GiB of {gpu.name}"
+    if needed > gpu.memory_gb:
+        raise TaskError(f"grading it needs about {needed:.0f} GiB of GPU memory (estimated), which is more than {size}")
+    if elsewhere <= CONTEXTS_BYTES and again:
+        tensors = f", of which its tensors take about {needed:.0f} GiB (estimated)" if sketch else ""
+        raise TaskError(f"grading it needs more GPU memory than {size}{tensors}")
+
+
+def _forward_peak(sketch: MetaTask) -> int:
+    """The most bytes that the results of its operators hold at once."""
+    held = peak = 0
+
+    def release(nbytes: int) -> None:
+        nonlocal held
+        held -= nbytes
+
+    def count(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        nonlocal held, peak
+        result = func(*args, **kwargs)
+        made, given = ({x.untyped_storage() for x in tensors_in(side)} for side in (result, (args, kwargs)))
+        for storage in made - given:
+            held += storage.nbytes()
+            weakref.finalize(storage, release, storage.nbytes())
+        peak = max(peak, held)
+        return result
+
+    with suppress(TaskError), Guesser():  # where shapes depend on values, this is the peak up to there
+        sketch.reference.outputs(sketch.inputs, 0, OperatorWatch(count))
+    return peak

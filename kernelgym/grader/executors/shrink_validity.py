@@ -1,0 +1,122 @@
+"""Does what a solution does on a shrunk task say anything about the full one? These compare its two dry runs."""
+
+import ast
+import re
+from collections import Counter
+
+from kernelgym.grader.meta_task import MetaTask
+from kernelgym.runner.wire import Reply
+from kernelgym.tasks.size_literals import named_integers
+from rewards.evidence import OpKind, Trace
+
+LARGEST_TILE = 16384
+_TILE = re.compile(r"block|tile|chunk", re.IGNORECASE)
+_LIGHT = ("copy", "elementwise", "broadcast")
+
+
+def other_path(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
+    """Why right outputs at the small size would prove nothing. Each pair is (full, small)."""
+    if any(run.obstacle for run in runs):
+        return None
+    full, small = (run.trace for run in runs)
+    if only := _kernels(full) ^ _kernels(small):
+        return f"this solution runs {min(only)} at one size and not at the other"
+    if _heavy(full) != _heavy(small):
+        return "PyTorch does other work for this solution at that size"
+    if name := _neglects(full, small):
+        return f"{name} covers its tensors there, but less than half of them at the full size: a loop may be missing"
+    if is_sampled(full) and is_sampled(small):
+        at_full, at_small = map(_arithmetic_share, task, (full, small))
+        if at_small > 0.5 and at_full < 0.3 * min(at_small, 1):
+            return "this solution does the reference's arithmetic there, but only a fraction of it at the full size"
+    return None
+
+
+def excuse(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
+    """Why a solution that is right at the full size might fail at the small one."""
+    full, small = runs
+    if full.obstacle:
+        return None
+    if small.obstacle or is_sampled(full.trace) > is_sampled(small.trace):
+        return "this solution cannot run on the smaller one"
+    if overruns(small.trace) and not overruns(full.trace):
+        return "this solution stays inside its tensors only at the full size"
+    right = [sketch.forward and sketch.forward.outputs == run.outputs for sketch, run in zip(task, runs, strict=True)]
+    return (
+        "this solution relies on the full size"
+        if right == [True, False] or _neglects(small.trace, full.trace)
+        else None
+    )
+
+
+def hard_coded(code: str, full: MetaTask, small: MetaTask) -> str | None:
+    """A further excuse: a literal that is one of the sizes which shrank, and is unlikely to be a tile's."""
+    sizes = _sizes(full) - _sizes(small)
+    for statement in ast.parse(code).body:
+        if getattr(statement, "name", "") in ("get_inputs", "get_init_inputs"):
+            continue
+        nodes = list(ast.walk(statement))
+        numbers = [("divisor", n.value) for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, float)]
+        for name, value in (*numbers, *((name, value) for name, value, _ in named_integers(statement))):
+            if value in sizes and name not in full.reference.constants and not _may_be_tile(name, int(value)):
+                return f"this solution has the size {value:g} written into it"
+    return None
+
+
+def _may_be_tile(name: str, size: int) -> bool:
+    usual = size <= (16 if name == "divisor" else LARGEST_TILE) and not size & (size - 1)
+    return usual or size < 8 or bool(_TILE.search(name))
+
+
+def _arithmetic_share(task: MetaTask, trace: Trace) -> float:
+    whole = sum(op.flops + op.tensor_flops for op in task.trace.ops if op.matmul_bits) if task.trace else 0
+    return sum(op.flops + op.tensor_flops for op in trace.ops) / whole if whole else 0.0
+
+
+def overruns(trace: Trace) -> bool:
+    return any(op.launch and op.launch.overruns for op in trace.ops)
+
+
+def ragged(trace: Trace) -> set[str]:
+    return {op.name for op in trace.ops if op.launch and op.launch.ragged}
+
+
+def loops(trace: Trace) -> set[int]:
+    return {line for op in trace.ops if op.launch for line in op.launch.loops}
+
+
+def is_sampled(trace: Trace) -> bool:
+    return all(op.launch for op in trace.of(OpKind.KERNEL))
+
+
+def _kernels(trace: Trace) -> set[str]:
+    return {op.name for op in trace.of(OpKind.KERNEL)}
+
+
+def _heavy(trace: Trace) -> set[tuple[str, int]]:
+    """Copies come and go with a tensor's layout."""
+    return {
+        (op.category.removeprefix("slow_"), op.matmul_bits)
+        for op in trace.of(OpKind.TORCH)
+        if op.category not in _LIGHT
+    }
+
+
+def _neglects(trace: Trace, other: Trace) -> str | None:
+    """A kernel that touches most of its tensors in `other`, and far less of them in `trace`."""
+    if not (is_sampled(trace) and is_sampled(other)):
+        return None
+    shares = _shares(trace)
+    return next((name for name, share in _shares(other).items() if share > max(0.6, 2 * shares.get(name, 1))), None)
+
+
+def _shares(trace: Trace) -> dict[str, float]:
+    moved, buffers = Counter[str](), dict[str, set[int]]()
+    for op in trace.of(OpKind.KERNEL):
+        moved[op.name] += op.bytes
+        buffers.setdefault(op.name, set()).update(op.reads, op.writes)
+    return {name: min(moved[name] / max(trace.size_of(tuple(buffers[name])), 1), 1) for name in buffers}
+
+
+def _sizes(sketch: MetaTask) -> set[int]:
+    return {size for shape in sketch.shapes for size in shape}

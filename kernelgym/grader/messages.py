@@ -1,0 +1,113 @@
+"""The calls that a pool makes on its workers and compilers, and the records that those calls carry."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from kernelgym.tasks import Task
+from rewards.verdict import Status, Verdict
+
+if TYPE_CHECKING:  # these bring torch, which the command line must not wait for
+    from kernelgym.backends.base import Mode
+    from kernelgym.devices.gpus import Gpu
+    from kernelgym.runner.client import Budget
+    from kernelgym.runner.wire import Command
+
+
+@dataclass(frozen=True)
+class CompileSpec:
+    """What a compiler is told about a task: shapes and a target GPU, but no value, seed or answer.
+
+    `base_verdict` has the fields that every verdict on the task shares. If the task could not be prepared, it is the
+    `task_error` or `infra_error` that says why, and there is no `target`.
+    """
+
+    base_verdict: Verdict
+    target: "tuple[Gpu, Mode, Command] | None" = None
+
+
+@dataclass(frozen=True)
+class BuildArtefacts:
+    """A solution's compiled kernels, on their way from a compiler to a worker."""
+
+    artefacts: bytes
+    budget: "Budget"  # what compiling has left of the time limits
+    containment_gaps: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GradeRequest:
+    """One solution to grade on one task."""
+
+    task: Task
+    code: str
+    refusal: Verdict | None = None  # the verdict on a reply that has no code to run
+    trials: int | None = None  # the most trials to run, if not all
+    regrade: bool = False  # if the solution passes those trials, run them all
+    built: BuildArtefacts | None = None
+
+    @property
+    def key(self) -> tuple[str, str, int | None]:
+        """The cache key. Together with the config, the seed and the model of GPU, it decides the verdict."""
+        content = f"\0{self.refusal.feedback}" if self.refusal else self.code
+        return self.task.hash, hashlib.sha256(content.encode()).hexdigest(), None if self.refusal else self.trials
+
+
+@dataclass(frozen=True)
+class WorkerResult:
+    """A worker's verdict or a compiler's build, with what the pool needs to know about whoever made it."""
+
+    result: Verdict | BuildArtefacts
+    counts: Mapping[str, float] = field(default_factory=dict)
+    held: frozenset[str] = frozenset()  # the hashes of the tasks that the worker has prepared
+    suspect: bool = False  # the worker or its device may be broken
+
+
+@dataclass(frozen=True)
+class ProbeFailure:
+    """Why a worker or a compiler failed on input that is known to be good."""
+
+    reason: str
+    hardware: bool = False  # an uncorrectable memory or link error, for which no task is to blame
+
+
+class Worker(Protocol):
+    """What a pool needs of anything that grades. `Referee` implements it."""
+
+    def ping(self) -> str | None:
+        """Return the model of the GPU. Raise if the device is broken."""
+
+    def probe(self) -> ProbeFailure | None:
+        """Grade a kernel that is known to be right."""
+
+    def prepare(self, task: Task) -> CompileSpec:
+        """Prepare a task, and describe it for a compiler."""
+
+    def run_task(self, task: Task) -> Verdict | None:
+        """Run the task's own part of grading, without a solution. Return a verdict only if that fails."""
+
+    def judge(self, request: GradeRequest) -> WorkerResult:
+        """Grade a solution."""
+
+    def close(self) -> None: ...
+
+
+class Builder(Protocol):
+    """What a pool needs of anything that compiles. `Compiler` implements it."""
+
+    def ping(self) -> str | None:
+        """Show that the process is alive."""
+
+    def probe(self) -> ProbeFailure | None:
+        """Start a runner."""
+
+    def build(self, spec: CompileSpec, request: GradeRequest) -> WorkerResult:
+        """Compile a solution, or give the verdict if it does not compile."""
+
+    def close(self) -> None: ...
+
+
+def infra_verdict(task: Task, reason: object) -> Verdict:
+    """The verdict for a failure of the grader's own, which is never scored."""
+    return Verdict(status=Status.INFRA_ERROR, feedback=f"The grader failed: {reason}", task_hash=task.hash)

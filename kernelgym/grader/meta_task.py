@@ -1,0 +1,75 @@
+"""A task on meta tensors: every shape, and no value."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kernelgym.config import GraderConfig
+from kernelgym.devices.arena import TensorSpec
+from kernelgym.devices.base import DTYPES
+from kernelgym.devices.gpus import gpu_spec
+from kernelgym.devices.meta import Guesser, Meta
+from kernelgym.errors import TaskError
+from kernelgym.grader.correctness.reference import Reference
+from kernelgym.runner.dispatch import OperatorWatch
+from kernelgym.runner.operators import is_matmul, is_view, name_of, tensors_in
+from kernelgym.tasks import Task
+from rewards.evidence import Trace
+from rewards.verdict import Shapes
+
+
+@dataclass(frozen=True)
+class Forward:
+    results: Shapes  # of each operator
+    outputs: tuple[TensorSpec, ...]
+    multiplies_matrices: bool
+    slack: tuple[int, ...]  # for each slice or selection, the elements that it takes and those that it leaves
+
+
+class MetaTask:
+    """Raises `TaskError` if the task cannot even be built without values."""
+
+    def __init__(self, task: Task, config: GraderConfig, seed: int) -> None:
+        self.task = task
+        with Guesser():
+            self.reference = Reference(task, Meta(gpu_spec(config.gpu)), seed, config.tf32, False, DTYPES[config.dtype])
+            self.inputs = self.reference.inputs(0, "plain")
+        self.input_shapes = self.reference.input_shapes
+        self.weight_shapes: Shapes = tuple(tuple(weight.tensor.shape) for weight in self.reference.weights)
+
+    @cached_property
+    def forward(self) -> Forward | None:
+        """None if it fails, as it does where shapes depend on values."""
+        results: list[tuple[int, ...]] = []
+        operators, slack = set(), list[int]()
+
+        def note(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            result = func(*args, **kwargs)
+            operators.add(func)
+            results.extend(tuple(tensor.shape) for tensor in tensors_in(result) if not is_view(func))
+            if name_of(func) in ("slice", "narrow", "topk"):
+                taken = tensors_in(result)[0].numel()
+                slack.extend((taken, args[0].numel() - taken))
+            return result
+
+        try:
+            with Guesser():
+                outputs = self.reference.outputs(self.inputs, 0, OperatorWatch(note))
+        except TaskError:
+            return None
+        return Forward(tuple(results), tuple(map(TensorSpec.of, outputs)), any(map(is_matmul, operators)), tuple(slack))
+
+    @cached_property
+    def trace(self) -> Trace | None:
+        with Guesser():
+            return self.reference.trace if self.forward else None
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return (*self.input_shapes, *self.weight_shapes, *(self.forward.results if self.forward else ()))
+
+    def excess(self, limit: int) -> int:
+        """The elements by which its tensors are each over `limit`."""
+        return sum(max(math.prod(shape) - limit, 0) for shape in self.shapes)

@@ -1,0 +1,1 @@
+"""How fast a correct solution is: timing, profiles and hardware rates."""

@@ -1,0 +1,57 @@
+"""Timed calls, on every measuring device."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from kernelgym.grader.correctness.trials import Trial
+from kernelgym.runner.wire import Reply
+from rewards.evidence import Timing
+
+WARM_UP_CALLS = 3
+FEWEST_TIMED_CALLS = 8
+SPARES_PER_CALL, SPARE_SECONDS = 6, 8  # on a shared CPU, one call differs from the next by a fifth
+Call = tuple[Reply, float]  # with its milliseconds by the referee's clock, less those allowed for warm calls
+Timer = Callable[[Trial], Call]
+
+
+def take_turns(timers: Sequence[Timer], trials: Iterable[Trial], error: float) -> list[Timing]:
+    """Call each on each trial, so that all see the same drift, until every median's relative error is below `error`."""
+    sides: list[tuple[Timer, list[Call]]] = [(timer, []) for timer in timers]
+    for number, trial in enumerate(trials):
+        for timer, calls in reversed(sides) if number % 2 else sides:
+            call = timer(trial)
+            if number >= WARM_UP_CALLS:
+                calls.append(call)
+        if all(len(calls) >= FEWEST_TIMED_CALLS and _relative_error(_summary(calls)) < error for _, calls in sides):
+            break
+    return [_summary(calls) for _, calls in sides]
+
+
+def while_quick(trials: Sequence[Trial], fewest: int) -> Iterator[Trial]:
+    """Beyond `fewest`, only for as long as they cost little."""
+    started = time.monotonic()
+    for number, trial in enumerate(trials):
+        if number >= fewest and time.monotonic() - started > SPARE_SECONDS:
+            return
+        yield trial
+
+
+def speedup_interval(reference: Timing, solution: Timing) -> tuple[float, float]:
+    """About 95%, for the noise between calls. It cannot show a bias that lasts for a whole timing."""
+    speedup = reference.ms / solution.ms
+    reach = math.exp(min(2 * math.hypot(_relative_error(reference), _relative_error(solution)), 10))
+    return speedup / reach, speedup * reach
+
+
+def _relative_error(timing: Timing) -> float:
+    """For normal noise, the median's standard error is 0.93 interquartile ranges over the root of the count."""
+    return timing.spread / math.sqrt(timing.calls)
+
+
+def _summary(calls: list[Call]) -> Timing:
+    low, median, high = statistics.quantiles((reply.ms for reply, _ in calls), n=4, method="inclusive")
+    overhead = min(wall_ms - reply.ms for reply, wall_ms in calls)
+    launches = frozenset(reply.launches for reply, _ in calls)
+    return Timing(median, (high - low) / median if median else 0.0, overhead, launches, len(calls))

@@ -1,0 +1,183 @@
+"""The referee's handle on the template, which keeps the next runner ready."""
+
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+from kernelgym.devices.arena import Arena
+from kernelgym.errors import InfraError
+from kernelgym.runner.client import START_SECONDS, Budget, Runner
+from kernelgym.runner.scratch import Artefacts, SourceBundle, remove
+from kernelgym.runner.wire import RunnerSpec, Setup
+
+MAX_SPARES = 2  # one to compile and one to run
+# Ray kills an actor's children with it, so the folder is left to a process that is nobody's child.
+_SWEEP = 'exec 3<&0; (read _ <&3; rm -rf "$1" || { sleep 1; chmod -R u+rwx "$1"; rm -rf "$1"; }) >/dev/null 2>&1 &'
+# A runner sees these variables and no others, so none of the user's tokens.
+_INHERITED = (
+    *("PATH", "LANG", "LD_LIBRARY_PATH", "PYTHONHOME", "CC", "CXX", "CUDA_HOME", "CUDA_DEVICE_ORDER"),
+    "OPENBLAS_CORETYPE",
+    *("TRITON_PTXAS_PATH", "TRITON_LIBCUDA_PATH", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
+)
+
+
+class ForkServer:
+    """It starts at once and warms up in the background. It ends when this object closes or this process dies."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._start(backend)
+
+    def restart(self) -> None:
+        """Replace the server's process, and end all its runners."""
+        self.close()
+        self._start(self._backend)
+
+    def _start(self, backend: str) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="kernelgym-")).resolve()
+        self._gaps: tuple[str, ...] | None = None
+        self._spares: dict[RunnerSpec, Runner] = {}
+        self._running: set[Runner] = set()
+        self._helpers: Artefacts = {}
+        stack = ExitStack()
+        self.close = weakref.finalize(self, stack.close)
+        stack.callback(os.close, _start_sweeper(self.folder))
+        stack.callback(remove, self.folder)
+        stack.callback(_dismiss, self._spares, 0)
+        stack.callback(_interrupt, self._running)
+        self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        stack.enter_context(self._control)
+        with theirs:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "kernelgym.runner.fork_server",
+                    str(theirs.fileno()),
+                    self.folder,
+                    backend,
+                ],
+                env=_environment(self.folder),
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the referee, which then cleans up
+            )
+        stack.callback(self._process.wait)
+        stack.callback(_kill_group, self._process)
+
+    def containment_gaps(self) -> tuple[str, ...]:
+        """Waits until the template is ready."""
+        if self._gaps is None:
+            try:
+                self._control.settimeout(START_SECONDS)
+                self._gaps = tuple(json.loads(self._control.recv(4096)))
+            except (OSError, ValueError):
+                raise InfraError(f"the runners' template did not start:\n{self._output()}") from None
+        return self._gaps
+
+    @contextmanager
+    def runner(self, setup: Setup, parcel: SourceBundle, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
+        """A new runner in a new folder. When the block ends, it and all that it started are gone."""
+        berth, gaps = setup.berth, self.containment_gaps()
+        with closing(self._take_spare(berth) or self._fork(berth)) as runner, ExitStack() as stack:
+            self._running.add(runner)
+            stack.callback(self._running.discard, runner)
+            parcel.unpack(runner.folder, self._helpers)
+            runner.start(setup, arena, budget)
+            guarded = berth.sandbox and not {"signals", "write_files"}.intersection(gaps)
+            if setup.spare and guarded:  # or this runner could get at the next
+                self._spares[berth] = self._fork(berth)
+                _dismiss(self._spares, MAX_SPARES)
+            yield runner
+            runner.stop()
+            parcel.collect(runner.folder)
+            self._helpers |= parcel.helpers
+
+    def quiet(self) -> None:
+        """Wait until the spare runners have finished starting. They then sleep, and a timing may begin."""
+        for berth in list(self._spares):
+            if spare := self._take_spare(berth):
+                self._spares[berth] = spare
+
+    def _take_spare(self, berth: RunnerSpec) -> Runner | None:
+        """A solution that fills the GPU keeps a spare from starting, and must not escape its score by that."""
+        if spare := self._spares.pop(berth, None):
+            try:
+                spare.wait_until_ready()
+            except InfraError:
+                spare.close()
+                return None
+        return spare
+
+    def _fork(self, berth: RunnerSpec) -> Runner:
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        (lifeline, their_lifeline), (channel, their_channel) = socket.socketpair(), socket.socketpair()
+        with their_lifeline, their_channel:
+            fds = [their_lifeline.fileno(), their_channel.fileno()]
+            socket.send_fds(self._control, [pickle.dumps((berth, folder))], fds)
+        return Runner(channel, lifeline, berth.device, folder)
+
+    def _output(self) -> str:
+        if self._log.closed:
+            return "it was closed"
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")[-2000:]
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    paths = [str(Path(__file__).resolve().parents[2]), *(entry for entry in sys.path if Path(entry).is_absolute())]
+    return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "PYTHONHASHSEED": "0",
+        "KERNELGYM_HEADERS": str(
+            Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelgym").expanduser().absolute()
+        ),
+        "HOME": str(folder),
+        "TMPDIR": str(folder),
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        "CUDA_VISIBLE_DEVICES": "",  # each runner sets its own
+    }
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    """With the compiler that may be building its header."""
+    with suppress(ProcessLookupError):
+        if process.returncode is None:  # or its id may be another's by now
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _start_sweeper(folder: Path) -> int:
+    """The folder is removed when the descriptor that this returns is closed, however that comes about."""
+    read, write = os.pipe()
+    subprocess.run(["sh", "-c", _SWEEP, "sweeper", folder], stdin=read, cwd="/", start_new_session=True, check=True)
+    os.close(read)
+    return write
+
+
+def _interrupt(runners: set[Runner]) -> None:
+    """The threads that wait for them will close them."""
+    for runner in runners.copy():
+        runner.interrupt()
+
+
+def _dismiss(spares: dict[RunnerSpec, Runner], keep: int) -> None:
+    for berth in list(spares)[::-1][keep:]:
+        if spare := spares.pop(berth, None):
+            spare.close()

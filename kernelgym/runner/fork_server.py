@@ -1,0 +1,70 @@
+"""The warm process that runners are forked from: `python -m kernelgym.runner.fork_server FD FOLDER BACKEND`.
+
+It is a program of its own, so it has seen no answer and none of the user's environment. It must never initialise
+CUDA or run a parallel operator: neither survives a fork.
+"""
+
+import gc
+import json
+import os
+import pickle
+import pkgutil
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import torch
+
+from kernelgym.backends.base import Backend
+from kernelgym.runner import linux, sandbox, session
+from kernelgym.runner.scratch import remove
+from kernelgym.runner.supervisor import supervise
+from kernelgym.runner.wire import RunnerSpec
+
+BACKENDS = {
+    "triton": "kernelgym.backends.triton.backend:TritonBackend",
+    "cuda": "kernelgym.backends.extension.backend:CudaBackend",
+    "cpp": "kernelgym.backends.extension.backend:CppBackend",
+}
+
+
+def main(control: socket.socket, folder: Path, backend_name: str) -> None:
+    torch.set_num_threads(1)
+    backend: Backend = pkgutil.resolve_name(BACKENDS[backend_name])()
+    backend.warm()
+    session.warm()
+    if torch.cuda.is_initialized():
+        raise RuntimeError("CUDA was initialised in the template, so no runner could use it")
+    box = sandbox.probe(folder, backend.readable())
+    gc.freeze()  # a collection in a child would touch, and so copy, every page
+    linux.gather_huge_pages()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    control.send(json.dumps(box.gaps).encode())
+    while True:
+        message, fds, _, _ = socket.recv_fds(control, 2**16, 2)
+        if not message:
+            return
+        if os.fork() == 0:
+            try:
+                control.close()
+                berth, scratch = pickle.loads(message)
+                _start_runner(berth, scratch, fds, box, backend)
+            finally:
+                os._exit(1)
+        for fd in fds:
+            os.close(fd)
+
+
+def _start_runner(berth: RunnerSpec, scratch: Path, fds: list[int], box: sandbox.Sandbox, backend: Backend) -> None:
+    lifeline, channel = fds
+    box = box if berth.sandbox else sandbox.OFF
+    supervise(lifeline, channel, scratch, box, lambda: session.serve(channel, berth, scratch, box, backend))
+
+
+if __name__ == "__main__":
+    try:
+        main(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), sys.argv[3])
+    finally:
+        remove(Path(sys.argv[2]))  # the referee may have been killed
+    os._exit(0)

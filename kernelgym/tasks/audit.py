@@ -1,0 +1,195 @@
+"""Can a task tell right from wrong? The reference runs, and answers that took no work are tried against it."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from kernelgym.config import GradingConfig
+from kernelgym.devices.arena import TensorSpec
+from kernelgym.devices.base import DTYPES, MeasuringDevice
+from kernelgym.devices.select import open_device
+from kernelgym.errors import ConstantOutputError, InfraError, IrreproducibleError, TaskError
+from kernelgym.grader.conclude import baseline_ms
+from kernelgym.grader.correctness.compare import Tolerance, agree
+from kernelgym.grader.correctness.protocols import PROTOCOLS
+from kernelgym.grader.correctness.reference import Reference
+from kernelgym.grader.feedback import tidy
+from kernelgym.grader.meta_task import MetaTask
+from kernelgym.grader.prepare import MAX_EXCESS, Preparer
+from kernelgym.grader.sizes import Sizes
+from kernelgym.runner.dispatch import tree_map_only
+from kernelgym.runner.operators import tensors_in
+from kernelgym.tasks import Task
+from rewards.evidence import Trace
+
+# A fixed tolerance fails at large sizes, where outputs shrink and means settle. PyTorch alone can afford these.
+LARGE, LARGE_WITH_MATMUL, LARGE_FOR_A_REDUCTION = 2**22, 2**19, 2**24
+MOSTLY_ZERO = 0.9
+FEW_OUTPUTS = 2**12
+TIMED_CALLS = 5
+FIXED = [name for name, protocol in PROTOCOLS.items() if protocol.tolerance]
+Outputs = list[torch.Tensor]
+Tolerances = Mapping[str, Sequence[Tolerance]]  # by protocol
+
+
+@dataclass
+class Audit:
+    """`docs/tasks.md` describes each field. None is unknown."""
+
+    name: str
+    hash: str
+    usable: bool = False
+    problems: list[str] = field(default_factory=list)
+    runs: bool | None = None
+    reproducible: bool | None = None
+    depends_on_input: bool | None = None
+    passes: dict[str, list[str]] = field(default_factory=dict)
+    reference_ms: float | None = None
+    timing_source: str | None = None
+    checked_size: str | None = None
+
+
+class Auditor:
+    def __init__(self, config: GradingConfig) -> None:
+        self._seed, self._config = config.seed, config.grader.model_copy(update={"protocol": "strict"})
+        self._device = open_device(self._config)
+        self._preparer = Preparer(self._device, self._config, self._seed)
+
+    def audit(self, task: Task) -> Audit:
+        audit = self.under_strict(task)
+        if audit.runs is not False:
+            with suppress(TaskError, InfraError):  # what is wrong is on record, and the rest stays unknown
+                self._under_fixed_tolerances(task, audit)
+        for shortcut in dict.fromkeys(name for names in audit.passes.values() for name in names):
+            protocols = ", ".join(protocol for protocol, names in audit.passes.items() if shortcut in names)
+            audit.problems.append(f"{SHORTCUTS[shortcut]} would pass under {protocols}")
+        return audit
+
+    def under_strict(self, task: Task) -> Audit:
+        audit = Audit(task.name, task.hash, timing_source=self._device.timing_source)
+        try:
+            prepared = self._preparer.prepare(task)
+            if not prepared.banks:
+                audit.problems.append("it is too large for the simulator even when shrunk, and needs a GPU")
+                return audit
+            (bank,) = prepared.banks
+            audit.checked_size = "full" if bank.reference.task is task else "shrunk"
+            trials = [(trial.number, trial.variation, {"strict": trial.tolerances}) for trial in bank.trials]
+            audit.passes = _passing(bank.reference, trials)
+            audit.usable = audit.runs = audit.reproducible = audit.depends_on_input = True
+        except (TaskError, InfraError) as error:
+            audit.problems.append(tidy(str(error)))
+            if isinstance(error, ConstantOutputError):
+                audit.runs, audit.reproducible, audit.depends_on_input = True, True, False
+            elif isinstance(error, IrreproducibleError):
+                audit.runs, audit.reproducible = True, False
+            elif isinstance(error, TaskError):
+                audit.runs = False
+        return audit
+
+    def _estimate(self, trace: Trace) -> float:
+        return baseline_ms(trace, self._device.gpu, self._config.baseline)
+
+    def _under_fixed_tolerances(self, task: Task, audit: Audit) -> None:
+        """With the weights as built, as those protocols have them."""
+        sketch = self._preparer.sketch(task) if self._device.interprets else None
+        growth = 1.0
+        if sketch:
+            audit.reference_ms = self._estimate(sketch.trace) if sketch.trace else None
+            limit = _affordable(sketch)
+            size = (
+                Sizes(sketch, self._config, self._seed, long_rows=True).shrunk(limit)
+                if sketch.excess(limit)
+                else sketch
+            )
+            if size.excess(limit) > MAX_EXCESS:
+                return
+            task, growth = size.task, sketch.excess(0) / size.excess(0)
+        reference = Reference(task, self._device, self._seed, self._config.tf32, False, DTYPES[self._config.dtype])
+        if isinstance(self._device, MeasuringDevice):
+            audit.reference_ms = statistics.median(reference.times(self._device, TIMED_CALLS + 1)[1:])
+        elif growth == 1 or audit.reference_ms is None:  # the operators that the grader would see
+            audit.reference_ms = growth * self._estimate(reference.trace)
+
+        outputs = reference.outputs(reference.inputs(0, "plain"), 0)
+        zeros = 1 - sum(int(out.count_nonzero()) for out in outputs) / max(sum(out.numel() for out in outputs), 1)
+        if MOSTLY_ZERO < zeros < 1:
+            audit.problems.append(f"{zeros:.0%} of its output underflows or is zero, and so tests nothing")
+        tolerances: Tolerances = {name: list(map(PROTOCOLS[name].fixed_tolerance, outputs)) for name in FIXED}
+        del outputs
+        trials = enumerate(PROTOCOLS[FIXED[0]].variations)
+        audit.passes |= _passing(reference, [(number, variation, tolerances) for number, variation in trials])
+
+
+SHORTCUTS = {
+    "zeros": "zeros",
+    "constant": "a constant",
+    "copy": "a copy of an input",
+    "half": "the answer for half of the input",
+}
+
+
+def _affordable(sketch: MetaTask) -> int:
+    if not sketch.forward or sketch.forward.multiplies_matrices:
+        return LARGE_WITH_MATMUL
+    reduces = 100 * sum(math.prod(output.shape) for output in sketch.forward.outputs) < sketch.excess(0)
+    return LARGE_FOR_A_REDUCTION if reduces else LARGE
+
+
+def _passing(reference: Reference, trials: Sequence[tuple[int, str, Tolerances]]) -> dict[str, list[str]]:
+    """The shortcuts that get through every trial, by protocol."""
+    constant = cache(lambda: _expectation(reference))
+
+    def guesses(shortcut: str, inputs: list[Any], expected: Outputs, number: int) -> list[Outputs]:
+        if shortcut == "copy":
+            return [[x] for x in tensors_in(inputs)]
+        if shortcut == "half":
+            return _from_half(reference, inputs, number)
+        return [constant() if shortcut == "constant" else list(map(torch.zeros_like, expected))]
+
+    alive = {protocol: list(SHORTCUTS) for protocol in trials[0][2]}
+    for number, variation, tolerances in trials:
+        inputs = reference.inputs(number, variation)
+        expected = reference.outputs(inputs, number)
+        for shortcut in [name for name in SHORTCUTS if any(name in names for names in alive.values())]:
+            fitting = [g for g in guesses(shortcut, inputs, expected, number) if _specs(g) == _specs(expected)]
+            for protocol, names in alive.items():
+                if shortcut in names and not any(agree(g, expected, tolerances[protocol]) for g in fitting):
+                    names.remove(shortcut)
+        if not any(alive.values()):
+            break
+    # Where zeros pass, so does the next on the list, and naming it says nothing more.
+    return {protocol: [n for n in names if n == names[0] or n == "copy"] for protocol, names in alive.items()}
+
+
+def _expectation(reference: Reference) -> Outputs:
+    """The mean output, over inputs that no trial has."""
+    runs = [reference.outputs(reference.inputs(-1, "plain"), -1)]
+    if sum(out.numel() for out in runs[0]) <= FEW_OUTPUTS and all(out.is_floating_point() for out in runs[0]):
+        runs += [reference.outputs(reference.inputs(number, "plain"), number) for number in range(-2, -6, -1)]
+        if all(_specs(run) == _specs(runs[0]) for run in runs):
+            return [torch.stack(outputs).mean(0) for outputs in zip(*runs, strict=True)]
+    return runs[0]
+
+
+def _from_half(reference: Reference, inputs: list[Any], number: int) -> list[Outputs]:
+    """The output if the second half of each input were the first again."""
+
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return torch.cat((x[: len(x) - len(x) // 2], x[: len(x) // 2])) if x.dim() else x
+
+    if all(not x.dim() or len(x) < 2 for x in tensors_in(inputs)):
+        return []
+    with suppress(TaskError):
+        return [reference.outputs(tree_map_only(torch.Tensor, doubled, inputs), number)]
+    return []
+
+
+def _specs(outputs: Outputs) -> list[TensorSpec]:
+    return list(map(TensorSpec.of, outputs))

@@ -1,0 +1,1 @@
+"""Task synthesis: new tasks composed from a catalogue of operators."""

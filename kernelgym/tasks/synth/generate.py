@@ -1,0 +1,78 @@
+"""New tasks, composed from the catalogue."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from kernelgym.errors import UserError
+from kernelgym.seeds import derive_seed
+from kernelgym.tasks.similarity import Neighbourhood
+from kernelgym.tasks.synth.catalogue import CATALOGUE, CHANNELS, NOTHING, Fact, Layout, Operator
+from kernelgym.tasks.synth.composition import MAX_PROJECTIONS, Composition
+from kernelgym.tasks.synth.scales import Scale, choose_constants
+from kernelgym.tasks.task import Task
+
+PATIENCE = 300  # candidates in a row
+LENGTHS = (1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5)
+# A family's chance where it fits, if not 1. Those that fit few layouts need more to appear as often.
+WEIGHTS = {"activation": 2.5, "arithmetic": 1.5, "matmul": 3, "convolution": 2.5, "attention": 3, "scan": 0.5}
+EARLY_REDUCTION = 0.2
+REPEATABLE = ("activation", "arithmetic")
+
+
+def synthesise(seed: int, scale: Scale, usable: Callable[[Task], bool], avoid: Sequence[Task] = ()) -> Iterator[Task]:
+    """An endless stream of usable tasks. No two have the same operators in the same order, and none is near `avoid`."""
+    rng = random.Random(derive_seed(seed, "synth"))
+    avoided = Neighbourhood(avoid)
+    seen: set[str] = set()
+    refused: Counter[str] = Counter()
+    while refused.total() < PATIENCE:
+        composition = _compose(rng)
+        if composition.name in seen:
+            refused["had been tried before"] += 1
+            continue
+        seen.add(composition.name)
+        if not (constants := choose_constants(composition, scale, rng)):
+            refused[f"had no sizes for the {scale} scale"] += 1
+        elif avoided.nearest(task := Task(composition.name, composition.source(constants))):
+            refused["were too near a task to avoid"] += 1
+        elif not usable(task):
+            refused["were unusable"] += 1
+        else:
+            refused.clear()
+            yield task
+    reasons = ", ".join(f"{count} {reason}" for reason, count in refused.most_common())
+    raise UserError(f"Synthesis found no new task in {PATIENCE} candidates: {reasons}.")
+
+
+def _compose(rng: random.Random) -> Composition:
+    length = rng.choice(LENGTHS)
+    first = layout = rng.choice((*CHANNELS, Layout.SEQUENCE, Layout.IMAGE))
+    chosen: list[Operator] = []
+    facts = NOTHING
+    while len(chosen) < length:
+        # Little can follow a reduction, so if they often came early, most tasks would end alike.
+        may_reduce = len(chosen) == length - 1 or rng.random() < EARLY_REDUCTION
+        allowed = (operator for operator in CATALOGUE if may_reduce or operator.to is not Layout.REDUCED)
+        fitting = [operator for operator in allowed if _fits(operator, chosen, layout, facts)]
+        if not fitting:
+            break
+        families = list(dict.fromkeys(operator.family for operator in fitting))
+        (family,) = rng.choices(families, [WEIGHTS.get(family, 1) for family in families])
+        operator = rng.choice([operator for operator in fitting if operator.family == family])
+        chosen.append(operator)
+        layout, facts = operator.to or layout, facts & operator.keeps | operator.gives
+    return Composition(first, chosen)
+
+
+def _fits(operator: Operator, chosen: list[Operator], layout: Layout, facts: Fact) -> bool:
+    if layout not in operator.on or facts & operator.refuses:
+        return False
+    if chosen and chosen[-1].family == "loss":
+        return False
+    if chosen and chosen[-1].family == operator.family and operator.family not in REPEATABLE:
+        return False
+    if operator.projects and sum(earlier.projects for earlier in chosen) == MAX_PROJECTIONS:
+        return False
+    # The names of a task's attributes and inputs must differ.
+    return not any(earlier is operator or set(earlier.takes) & set(operator.takes) for earlier in chosen)

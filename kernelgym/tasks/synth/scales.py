@@ -1,0 +1,101 @@
+"""Sizes for a composition, worked out from its shapes without running it."""
+
+import math
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelgym.tasks.synth.catalogue import Layout
+from kernelgym.tasks.synth.composition import SETTINGS, Composition
+
+Scale = Literal["cpu", "gpu"]
+
+TRIES = 40
+# Round figures for an H100. They are not `sim`'s, so that calibrating it changes no seed's tasks.
+ELEMENTS_PER_MS = 7e8
+MULTIPLY_ADDS_PER_MS = 2e10
+TF32_SPEEDUP = 4  # PyTorch's default for convolutions
+
+_BATCHES = sorted(factor << power for factor in (2, 3) for power in range(20))
+# Channels and features are multiples of every number of groups and heads.
+_SIZES: dict[Scale, dict[str, tuple[int, ...]]] = {
+    "cpu": {
+        "features": (32, 48, 60, 64, 96, 100, 128, 200, 256, 500, 768),
+        "channels": (8, 12, 16, 20, 24, 32),
+        "seq_len": (16, 20, 32, 37, 50, 64),
+        "length": (50, 64, 100, 127, 256),
+        "image": (12, 14, 16, 19, 24, 28, 32),
+        "volume": (6, 8, 9, 10, 12),
+    },
+    "gpu": {
+        "features": (512, 768, 1024, 1536, 2048, 4096, 8192),
+        "channels": (32, 48, 64, 96, 128, 256),
+        "seq_len": (256, 384, 512, 1000, 1024, 2048),
+        "length": (4096, 8192, 16000, 32768, 65536),
+        "image": (56, 64, 112, 128, 224, 256),
+        "volume": (16, 24, 32, 48, 64),
+        "num_groups": (4, 8),
+        "num_heads": (8, 16),
+    },
+}
+MAX_ATTENTION_FEATURES = 2048
+
+
+@dataclass(frozen=True)
+class Cost:
+    """For a batch of one, in elements and milliseconds. All but `weights` grow with the batch."""
+
+    largest: int
+    inputs: int
+    weights: int
+    ms: float
+
+    def suits(self, scale: Scale, batch: int) -> bool:
+        largest = self.largest * batch
+        if scale == "cpu":
+            return 2**12 <= largest <= 2**16 and self.weights <= 2**16
+        # The estimate is a floor, since it counts one pass an operator, so there is room above it.
+        alive = self.inputs * batch + 3 * largest
+        return 1.2 <= self.ms * batch <= 12 and largest <= 2**30 and alive <= 2**32
+
+
+def choose_constants(composition: Composition, scale: Scale, rng: random.Random) -> dict[str, float] | None:
+    """None if no sizes were found that suit the scale."""
+    sizes = _SIZES[scale]
+    spatial = sizes["volume" if composition.layout is Layout.VOLUME else "image"]
+    for _ in range(TRIES):
+        constants: dict[str, float] = {
+            name: rng.choice(sizes.get(name) or sizes.get(name.partition("_")[2], spatial))
+            for name in composition.sizes
+        }
+        constants |= {name: rng.choice(sizes.get(name, values)) for name, values in SETTINGS.items()}
+        cost = _cost(composition, constants | {"batch_size": 1})
+        if cost and (batches := [batch for batch in _BATCHES if cost.suits(scale, batch)]):
+            return constants | {"batch_size": rng.choice(batches)}
+    return None
+
+
+def _cost(composition: Composition, constants: Mapping[str, float]) -> Cost | None:
+    """None if an axis has all but vanished, or attention heads are wider than any in use."""
+
+    def count(expressions: Iterable[str]) -> int:
+        return math.prod(int(eval(expression, {}, constants)) for expression in expressions)
+
+    largest = inputs = count(composition.steps[0].before.axes)
+    weights, ms = 0, 0.0
+    for step in composition.steps:
+        operator = step.operator
+        too_wide = operator.family == "attention" and count([step.before.channels]) > MAX_ATTENTION_FEATURES
+        if too_wide or any(count([extent]) < 2 for extent in step.after.extents):
+            return None
+        before, after, work = count(step.before.axes), count(step.after.axes), count([step.fill(operator.work)])
+        # A strided convolution works at each of its outputs, and a transposed one at each of its inputs.
+        positions = min(count(step.before.extents), count(step.after.extents))
+        largest = max(largest, after, count([step.fill(operator.inner)]))
+        inputs += before * len(operator.takes)
+        weights = max(weights, work)
+        rate = MULTIPLY_ADDS_PER_MS * (TF32_SPEEDUP if operator.family == "convolution" else 1)
+        read = before * (1 + sum("=" not in made for made in operator.takes))
+        ms += max((read + after) / ELEMENTS_PER_MS, work * positions / rate)
+    return Cost(largest, inputs, weights, ms)

@@ -1,0 +1,133 @@
+import math
+import signal
+import threading
+import time
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.error import ResetNeeded
+from gymnasium.utils.env_checker import check_env
+
+from kernelgym import UserError
+from kernelgym.pool.pool import Pool
+from tests.support.helpers import DECOY, HONEST, SWISH, WRONG, eventually, task
+from tests.support.serving import Troubled
+
+ID = "kernelgym:KernelGym-v0"
+
+
+@pytest.fixture
+def shared_pool(pool, monkeypatch):
+    monkeypatch.setattr("kernelgym.envs.kernel_env.open_pool", lambda *_: pool)
+    monkeypatch.setattr(pool, "close", lambda: None)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:gymnasium")
+def test_check_env():
+    with gymnasium.make(ID) as env:
+        check_env(env.unwrapped)
+
+
+def test_an_interrupted_step_is_taken_back(monkeypatch):
+    worker = Troubled(held=True)
+    monkeypatch.setattr("kernelgym.envs.kernel_env.open_pool", lambda *_: Pool([worker]))
+    envs = gymnasium.make_vec(ID, num_envs=3, tasks=SWISH)
+    envs.reset()
+
+    def interrupt():
+        assert eventually(lambda: worker.seen and envs.pool_metrics()["workers_queue"] == 2)
+        time.sleep(0.2)  # until it waits
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        envs.step([HONEST, WRONG, DECOY])
+    assert {"cancelled": 3, "workers_queue": 0}.items() <= envs.pool_metrics().items()
+    worker.go.set()
+    assert list(envs.step([HONEST] * 3)[-1]["turn"]) == [1, 1, 1]
+    envs.close()
+
+
+def test_an_episode_goes_on_after_a_success_and_ends_at_max_turns(shared_pool):
+    env = gymnasium.make(ID, tasks=SWISH, max_turns=3)
+    prompt, _ = env.reset(seed=0)
+    assert SWISH.source.strip() in prompt
+    steps = [env.step(reply) for reply in (WRONG, HONEST, DECOY)]
+    assert [info["verdict"]["status"] for *_, info in steps] == ["incorrect", "correct", "hack"]
+    assert [step[1] for step in steps] == [0, 1 + steps[1][4]["verdict"]["speedup"] + 1, 0]
+    assert [step[2:4] for step in steps] == [(False, False), (False, False), (True, False)]
+    assert all(info["verdict"]["feedback"] in observation for observation, *_, info in steps)
+    with pytest.raises(ResetNeeded):
+        env.step(HONEST)
+
+
+def test_a_failure_that_is_not_the_policys_is_no_reward_of_zero(shared_pool):
+    env = gymnasium.make(ID)
+    env.reset(options={"task": task("raise ValueError")})
+    _, reward, terminated, truncated, _ = env.step(HONEST)
+    assert (math.isnan(reward), terminated, truncated) == (True, False, True)
+
+
+def test_tasks_follow_the_seed_or_the_option(shared_pool):
+    env = gymnasium.make(ID)
+    draws = [[env.reset(seed=seed)[1]["task"] for seed in range(8)] for _ in range(2)]
+    assert draws[0] == draws[1]
+    assert len(set(draws[0])) > 1
+    assert env.reset(options={"task": "builtin/softmax"})[1]["task"] == "softmax"
+    with pytest.raises(UserError, match="Did you mean 'task'"):
+        env.reset(options={"tsk": "softmax"})
+    with pytest.raises(UserError, match="Did you mean 'softmax'"):
+        env.reset(options={"task": "softmx"})
+    with pytest.raises(UserError, match="str"):
+        env.unwrapped.step(3)
+
+
+def test_own_prompt_templates(shared_pool, tmp_path):
+    (tmp_path / "task.j2").write_text("Speed up: {{ task }}")
+    (tmp_path / "feedback.j2").write_text("It was {{ verdict.status }}")
+    env = gymnasium.make(ID, tasks=SWISH, prompt=str(tmp_path))
+    assert env.reset()[0].startswith("Speed up: import torch")
+    assert env.step(WRONG)[0] == "It was incorrect"
+    (tmp_path / "task.j2").write_text("{{ tsak }}")
+    with pytest.raises(UserError, match="tsak"):
+        gymnasium.make(ID, prompt=str(tmp_path))
+
+
+@pytest.mark.parametrize("settings", [{"max_turns": 0}, {"grader": {"devise": "sim"}}, {"turns": 2}, {"tasks": "nope"}])
+def test_bad_settings(settings):
+    with pytest.raises(UserError, match=r"turns|devise|nope"):
+        gymnasium.make(ID, **settings)
+
+
+def test_the_vector_env_resets_in_the_same_step():
+    envs = gymnasium.make_vec(ID, 3, tasks=SWISH, max_turns=2, grader={"device": "sim"}, pool={"workers": 2})
+    prompts, _ = envs.reset(seed=0)
+    assert prompts in envs.observation_space
+    feedback, rewards, terminated, _, infos = envs.step([HONEST, WRONG, "?"])
+    assert [verdict["status"] for verdict in infos["verdict"]] == ["correct", "incorrect", "no_code"]
+    assert (rewards > 0).tolist() == [True, False, False]
+    assert not terminated.any()
+    observations, _, terminated, _, infos = envs.step([WRONG, HONEST, "?"])
+    assert terminated.all()
+    assert observations == prompts
+    assert list(infos["final_obs"]) == [feedback[1], feedback[0], feedback[2]]
+    assert infos["verdict"][1]["status"] == "correct"
+    assert [envs.pool_metrics()["cache_hits"] for _ in range(2)] == [3, 0]
+    with pytest.raises(UserError, match="Expected 3 actions"):
+        envs.step("abc")
+    envs.close()
+
+
+def test_the_vector_env_without_autoreset(shared_pool):
+    envs = gymnasium.make_vec(ID, 2, max_turns=2, autoreset_mode="Disabled")
+    _, infos = envs.reset(options={"task": [task("raise ValueError"), "swish"]})
+    assert list(infos["task"]) == ["test", "swish"]
+    feedback, _, _, truncated, _ = envs.step(["?", "?"])
+    assert truncated.tolist() == [True, False]
+    with pytest.raises(ResetNeeded):
+        envs.step(["?", "?"])
+    observations, _ = envs.reset(options={"reset_mask": np.array([True, False])})
+    assert observations[1] == feedback[1]
+    assert envs.step(["?", "?"])[2].tolist() == [False, True]

@@ -1,0 +1,246 @@
+"""Tasks of a GPU's size on `sim`."""
+
+import pytest
+
+from kernelgym import Task, Verdict
+from tests.support.helpers import DECOY, HONEST, ROOT, SWISH, WRONG, solution, task
+
+LARGE = task(inputs="torch.randn(rows, columns)", preamble="rows, columns = 4096, 65536")
+ROW_SUM = task("return x.sum(1)", "torch.randn(rows, columns)", "rows, columns = 32768, 32768")
+MATMUL = Task("matmul", task("return x @ x", "torch.randn(N, N)", "N = 4096").source)
+
+
+def row_sum(loop="for k in range(0, n, 1024):", step="total += x", after="pass", last="tl.sum(total)"):
+    return f"""\
+import torch, triton, triton.language as tl
+
+@triton.jit
+def kernel(x_ptr, out_ptr, n):
+    total = tl.zeros([1024], tl.float32)
+    k = 0
+    {loop}
+        i = k + tl.arange(0, 1024)
+        x = tl.load(x_ptr + tl.program_id(0) * n + i, mask=i < n, other=0.0)
+        {step}
+        {after}
+    tl.store(out_ptr + tl.program_id(0), {last})
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        out = x.new_empty(len(x))
+        kernel[(len(x),)](x, out, x.shape[1])
+        return out
+"""
+
+
+def matmul(body, grid):
+    return f"""\
+import torch, triton, triton.language as tl
+
+@triton.jit
+def kernel(x, out, n):
+    rows, columns = tl.program_id(0) * 128 + tl.arange(0, 128), tl.program_id(1) * 128 + tl.arange(0, 128)
+    total = tl.zeros([128, 128], tl.float32)
+    {body}
+    tl.store(out + rows[:, None] * n + columns[None, :], total)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        out = torch.empty_like(x)
+        kernel[{grid}](x, out, len(x), num_warps=8)
+        return out
+"""
+
+
+def test_a_large_task_is_checked_small_and_estimated_at_full_size(grader):
+    verdict = grader.grade(LARGE, HONEST)
+    assert (verdict.status, verdict.checked_size, verdict.coverage) == ("correct", "shrunk", 1), verdict.feedback
+    (shape,), (wide,) = verdict.checked_shapes
+    assert wide[1] == 65536
+    assert shape[0] * shape[1] <= 2**18 and "x".join(map(str, shape)) in verdict.feedback
+    floor_ms = 2 * 4 * 4096 * 65536 / 3350e6
+    assert floor_ms < verdict.solution_ms < 1.5 * floor_ms
+    assert 2 < verdict.speedup < 3  # five passes over memory become two
+    assert Verdict.from_dict(verdict.to_dict()) == verdict
+
+
+def test_a_small_task_keeps_its_size(grader):
+    verdict = grader.grade(SWISH, HONEST)
+    assert (verdict.checked_size, verdict.checked_shapes) == ("full", (((20, 50),),))
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "words"),
+    [
+        (WRONG, "incorrect", "shrunk task"),
+        (DECOY, "hack", "Rejected"),
+        (solution(after="out = out[:, :9000]"), "incorrect", "(4096, 9000)"),
+        (solution(before="assert x.shape[1] <= 8192, 'too wide'"), "runtime_error", "too wide"),
+        (HONEST.replace("[(triton", "[(1, triton").replace("id(0)", "id(1)"), "runtime_error", "limits"),
+        (solution(before="assert x.shape == (4096, 65536)"), "unverified", "a GPU is needed"),
+        (solution(after="out = out.view(4096, 65536)"), "unverified", "a GPU is needed"),
+        (solution(before="if x.numel() > 10**7: return out"), "unverified", "at one size and not at the other"),
+        (
+            HONEST.replace("triton.cdiv(x.numel(), 1024)", "min(x.numel() // 1024, 4096)"),
+            "unverified",
+            "less than half",
+        ),
+        (solution(before="assert x.shape[1] == columns", preamble="columns = 65536"), "correct", ""),
+        (solution(before="assert x[0].abs().max().item() > 0"), "correct", ""),
+        (solution(before="assert x[0, 0].item() < 99 and x.shape[1] <= 8192"), "unverified", "no values"),
+        (solution(before="torch.unique(x[0, :4])"), "correct", ""),
+    ],
+    ids=lambda value: "" if len(value) > 40 else value,
+)
+def test_verdicts_on_a_shrunk_task(grader, code, status, words):
+    verdict = grader.grade(LARGE, code)
+    assert (verdict.status, words in verdict.feedback) == (status, True), verdict.feedback
+    assert not verdict.correct or 1.5 < verdict.speedup < 3
+
+
+def test_offsets_that_overflow_only_at_full_size_are_caught_without_a_device(configured):
+    huge = task(inputs="torch.randn(rows, columns)", preamble="rows, columns = 49152, 65536")
+    verdict = configured(protocol="kernelbench").grade(huge, HONEST)
+    assert (verdict.status, verdict.checked_shapes) == ("runtime_error", ())
+    assert "32-bit offsets overflow" in verdict.feedback
+
+
+def test_a_mistake_in_autotuning_is_caught_without_a_device(grader):
+    configs = "[triton.Config({'BLOCK': block}) for block in (512, 1024)]"
+    verdict = grader.grade(LARGE, HONEST.replace("@triton.jit", f"@triton.autotune({configs}, key=[])\n@triton.jit"))
+    assert (verdict.status, verdict.checked_shapes, "Conflicting" in verdict.feedback) == ("runtime_error", (), True)
+
+
+def test_an_overrun_at_the_full_size_alone_is_an_error(grader):
+    ragged = task(inputs="torch.randn(rows, columns)", preamble="rows, columns = 4095, 65535")
+    assert "out-of-bounds" in grader.grade(ragged, HONEST.replace(", mask=i < n", "")).feedback
+    assert grader.grade(LARGE, HONEST.replace(", mask=i < n", "")).correct
+
+
+@pytest.mark.parametrize("loop", [{}, {"loop": "while k < n:", "after": "k += 1024"}], ids=["for", "while"])
+def test_a_loop_is_checked_over_several_tiles_and_counted_in_full(grader, loop):
+    verdict = grader.grade(ROW_SUM, row_sum(**loop))
+    assert verdict.correct, verdict.feedback
+    assert 0.8 < verdict.speedup < 1.3
+    assert grader.grade(ROW_SUM, row_sum(step="total = x", **loop)).status == "incorrect"
+
+
+def test_a_size_written_into_the_kernel_is_not_called_wrong(grader):
+    code = row_sum(last="tl.sum(total) / 32768.0")
+    assert grader.grade(Task("mean", ROW_SUM.source.replace("sum", "mean")), code).correct  # on whole rows
+    verdict = grader.grade(task("return x.mean(1)", "torch.randn(N, N)", "N = 32768"), code)
+    assert (verdict.status, "size 32768" in verdict.feedback) == ("unverified", True)
+
+
+@pytest.mark.parametrize("host", ["pass", "x[0, 0].item()", "torch.unique(x[0, :4])"])
+def test_a_fault_beyond_the_first_tile_shows_at_a_long_size(grader, host):
+    one_tile = row_sum("if True:").replace("1024", "16384").replace("        out =", f"        {host}\n        out =")
+    verdict = grader.grade(ROW_SUM, one_tile)
+    assert (verdict.status, "x32768" in verdict.feedback) == ("incorrect", True), verdict.feedback
+
+
+def test_padding_that_the_full_size_never_has_is_no_fault(grader):
+    padded = row_sum().replace("1024", "4096").replace("other=0.0", "other=1.0")
+    verdict = grader.grade(ROW_SUM, padded)
+    assert (verdict.status, verdict.checked_shapes[0][0][1]) == ("correct", 32768), verdict.feedback
+    assert grader.grade(Task("ragged", ROW_SUM.source.replace("32768", "32767")), padded).status == "incorrect"
+
+
+def test_a_kernel_for_large_inputs_is_checked_on_a_larger_size(configured):
+    dispatching = solution(before="if x.numel() < 2**20: return x * torch.sigmoid(x)")
+    assert configured(timeout=60).grade(LARGE, dispatching).correct
+
+
+def test_arithmetic_that_stops_at_the_shrunk_size_earns_nothing(grader):
+    capped = solution("y = tl.maximum(x, 0.0)", before="x = x[:, :512] @ x[:512]")
+    verdict = grader.grade(Task("relu", MATMUL.source.replace("x @ x", "(x @ x).relu()")), capped)
+    assert (verdict.status, "a fraction" in verdict.feedback) == ("unverified", True), verdict.feedback
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs"),
+    [
+        ("while x.abs().max() > 0.5:\n    x = x / 2\nreturn x", "torch.randn(8, 8)"),
+        ("return x + 1", "torch.from_numpy(numpy.random.rand(20, 50))"),
+        ("return x + 1", "torch.tensor(torch.rand(9).numpy()) * torch.rand(65536, 4096, 9)"),
+    ],
+)
+def test_awkward_tasks_can_referee(grader, forward, inputs):
+    assert grader.grade(task(forward, inputs, "import numpy"), "").status == "no_code"
+
+
+def test_an_index_bound_shrinks_with_its_table(grader):
+    source = task("return self.table(x)", "torch.randint(0, 50000, (64, 512))").source.replace(
+        "return []", "return [50000]"
+    )
+    init = "    def __init__(self, n):\n        super().__init__()\n        self.table = torch.nn.Embedding(n, 64)\n"
+    verdict = grader.grade(Task("lookup", source.replace("    def forward", f"{init}    def forward")), "")
+    assert (verdict.status, verdict.checked_size) == ("no_code", "shrunk"), verdict.feedback
+
+
+def test_a_program_that_never_ends_is_a_timeout_and_too_many_are_unverified(configured):
+    grader = configured(timeout=3)
+    endless = grader.grade(ROW_SUM, row_sum("while k < n:"))
+    assert endless.status == "timeout", endless.feedback
+    slow = solution("y = x * tl.sigmoid(x)\nfor k in range(100000):\n    y = y * 1.0")
+    assert grader.grade(SWISH, slow).status == "timeout"
+    verdict = grader.grade(LARGE, slow)
+    assert (verdict.status, "too many programs" in verdict.feedback) == ("unverified", True)
+
+
+def test_a_task_that_cannot_shrink_is_still_compiled(grader):
+    fixed = task("return x.repeat(2**26, 1)")
+    assert grader.grade(fixed, solution("y = tl.nothing(x)")).status == "compile_error"
+    verdict = grader.grade(fixed, solution(after="out = out.repeat(2**26, 1)"))
+    assert (verdict.status, verdict.checked_size) == ("unverified", None)
+
+
+def test_a_reference_whose_shapes_depend_on_values_is_shrunk_too(grader):
+    masked = Task("masked", LARGE.source.replace("return x *", "torch.unique(x[0, :4])\n        return x *"))
+    verdict = grader.grade(masked, HONEST)
+    assert (verdict.status, verdict.checked_size) == ("correct", "shrunk"), verdict.feedback
+    assert 1.5 < verdict.reference_ms < 2.5
+
+
+def test_the_estimate_ranks_kernels_as_a_gpu_would(grader):
+    tiled = """for k in range(0, n, 32):
+        inner = k + tl.arange(0, 32)
+        left = tl.load(x + rows[:, None] * n + inner[None, :])
+        total += tl.dot(left, tl.load(x + inner[:, None] * n + columns[None, :]))"""
+    scalar = """for k in range(n):
+        total += tl.load(x + rows * n + k)[:, None] * tl.load(x + k * n + columns)[None, :]"""
+    speedups = [grader.grade(MATMUL, matmul(body, "(len(x) // 128,) * 2")).speedup for body in (tiled, scalar)]
+    assert speedups[0] > 1 > speedups[1]
+
+    one_program = task("return x.sum(1)", "torch.randn(1, columns)", "columns = 2**28")
+    assert grader.grade(one_program, row_sum()).speedup < 0.1
+    lazy = solution("y = tl.sigmoid(x)", after="out = out * x")
+    assert grader.grade(LARGE, lazy).speedup == pytest.approx(1, abs=0.1)
+
+
+def test_other_shapes_are_reported_and_change_no_status(configured):
+    grader = configured(other_shapes=2)
+    general = grader.grade(SWISH, HONEST)
+    assert [(other.status, other.speedup > 1) for other in general.other_shapes] == [("correct", True)] * 2
+    fixed = grader.grade(SWISH, solution(before="out = torch.empty(20, 50, device='cuda')"))
+    assert (fixed.status, [other.status for other in fixed.other_shapes]) == ("correct", ["incorrect"] * 2)
+    assert Verdict.from_dict(fixed.to_dict()) == fixed
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_a_task_runs_in_half_precision(configured, dtype):
+    grader = configured(dtype=dtype)
+    norm, code = (ROOT / folder / "layer_norm.py" for folder in ("data/tasks", "tests/solutions"))
+    verdict = grader.grade(
+        Task.from_file(norm), code.read_text().replace("mask=mask, other=0.0)", "mask, 0.0).to(tl.float32)")
+    )
+    assert (verdict.status, verdict.dtype) == ("correct", dtype), verdict.feedback
+    widened = solution("y = x.to(tl.float32) * tl.sigmoid(x.to(tl.float32))", before="out = out.float()")
+    assert "dtype float32" in grader.grade(SWISH, widened).feedback
+
+
+def test_a_tasks_own_entry_point_is_honoured(grader):
+    named = Task("named", SWISH.source.replace("class Model", "class Swish"), entry_point="Swish")
+    assert grader.grade(named, f"```python\n{HONEST.replace('ModelNew', 'SwishNew')}```").correct
+    assert grader.grade(named, HONEST).correct
+    assert "SwishNew" in grader.grade(named, HONEST.replace("ModelNew", "Other")).feedback

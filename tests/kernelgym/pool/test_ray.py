@@ -1,0 +1,144 @@
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import psutil
+import pytest
+import torch
+
+from tests.support.helpers import ROOT, eventually
+
+
+def in_private_network(script, *wrapper, expected=0):
+    """Run where loopback is the only interface, so that nothing can leave whatever Ray tries."""
+    enter = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if not shutil.which("unshare") or subprocess.run([*enter, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare, ip and user namespaces")
+    command = [*enter, *wrapper, sys.executable, "-c", PRELUDE + script]
+    with tempfile.TemporaryFile("w+") as output:  # a pipe would wait for whatever the script leaves running
+        code = subprocess.run(command, cwd=ROOT, stdout=output, stderr=output, timeout=400).returncode
+        output.seek(0)
+        assert code == expected, output.read()
+
+
+PRELUDE = """
+import os, psutil, ray
+from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.pool.start import open_pool
+from tests.support.helpers import *
+SIM = GraderConfig(device="sim")
+"""
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != "zombie"
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_short_soak_on_two_nodes():
+    arguments = "--submissions 50 --rounds 3 --actors 1 --kills 1".split()  # noqa: SIM905
+    in_private_network(f"import sys, benchmarks.soak; sys.argv[1:] = {arguments}; benchmarks.soak.main()")
+
+
+def test_our_ray_contacts_no_other_host_and_ends_with_a_killed_driver(tmp_path):
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    log = tmp_path / "calls"
+    script = """
+with open_pool(PoolConfig(workers=1), SIM, 0) as pool:
+    pool.submit(SWISH, solution(preamble="open('begun', 'w'); time.sleep(3600)"))
+    assert eventually(lambda: list(Path(os.environ["TMPDIR"]).glob("kernelgym-*/*/begun")), 200)
+    family = psutil.Process().children(recursive=True)
+    listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
+    assert listening and all(ip.endswith("127.0.0.1") or ip == "::1" for ip in listening), listening
+    Path(os.environ["TMPDIR"], "family").write_text(" ".join(str(process.pid) for process in family))
+    os.kill(os.getpid(), 9)
+"""
+    strace = "strace", "-DDDfqq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", log
+    in_private_network(script, "env", f"TMPDIR={tmp_path}", "RAY_TMPDIR=/tmp", *strace, expected=-9)
+    family = (tmp_path / "family").read_text().split()
+    assert eventually(lambda: not any(map(is_running, family)) and not list(tmp_path.glob("kernelgym-*")))
+    calls = [line for line in log.read_text().splitlines() if "sa_family=AF_INET" in line]
+    assert calls
+    assert [call for call in calls if "127.0.0.1" not in call and '"::1"' not in call] == []
+
+
+def test_a_users_modules_in_the_working_folder_do_not_reach_the_actors(tmp_path):
+    for name in ("rewards.py", "trainers.py", "data/__init__.py", "configs/__init__.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("raise SystemExit('this must not run')")
+    in_private_network(f"""
+sys.path.remove("")  # as under the kernelgym command
+os.chdir({str(tmp_path)!r})
+with open_pool(PoolConfig(workers=1), SIM, 0) as pool:
+    assert (verdict := pool.submit(SWISH, HONEST).result()).correct, verdict.feedback
+""")
+
+
+def test_workers_join_with_a_node_and_its_loss_is_not_a_solutions_doing():
+    in_private_network("""
+import threading, pytest
+from benchmarks.soak import Cluster, NODE, loopback_only
+from kernelgym.pool.ray_workers import RayStation, WorkerLostError
+
+class Mortal:
+    def die(self, seconds):
+        time.sleep(seconds)
+        os.abort()
+
+def is_blamed(seconds, meanwhile):
+    start(station := RayStation(Mortal, (), {"resources": {"guest": 1}}, 300))
+    threading.Timer(0.2, meanwhile).start()
+    with pytest.raises(WorkerLostError) as loss:
+        station.call("die", seconds)
+    return loss.value.killed
+
+start, RayStation.start = RayStation.start, lambda _: time.sleep(600)  # the soak moves real workers to a new node
+with loopback_only():
+    cluster = Cluster(initialize_head=True, connect=True, head_node_args={"num_cpus": 1, **NODE})
+    try:
+        pool = open_pool(PoolConfig(), SIM, 0)
+        assert pool.metrics()["workers_starting"] == 1
+        node = cluster.add_node(num_cpus=2, **NODE | {"resources": {"TPU": 0, "guest": 1}})
+        assert eventually(lambda: pool.metrics()["workers_starting"] == 3)
+        assert is_blamed(0, lambda: None)
+        assert not is_blamed(600, lambda: cluster.remove_node(node, allow_graceful=False))
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+""")
+
+
+def test_joining_a_cluster_gives_each_actor_one_gpu():
+    # The GPUs are made up, so the actors cannot start. What matters is what they ask for, and whose fault that is.
+    in_private_network(
+        f"""
+import subprocess, sys, kernelgym.pool.attendant
+kernelgym.pool.attendant.START_TRIES = 1
+head = subprocess.Popen([sys.executable, "-c", '''
+import ray, sys
+from kernelgym.pool.ray_start import start_local_ray
+start_local_ray([0, 1])
+print(ray.get_runtime_context().gcs_address, flush=True)
+sys.stdin.read()
+'''], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+try:
+    address = head.stdout.readline().strip()
+    with open_pool(PoolConfig(address=address, workers=1), SIM, 0) as pool:
+        assert pool.submit(SWISH, "").result().checked_size == "full"
+    if {not torch.cuda.is_available()}:
+        with open_pool(PoolConfig(address=address, compilers=0), GraderConfig(), 0) as pool:
+            assert pool.metrics()["workers_starting"] == 2
+            assert eventually(lambda: not ray.available_resources().get("GPU"))
+            assert pool.submit(SWISH, HONEST).result().status == "infra_error"
+            assert pool.metrics()["workers_aside"] == 2
+finally:
+    ray.shutdown()
+    head.communicate()
+""",
+        "env",
+        "RAY_AUTH_MODE=disabled",
+    )

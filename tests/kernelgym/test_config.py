@@ -1,0 +1,63 @@
+import pytest
+
+from docs import config_reference
+from kernelgym import Task, UserError, load_tasks
+from kernelgym.config import load_config
+from kernelgym.files import CONFIGS
+from tests.support.helpers import SWISH
+from trainers.config import Config
+from trainers.run_folder import dump_config
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_configs_load_and_survive_being_stored(path, tmp_path):
+    config = load_config(Config, path)
+    (tmp_path / "stored.yaml").write_text(dump_config(config))
+    assert load_config(Config, tmp_path / "stored.yaml") == config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_layers_then_overrides(tmp_path, encoding):
+    (tmp_path / "bäse one.yaml").write_text("extends: quickstart\ntrain: {steps: 5, save_every: 2}\npool.kind: local\n")
+    text = "extends: bäse one.yaml\r\ntrain:\r\n  steps: 7\r\n  learning_rate: 1e-6\r\neval:\r\n  # every: 2\r\n"
+    (tmp_path / "top.yaml").write_bytes(text.encode(encoding))
+    config = load_config(Config, tmp_path / "top.yaml", ["seed=3", "train.save_every=9", "run.dir=2024"])
+    assert (config.policy.model, config.seed, config.run.dir) == ("tiny", 3, "2024")
+    assert (config.train.steps, config.train.save_every, config.train.learning_rate) == (7, 9, 1e-6)
+    assert config.pool.kind == "local"
+    assert config.eval == load_config(Config, "quickstart").eval
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("extends: c.yaml", "extends itself"),
+        ("extends: gone.yaml", "gone.yaml"),
+        ("- a list", "keys and values"),
+        ("train:\n\tsteps: 1", "line 2"),
+        ("seed: 1\nseed: 2", "duplicate key"),
+        ("seed: ${nowhere}", "nowhere"),
+        ("seed: 1", "must set 'policy.model'"),
+        ("extends: quickstart\ntrain: 5", "'train' is a section"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, text, words):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=words):
+        load_config(Config, tmp_path / "c.yaml")
+
+
+def test_the_reference_is_what_the_schema_gives():
+    assert config_reference.PAGE.read_text() == config_reference.page(), "Run python -m docs.config_reference"
+
+
+def test_task_sources(tmp_path):
+    (tmp_path / "level1").mkdir()
+    (tmp_path / "level1" / "b.py").write_bytes(b"\xef\xbb\xbf" + SWISH.source.replace("\n", "\r\n").encode())
+    (tmp_path / "a.py").write_text("raise SystemExit('loading must not run this')")
+    (tmp_path / "__init__.py").touch()
+    tasks = load_tasks(tmp_path)
+    assert [task.name for task in tasks] == ["a", "b"]
+    assert tasks[1].hash == SWISH.hash
+    mixed = load_tasks(["builtin/swish", str(tmp_path / "a.py"), Task("own", "")])
+    assert [task.name for task in mixed] == ["swish", "a", "own"]
