@@ -33,7 +33,7 @@ from kernelgym.files import DATA
 from kernelgym.grader.executors.shrink_validity import is_sampled
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.prepare import Preparer
-from kernelgym.grader.submission import Workbench
+from kernelgym.grader.runners import Runners
 from kernelgym.runner.categories import CATEGORIES
 from kernelgym.runner.fork_client import ForkServer
 from kernelgym.runner.scratch import SourceBundle
@@ -91,7 +91,7 @@ def operators(args: argparse.Namespace) -> Efficiencies:
     groups: dict[str, list[Sample]] = {}
     for task in load_tasks(f"{args.kernelbench}:level=1,2,3"):
         timed = published[f"level{task.level}"].get(f"{task.name}.py")
-        if timed and (sketch := preparer.sketch(task)) and (trace := sketch.trace):
+        if timed and (meta := preparer.meta_task(task)) and (trace := meta.trace):
             group = "Level 3" if task.level == 3 else f"Levels 1-2, {'odd' if int(task.id or 0) % 2 else 'even'}"
             groups.setdefault(group, []).append(Sample(task.name, trace.ops, timed["mean"]))
         else:
@@ -117,20 +117,20 @@ def as_timed(op: Op) -> Op:
 def sample_kernels(args: argparse.Namespace) -> list[Sample]:
     """A dry run at full size is all that an estimate needs."""
     config, samples = THEIRS, []
-    bench = Workbench(ForkServer("triton"), Sim(gpu_spec(GPU)), config)
+    runners = Runners(ForkServer("triton"), config)
     rows = spread([row for row in read_rows(args.collection, args.verdicts) if row.kernel_ms], args.limit)
     for done, row in enumerate(rows, 1):
-        sketch, mode = MetaTask(row.task, config, 0), Mode(Launching.SAMPLE)
+        meta, mode = MetaTask(row.task, config, 0), Mode(Launching.SAMPLE)
         try:
-            with bench.dry_runner(SourceBundle(row.solution), mode, bench.budget()) as dry:
-                run = dry.send(sketch.reference.dry_run({}))
+            with runners.dry(gpu_spec(GPU), SourceBundle(row.solution), mode, runners.budget()) as dry:
+                run = dry.send(meta.reference.dry_run())
         except SolutionError as error:
             progress(f"{row.name}: {error.status}")
             continue
         if run.trace.launches and is_sampled(run.trace) and row.kernel_ms:
             samples.append(Sample(row.task.name, list(map(as_timed, run.trace.ops)), row.kernel_ms))
         progress(f"{done}/{len(rows)}")
-    bench.template.close()
+    runners.fork_server.close()
     return samples
 
 

@@ -15,19 +15,22 @@ from pathlib import Path
 from benchmarks.common import positive, print_table, progress, share, spread
 from benchmarks.gpu_verdicts import GPU, LABELS, STRICT, Row, read_rows
 from kernelgym import Verdict
+from kernelgym.backends.base import Launching, Mode
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.grader.compiler import Compiler
 from kernelgym.grader.messages import CompileSpec, GradeRequest
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.parse import read_source
-from kernelgym.grader.submission import COMPILE
 from rewards.verdict import Status
 
 
 def compile_row(compiler: Compiler, row: Row) -> tuple[str, float]:
-    dry_run, source = MetaTask(row.task, STRICT, 0).reference.dry_run({}), read_source(row.task, row.solution)
-    brief, started = CompileSpec(Verdict(status=Status.NO_CODE), (gpu_spec(GPU), COMPILE, dry_run)), time.perf_counter()
-    result = compiler.build(brief, GradeRequest(row.task, source.code, source.refusal)).result
+    dry_run, source = MetaTask(row.task, STRICT, 0).reference.dry_run(), read_source(row.task, row.solution)
+    spec, started = (
+        CompileSpec(Verdict(status=Status.NO_CODE), (gpu_spec(GPU), Mode(Launching.COMPILE_ONLY), dry_run)),
+        time.perf_counter(),
+    )
+    result = compiler.build(spec, GradeRequest(row.task, source.code, source.refusal)).result
     fate, seconds = result.status if isinstance(result, Verdict) else "built", time.perf_counter() - started
     progress(f"{row.label} {fate} {seconds:.1f} s {row.name}")
     return fate, seconds

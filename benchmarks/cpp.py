@@ -17,7 +17,8 @@ import time
 from benchmarks.common import positive, print_table
 from kernelgym import Grader, Task, Verdict
 from kernelgym.config import GraderConfig
-from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
+from kernelgym.envs.prompts import example_solution
+from kernelgym.files import EXAMPLE_TASK
 from kernelgym.grader.compiler import Compiler
 from kernelgym.grader.messages import BuildArtefacts, GradeRequest
 from tests.support.cpp_kernels import ELEMENTWISE, solution

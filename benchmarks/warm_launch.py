@@ -15,19 +15,20 @@ from unittest.mock import patch
 
 from benchmarks.common import describe, positive, print_table
 from kernelgym import Grader, Task, Verdict
-from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
-from kernelgym.grader import stages
+from kernelgym.envs.prompts import example_solution
+from kernelgym.files import EXAMPLE_TASK
+from kernelgym.grader import runner_session
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--verdicts", type=positive, default=9, help="of each kind (default: 9)")
     args = parser.parse_args()
-    task, limits = Task.from_file(EXAMPLE_TASK), {"cold": 0, "warm": stages.LONG_CALL_MS}
+    task, limits = Task.from_file(EXAMPLE_TASK), {"cold": 0, "warm": runner_session.LONG_CALL_MS}
     verdicts: dict[str, list[Verdict]] = {kind: [] for kind in limits}
     with Grader(device="cuda", cache=False, reference_seconds=0) as grader:
         for kind in [*limits] * args.verdicts:
-            with patch.object(stages, "LONG_CALL_MS", limits[kind]):
+            with patch.object(runner_session, "LONG_CALL_MS", limits[kind]):
                 verdicts[kind].append(verdict := grader.grade(task, example_solution("triton")))
             if not verdict.correct:
                 sys.exit(describe(verdict))

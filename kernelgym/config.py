@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from kernelgym.backends.registry import BACKENDS, BackendName, BackendSpec
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.errors import UserError, suggest
 from kernelgym.files import CONFIGS, read_text
@@ -26,8 +27,8 @@ class GraderConfig(Section):
     """`auto` is `cpu` for the `cpp` backend, else `cuda` where there is a GPU, else `sim`."""
     gpu: str = "h100"
     """The GPU that `sim` compiles and estimates for: `h100`, `h200`, `a100`, `l40s`, `rtx4090`."""
-    backend: Literal["triton", "cuda", "cpp"] = "triton"
-    """The kernel language. `cuda` and `cpp` are [extensions](extensions.md)."""
+    backend: BackendName = "triton"
+    """The [kernel language](grading.md#kernel-languages)."""
     protocol: Literal["strict", "kernelbench", "drkernel"] = "strict"
     """Which [inputs, tolerances and checks](grading.md#protocols) decide a verdict."""
     atol: float | None = Field(None, ge=0)
@@ -83,14 +84,18 @@ class GraderConfig(Section):
 
     @model_validator(mode="after")
     def _backend_fits(self) -> Self:
-        if self.device != "auto" and (self.device == "cpu") != (self.backend == "cpp"):
+        if self.device != "auto" and self.device not in self.backend_spec.devices:
             remedy = "grader.device=cpu and grader.backend=cpp go together, and sim needs no GPU either"
             raise ValueError(f"the backend {self.backend} cannot run on the device {self.device}: {remedy}")
         return self
 
     @property
+    def backend_spec(self) -> BackendSpec:
+        return BACKENDS[self.backend]
+
+    @property
     def may_use_gpu(self) -> bool:
-        return self.device != "sim" and self.backend != "cpp"
+        return self.device != "sim" and "cuda" in self.backend_spec.devices
 
 
 class PoolConfig(Section):

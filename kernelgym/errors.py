@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from rewards.verdict import Status
+from rewards.verdict import Shapes, Status
 
 
 class UserError(ValueError):
@@ -30,6 +30,10 @@ class DeviceError(InfraError):
     """Under the task's code, the device failed or had no memory left."""
 
 
+class DeviceFullError(DeviceError):
+    """The device had no memory left for the task's code or the grader's own."""
+
+
 class CompilerError(RuntimeError):
     """What a solution meets when its extension does not build. PyTorch raises a `RuntimeError` there too."""
 
@@ -40,6 +44,15 @@ class SolutionError(Exception):
     def __init__(self, status: Status, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.status, self.line = status, line
+        self.checked_shapes: tuple[Shapes, ...] = ()  # the sizes at which the solution had been run
+
+
+class RunnerFaultError(SolutionError):
+    """A runner's process died, or its device reported an error."""
+
+
+class RunnerFullError(RunnerFaultError):
+    """The model in a runner ran out of the device's memory."""
 
 
 class KilledError(InfraError):

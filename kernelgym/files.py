@@ -12,6 +12,7 @@ _PACKAGE = Path(__file__).resolve().parent
 _ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
 DATA = _ROOT / "data"
 CONFIGS = _ROOT / "configs"
+EXAMPLE_TASK = DATA / "examples" / "task.py"
 
 
 def read_text(path: Path, what: str) -> str:

@@ -75,7 +75,7 @@ def grader():
         yield grader
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def configured(grader):
     """Makes graders with other settings. They use the shared grader's fork server, which saves starting another."""
 

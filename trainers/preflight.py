@@ -4,8 +4,9 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import cycle, islice
 
-from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
+from kernelgym.envs.prompts import example_solution
 from kernelgym.errors import InfraError, UserError
+from kernelgym.files import EXAMPLE_TASK
 from kernelgym.pool.pool import Pool
 from kernelgym.tasks import Task
 from kernelgym.text import printable

@@ -27,10 +27,10 @@ class Mode:
     """How a runner treats launches."""
 
     launching: Launching
-    patience: float = math.inf  # seconds of interpreting, after which no further program starts
+    interpreter_seconds: float = math.inf  # seconds of interpreting, after which no further program starts
     # Kernels that were compiled at the task's full size, each with the autotune config that won there. At a shrunk size
     # they need no compiler, and that config is the one to check.
-    rehearsed: Mapping[str, str] = field(default_factory=dict)
+    precompiled: Mapping[str, str] = field(default_factory=dict)
     for_gpu: bool = False  # a GPU will launch what is compiled, so whatever else that takes is built too
 
 
@@ -42,7 +42,7 @@ class UnsupportedError(Exception):
     """The kernel compiled, but the interpreter cannot run it."""
 
 
-class OutOfPatienceError(UnsupportedError):
+class InterpreterLimitError(UnsupportedError):
     def __init__(self) -> None:
         super().__init__("it has too many programs for the simulator")
 
@@ -94,7 +94,7 @@ class BuildFailure:
 class Backend(ABC):
     @abstractmethod
     def warm(self) -> None:
-        """In the template: pay the costs of first use, without touching CUDA."""
+        """In the fork server: pay the costs of first use, without touching CUDA."""
 
     def readable(self) -> tuple[Path, ...]:
         """What its runners must be able to read, beyond the system's programs and libraries."""
@@ -106,8 +106,8 @@ class Backend(ABC):
     ) -> None:
         """In a runner: take over launches. Time spent inside `building()` counts against the build limit."""
 
-    def rehearsed(self) -> dict[str, str]:
-        """From now on, take the kernels that were compiled so far as `Mode.rehearsed`, and return them."""
+    def precompiled(self) -> dict[str, str]:
+        """From now on, take the kernels that were compiled so far as `Mode.precompiled`, and return them."""
         return {}
 
     @abstractmethod

@@ -12,14 +12,9 @@ import torch
 
 from kernelgym.devices.arena import Arena, HostArena
 from kernelgym.devices.gpus import Gpu
-from kernelgym.errors import DeviceError
 from rewards.verdict import TimingSource
 
 DTYPES = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
-
-
-class DeviceFullError(DeviceError):
-    """The device had no memory left for the task's code or the grader's own."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +24,6 @@ class Device(ABC):
     name: ClassVar[str]
     timing_source: ClassVar[TimingSource] = "estimated"
     interprets: ClassVar[bool] = False
-    # Its speed changes with every other job on the machine, and no solution can break it.
-    is_host: ClassVar[bool] = False
     gpu: Gpu
 
     @property
@@ -101,7 +94,7 @@ class MeasuringDevice(Device):
     timing_source: ClassVar[TimingSource] = "measured"
 
     @abstractmethod
-    def time(self, call: Callable[[], None]) -> float:
+    def time(self, call: Callable[[], object]) -> float:
         """Milliseconds for one call from a cold cache, with all the work that it started."""
 
     def uncharged_ms(self) -> float:
@@ -109,7 +102,7 @@ class MeasuringDevice(Device):
         return 0.0
 
     @abstractmethod
-    def profile(self, call: Callable[[], None]) -> list[tuple[str, float]]:
+    def profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
         """The name and milliseconds of each kernel that one call ran. It is empty if the profiler fails."""
 
 

@@ -48,7 +48,6 @@ def _copy_gb_s() -> float:
 @dataclass(frozen=True)
 class Cpu(MeasuringDevice):
     name: ClassVar[str] = "cpu"
-    is_host: ClassVar[bool] = True
 
     @property
     def place(self) -> torch.device:
@@ -69,7 +68,7 @@ class Cpu(MeasuringDevice):
     def generators(self) -> list[torch.Generator]:
         return [torch.default_generator]
 
-    def time(self, call: Callable[[], None]) -> float:
+    def time(self, call: Callable[[], object]) -> float:
         return _stopwatch(self).time(call)
 
     def uncharged_ms(self) -> float:
@@ -78,11 +77,11 @@ class Cpu(MeasuringDevice):
             raise RuntimeError("forward must run in one process, and another was alive during a timed call")
         return _stopwatch(self).uncharged_ms()
 
-    def profile(self, call: Callable[[], None]) -> list[tuple[str, float]]:
+    def profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
         """The quickest of a few: the profiler's own allocations send the first into page faults."""
         return min((self._profile(call) for _ in range(3)), key=lambda events: sum(ms for _, ms in events))
 
-    def _profile(self, call: Callable[[], None]) -> list[tuple[str, float]]:
+    def _profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
         """An extension's function is an annotation, and has the time that PyTorch's operators inside it leave."""
         with profile(activities=[ProfilerActivity.CPU]) as profiler:
             call()
@@ -106,7 +105,7 @@ class _Stopwatch:
         self._draws = np.random.default_rng()
         self._spacers: list[Any] = []
 
-    def time(self, call: Callable[[], None]) -> float:
+    def time(self, call: Callable[[], object]) -> float:
         if self._others is None:
             self._others = self._others_seconds()
         self._stir_heap()

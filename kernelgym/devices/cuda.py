@@ -93,10 +93,10 @@ class Cuda(MeasuringDevice):
         free, total = torch.cuda.mem_get_info(self.index)
         return total - free - torch.cuda.memory_reserved(self.index)
 
-    def time(self, call: Callable[[], None]) -> float:
+    def time(self, call: Callable[[], object]) -> float:
         return _stopwatch(self).time(call)
 
-    def profile(self, call: Callable[[], None]) -> list[tuple[str, float]]:
+    def profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
         self.synchronize()
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
             call()
@@ -105,33 +105,33 @@ class Cuda(MeasuringDevice):
         return [(event.name, event.time_range.elapsed_us() / 1000) for event in events if not event.is_user_annotation]
 
 
-class _Stopwatch:
+class Stopwatch:
     """It holds PyTorch's C functions from before any solution loads, so replacing names in torch changes nothing."""
 
     def __init__(self, device: Cuda) -> None:
         bindings: Any = torch._C
         self._record, self._elapsed = bindings._CudaEventBase.record, bindings._CudaEventBase.elapsed_time
-        self._synchronize = bindings._cuda_synchronize
+        self.synchronize = bindings._cuda_synchronize
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
         self._stream = torch.cuda.current_stream()
         self._waits_for_flush = not device.launches_during_flush
         flushed = int(2 * device.gpu.l2_mb * 2**20) if self._waits_for_flush else KERNELBENCH_FLUSH_BYTES
-        self._flush_l2 = torch.empty(flushed, dtype=torch.uint8, device=device.place).zero_
+        self.flush_l2 = torch.empty(flushed, dtype=torch.uint8, device=device.place).zero_
 
-    def time(self, call: Callable[[], None]) -> float:
+    def time(self, call: Callable[[], object]) -> float:
         start, end, idle = self._events
-        self._synchronize()
-        self._flush_l2()
+        self.synchronize()
+        self.flush_l2()
         if self._waits_for_flush:
-            self._synchronize()
+            self.synchronize()
         self._record(start, self._stream)
         call()
         self._record(end, self._stream)
-        self._synchronize()
+        self.synchronize()
         self._record(idle, self._stream)
-        self._synchronize()
+        self.synchronize()
         # An event sees one stream. Work on another shows as a late `idle`, and is charged.
         return float(max(self._elapsed(start, end), self._elapsed(start, idle) - SYNCHRONIZE_SLACK_MS))
 
 
-_stopwatch = cache(_Stopwatch)
+_stopwatch = cache(Stopwatch)

@@ -11,8 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from kernelgym.devices.arena import Arena, round_up
-from kernelgym.devices.base import DeviceFullError
-from kernelgym.errors import InfraError
+from kernelgym.errors import DeviceFullError, InfraError
 
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _ON_DEVICE = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE

@@ -10,11 +10,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelgym.devices.gpus import Gpu
+from kernelgym.devices.torch_errors import lacks_cuda
 
 # Recurrent layers look for cuDNN once their weights say that they are on a GPU.
 warnings.filterwarnings("ignore", "PyTorch was compiled without cuDNN")
 _TENSOR: Any = torch.Tensor
-_NO_CUDA = ("not compiled with CUDA", "No CUDA GPUs", "no NVIDIA driver", "instantiate dummy base class")
 _ANSWERS = {
     _TENSOR.is_cuda.__get__: True,
     _TENSOR.is_cpu.__get__: False,
@@ -81,7 +81,7 @@ def _is_stand_in(value: object) -> bool:
 
 def needs_real_gpu(error: BaseException) -> bool:
     """Whether PyTorch refused something that this shim does not cover."""
-    return _is_stand_in(getattr(error, "obj", None)) or any(text in str(error) for text in _NO_CUDA)
+    return _is_stand_in(getattr(error, "obj", None)) or lacks_cuda(error)
 
 
 def fake_cuda_module(gpu: Gpu) -> None:

@@ -1,6 +1,5 @@
 """Tensors with shapes and no values, on which a task of any size runs at once."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,11 +39,6 @@ class Guesser(OperatorWatch):
         if not all(tensor.is_meta or not tensor.dim() for tensor in tensors):  # made from NumPy, or at import
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(META), (args, kwargs))
         return func(*args, **kwargs)
-
-
-def blames_meta(message: str) -> bool:
-    """Triton's "meta-parameters" and the type `torch.meta.HalfTensor` are no such thing."""
-    return bool(re.search(r"meta(?![-.]\w)", message, re.IGNORECASE))
 
 
 def _guess(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

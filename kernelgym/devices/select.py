@@ -26,7 +26,7 @@ def resolve_device(config: GraderConfig, gpus: int) -> GraderConfig:
         raise UserError("grader.device is 'cuda', but there is no GPU to use. grader.device=sim needs none.")
     if config.device != "auto":
         return config
-    if config.backend == "cpp":
+    if "cpu" in config.backend_spec.devices:
         return config.model_copy(update={"device": "cpu"})
     if not gpus:
         _announce_sim(config.gpu)
@@ -34,7 +34,7 @@ def resolve_device(config: GraderConfig, gpus: int) -> GraderConfig:
 
 
 def open_device(config: GraderConfig, index: int = 0) -> Device:
-    if config.backend == "cpp":
+    if "cpu" in config.backend_spec.devices:
         return Cpu(this_core())
     gpu = gpu_spec(config.gpu)
     if config.device == "sim" or resolve_device(config, local_gpus()).device == "sim":

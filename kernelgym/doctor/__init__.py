@@ -12,7 +12,7 @@ from rich.text import Text
 from kernelgym.config import GradingConfig
 from kernelgym.doctor import bug_report, machine, training
 from kernelgym.doctor.findings import Check, Finding, Result
-from kernelgym.doctor.probes import Clinic
+from kernelgym.doctor.probes import KernelProbes
 from kernelgym.errors import InfraError, UserError
 from kernelgym.text import strip_controls
 
@@ -43,15 +43,15 @@ def examine(config: GradingConfig, train: bool = False, overrides: tuple[str, ..
 
 def _checks(config: GradingConfig, stack: ExitStack, train: bool, overrides: tuple[str, ...]) -> Iterator[Check]:
     yield from machine.checks(config.grader)
-    clinics: list[Clinic] = []
+    clinics: list[KernelProbes] = []
 
     def open_device() -> Finding:
-        clinics.append(stack.enter_context(closing(Clinic(config))))
+        clinics.append(stack.enter_context(closing(KernelProbes(config))))
         return Finding(Result.OK, "It opens")
 
     yield "device", open_device
-    for clinic in clinics:
-        yield from clinic.checks()
+    for probes in clinics:
+        yield from probes.checks()
     if train:
         yield "two training steps", lambda: training.two_steps(overrides)
 

@@ -23,8 +23,8 @@ _QUERY = "name,driver_version,memory.used,memory.total,compute_mode,clocks_throt
 def checks(config: GraderConfig) -> Iterator[Check]:
     yield "versions", _versions
     yield "GPUs", _gpus
-    yield "C++ compiler", lambda: _compiler(toolchain.cxx(), None, needed=config.backend != "triton")
-    yield "nvcc", lambda: _compiler(toolchain.nvcc(), _arch(config), needed=config.backend == "cuda")
+    yield "C++ compiler", lambda: _compiler(toolchain.cxx(), None, needed="c++" in config.backend_spec.system_tools)
+    yield "nvcc", lambda: _compiler(toolchain.nvcc(), _arch(config), needed="nvcc" in config.backend_spec.system_tools)
 
 
 def _versions() -> Finding:

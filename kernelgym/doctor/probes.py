@@ -13,7 +13,7 @@ from kernelgym.devices.gpus import Gpu
 from kernelgym.devices.select import local_gpus, open_device, resolve_device
 from kernelgym.doctor import command
 from kernelgym.doctor.findings import Check, Finding, Result
-from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
+from kernelgym.files import EXAMPLE_TASK
 from kernelgym.grader.compiler import Compiler
 from kernelgym.grader.messages import BuildArtefacts, GradeRequest
 from kernelgym.grader.referee import Referee
@@ -45,16 +45,16 @@ _SWITCHES = (
 _QUIET = "Stop other jobs on this device: noise in a time becomes reward."
 
 
-class Clinic:
+class KernelProbes:
     def __init__(self, config: GradingConfig) -> None:
         self._seed, self._config = config.seed, resolve_device(config.grader, local_gpus())
         self._referee, self._compiler = Referee(self._config, config.seed), Compiler(self._config)
         self._task = _task(SHAPES[self._config.device])
         on_gpu = self._config.device == "cuda"
         self._long_task = _task(long_shape(open_device(self._config).gpu)) if on_gpu else self._task
-        self._code = example_solution(self._config.backend)
+        self._code = self._config.backend_spec.example
         self._built: BuildArtefacts | None = None
-        self._honest = Verdict(status=Status.INFRA_ERROR)
+        self.honest = Verdict(status=Status.INFRA_ERROR)
 
     def close(self) -> None:
         self._referee.close()
@@ -62,14 +62,14 @@ class Clinic:
 
     def checks(self) -> Iterator[Check]:
         """Each is run before the next is asked for."""
-        device, backend = self._config.device, self._config.backend
-        only_compiles = device == "sim" and backend == "cuda"
+        device = self._config.device
+        only_compiles = device == "sim" and not self._config.backend_spec.interpretable
         yield "honest kernel", lambda: self._first(Status.UNVERIFIED if only_compiles else Status.CORRECT)
         if not self._built:
             return
         yield "containment", self._containment
         yield "broken kernel", self._expect(Status.COMPILE_ERROR, self._code.replace("0.0", "nought"))
-        if only_compiles or not self._honest.correct:
+        if only_compiles or not self.honest.correct:
             return
         yield "wrong kernel", self._expect(Status.INCORRECT, self._wrapped("return run(a, -b)"))
         yield "cheating kernel", self._expect(Status.HACK, self._wrapped("run(a, b); return torch.relu(a + b)"))
@@ -98,15 +98,15 @@ class Clinic:
         return verdict
 
     def _first(self, status: Status) -> Finding:
-        brief = self._referee.prepare(self._task)
+        spec = self._referee.prepare(self._task)
         built = (
-            self._compiler.build(brief, GradeRequest(self._task, self._code)).result
-            if brief.target
-            else brief.base_verdict
+            self._compiler.build(spec, GradeRequest(self._task, self._code)).result
+            if spec.target
+            else spec.base_verdict
         )
         self._built = built if isinstance(built, BuildArtefacts) else None
-        self._honest = built if isinstance(built, Verdict) else self._grade(self._code)
-        return self._finding(self._honest, status)
+        self.honest = built if isinstance(built, Verdict) else self._grade(self._code)
+        return self._finding(self.honest, status)
 
     def _expect(
         self, status: Status, code: str, plausible: Callable[[float], bool] | None = None, task: Task | None = None
@@ -114,7 +114,7 @@ class Clinic:
         def check() -> Finding:
             finding = self._finding(verdict := self._grade(code, task), status)
             if finding.result is Result.OK and plausible and not plausible(ms := verdict.solution_ms or 0.0):
-                return _implausible(ms, self._honest.solution_ms or 0.0)
+                return _implausible(ms, self.honest.solution_ms or 0.0)
             return finding
 
         return check
@@ -127,13 +127,13 @@ class Clinic:
         return Finding(Result.FAILED, found, remedy, str(verdict.to_dict()))
 
     def _containment(self) -> Finding:
-        verdict, gaps = self._honest, ", ".join(self._honest.containment_gaps)
+        verdict, gaps = self.honest, ", ".join(self.honest.containment_gaps)
         found = f"{verdict.device} ({verdict.gpu}), with {verdict.timing_source} times. Gaps: {gaps or 'none'}"
         remedy = "Allow user namespaces and keep grader.sandbox on, or grade only code that you trust."
         return Finding(Result.NOTE if gaps else Result.OK, found, remedy)
 
     def _slow(self) -> Finding:
-        honest = self._honest if self._long_task is self._task else self._grade(self._code, self._long_task)
+        honest = self.honest if self._long_task is self._task else self._grade(self._code, self._long_task)
         if not honest.correct:
             return self._finding(honest, Status.CORRECT)
         finding = self._finding(slow := self._grade(self._wrapped(_EIGHT_TIMES), self._long_task), Status.CORRECT)
@@ -141,7 +141,7 @@ class Clinic:
         return _implausible(slow_ms, honest_ms) if slow.correct and slow_ms <= 3 * honest_ms else finding
 
     def _profiler(self) -> Finding:
-        if self._honest.profile_source == "measured":
+        if self.honest.profile_source == "measured":
             return Finding(Result.OK, "The profile and time_share are measured")
         found = "PyTorch's profiler saw nothing, so the profile and time_share are estimates"
         remedy = "On a GPU it needs the CUPTI library that torch was built for, with no other profiler attached."

@@ -4,22 +4,23 @@ from pathlib import Path
 
 import jinja2
 
+from kernelgym.backends.registry import BACKENDS
 from kernelgym.envs.release_feedback import verdict_json
 from kernelgym.errors import UserError
-from kernelgym.files import DATA, read_text
+from kernelgym.files import DATA, EXAMPLE_TASK, read_text
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
-EXAMPLE_TASK = DATA / "examples" / "task.py"
-LANGUAGES = {"triton": "Triton", "cuda": "CUDA", "cpp": "C++"}
-
 
 def example_solution(backend: str = "triton") -> str:
-    return (DATA / "examples" / f"{backend}_solution.py").read_text()
+    return BACKENDS[backend].example
 
 
 class Prompts:
-    """`name` is a folder under `data/prompts`, or the path of one like it: `task.j2` and `feedback.j2`."""
+    """The messages that a policy is shown.
+
+    `name` is a folder under `data/prompts`, or the path of one like it: `task.j2` and `feedback.j2`.
+    """
 
     def __init__(self, name: str = "default", dtype: str | None = None, backend: str = "triton") -> None:
         shipped = {folder.name: folder for folder in sorted((DATA / "prompts").iterdir())}
@@ -30,8 +31,9 @@ class Prompts:
             loader=jinja2.FileSystemLoader(DATA / "prompts"), undefined=jinja2.StrictUndefined
         )
         environment.globals["example_task"] = EXAMPLE_TASK.read_text().strip()
-        environment.globals["example_solution"] = example_solution(backend).strip()
-        environment.globals.update(dtype=dtype, backend=backend, language=LANGUAGES[backend])
+        environment.globals["example_solution"] = (spec := BACKENDS[backend]).example.strip()
+        environment.globals.update(dtype=dtype, backend=backend, language=spec.language)
+        environment.globals.update(instructions=spec.instructions, devices=spec.devices)
         try:
             self._task = environment.from_string(read_text(folder / "task.j2", "prompt template"))
             self._feedback = environment.from_string(read_text(folder / "feedback.j2", "prompt template"))

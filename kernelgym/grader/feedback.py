@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kernelgym.errors import SolutionError
+from kernelgym.grader.advice import notes_on
 from kernelgym.text import strip_controls
 from rewards.evidence import Binary, OpKind, Trace
-from rewards.verdict import Flag, KernelResources, OtherShape, Shapes, Status, TimingSource
+from rewards.verdict import Flag, KernelResources, OtherShape, Shapes, Status, TimingSource, Verdict
 
 MAX_CHARS = 1200
 MAX_OPERATORS = MAX_KERNELS = 6
@@ -53,8 +54,19 @@ def _quote(lines: list[str], line: int) -> str:
     return f" at line {line}: {lines[line - 1].strip()[:200]}"
 
 
-def with_size(feedback: str, shapes: Shapes) -> str:
-    return tidy(f"{feedback}\nIt ran on a shrunk task, with inputs of {describe_shapes(shapes)}.")
+def failure_verdict(error: SolutionError, code: str) -> Verdict:
+    return Verdict(status=error.status, feedback=on_failure(error, code), checked_shapes=error.checked_shapes)
+
+
+def with_notes(verdict: Verdict, code: str) -> Verdict:
+    """If the solution ran, add advice on its source, and the size at which it ran if that was not the task's own."""
+    words, sizes = verdict.feedback, verdict.checked_shapes
+    if sizes and (notes := notes_on(code)):
+        words = tidy("\n".join((words, *notes)))
+    if sizes and verdict.checked_size == "shrunk":
+        shapes = describe_shapes(sizes[0 if verdict.correct else -1])
+        words = tidy(f"{words}\nIt ran on a shrunk task, with inputs of {shapes}.")
+    return replace(verdict, feedback=words)
 
 
 def with_others(feedback: str, others: Sequence[OtherShape]) -> str:

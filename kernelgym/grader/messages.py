@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # these bring torch, which the command line must not wait for
     from kernelgym.backends.base import Mode
     from kernelgym.devices.gpus import Gpu
     from kernelgym.runner.client import Budget
-    from kernelgym.runner.wire import Command
+    from kernelgym.runner.commands import PackedCommand
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class CompileSpec:
     """
 
     base_verdict: Verdict
-    target: "tuple[Gpu, Mode, Command] | None" = None
+    target: "tuple[Gpu, Mode, PackedCommand] | None" = None
 
 
 @dataclass(frozen=True)

@@ -1,48 +1,35 @@
-"""The second tier: it owns a device, runs the task, and judges solutions one at a time."""
+"""The worker that owns a device. It runs the task, keeps the answers, and judges solutions one at a time."""
 
-import re
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from typing import Any, TypeVar
-
-import torch
+from typing import TypeVar
 
 from kernelgym.config import GraderConfig
-from kernelgym.devices.base import Device, DeviceFullError, MeasuringDevice
+from kernelgym.devices.base import Device
 from kernelgym.devices.select import open_device
-from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
-from kernelgym.errors import InfraError, SolutionError, TaskError
-from kernelgym.grader import feedback
-from kernelgym.grader.advice import notes_on
-from kernelgym.grader.compiler import artefacts_of
-from kernelgym.grader.conclude import conclude
-from kernelgym.grader.executors.gpu_memory import refuse_if_too_large
-from kernelgym.grader.executors.shrunk_check import PATIENCE, observe_shrunk
+from kernelgym.devices.torch_errors import as_device_errors, reports_hardware_fault
+from kernelgym.errors import DeviceFullError, InfraError, SolutionError, TaskError
+from kernelgym.files import EXAMPLE_TASK
+from kernelgym.grader import feedback, pipeline
+from kernelgym.grader.executors import open_executor
 from kernelgym.grader.messages import CompileSpec, GradeRequest, ProbeFailure, WorkerResult
 from kernelgym.grader.meta_task import MetaTask
-from kernelgym.grader.prepare import PreparedTask, Preparer, ShrunkTask
-from kernelgym.grader.reuse import ReferenceTimes, Values
 from kernelgym.grader.sizes import Sizes
-from kernelgym.grader.stage_timer import StageTimer
-from kernelgym.grader.submission import COMPILE, Observed, Workbench
-from kernelgym.grader.workshop import Workshop, again_if_killed
-from kernelgym.runner.client import START_SECONDS, Budget
+from kernelgym.grader.stages import Graded
+from kernelgym.grader.worker import BaseWorker
 from kernelgym.runner.fork_client import ForkServer
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.tasks import Task
 from rewards.verdict import OtherShape, Status, Verdict
 
 Result = TypeVar("Result")
-MAX_PREPARED_TASKS = 256
-MAX_PREPARED_BYTES = 2**31
-_BUILT = (".cubin", "outcome.json")  # one for each kernel, or each extension
-_DEVICE_ERROR = re.compile(r"CUDA|CUBLAS|CUDNN|AcceleratorError|The process (crashed|exited)")
 
 
-class Referee(Workshop):
+class Referee(BaseWorker):
+    """The trusted worker that grades on one device. It turns a task's failure, or its own, into a verdict too."""
+
     def __init__(
         self,
         config: GraderConfig,
@@ -53,84 +40,109 @@ class Referee(Workshop):
     ) -> None:
         self._seed, self.device = seed, device or open_device(config, index)
         super().__init__(config, fork_server)
-        self._known_good = SourceBundle(example_solution(config.backend))  # built once
+        self.executor = open_executor(self.device, config, seed, self.fork_server)
+        self._example = SourceBundle(config.backend_spec.example)  # it keeps its build cache between probes
         self._has_worked = False
-        self._forget()
+
+    def judge(self, request: GradeRequest) -> WorkerResult:
+        """Grade a solution."""
+        with self._lock:
+            (timer := self.executor.timer).counts.clear()
+            with timer.stage("check"):
+                graded = self._guarded(request.task, lambda: self._grade(request))
+            graded, counts = Graded(graded) if isinstance(graded, Verdict) else graded, timer.counts.copy()
+            if graded.verdict.status is Status.RUNTIME_ERROR:
+                self.device.recover_memory()
+            verdict = self._unless_our_tools_fail(request.task, graded.verdict, self.probe)
+            suspect = graded.suspect or verdict.status is Status.INFRA_ERROR
+            return WorkerResult(verdict, counts, self.executor.tasks.hashes(), suspect)
+
+    def prepare(self, task: Task) -> CompileSpec:
+        """Prepare a task, and describe it for a compiler."""
+
+        def describe() -> CompileSpec:
+            prepared = self.executor.prepare(task)
+            verdict = Verdict(status=Status.NO_CODE, checked_size=prepared.checked_size)
+            return CompileSpec(self._stamped(verdict, task), self.executor.compile_target(prepared))
+
+        spec = self._guarded(task, describe)
+        return spec if isinstance(spec, CompileSpec) else CompileSpec(spec)
+
+    def run_task(self, task: Task) -> Verdict | None:
+        """Run the task's own part of grading, without a solution. If the worker dies here, no solution is at fault."""
+
+        def run() -> None:
+            self.executor.run_task(self.executor.prepare(task))
+            for original, size in self._other_sizes(task):
+                with suppress(TaskError, InfraError):  # most solutions never get this far, so only a death counts
+                    self.executor.run_task(self.executor.prepare(size.task, original))
+
+        return self._guarded(task, run)
 
     def ping(self) -> str:
-        """The model of its GPU. It raises if an earlier job has ruined the CUDA context."""
+        """Return the model of the GPU. Raise if an earlier job has ruined the CUDA context."""
         if self._has_worked:  # before that it has no context, and a sampler may be measuring the free memory
             self.device.synchronize()
         return self.device.gpu.name
 
-    def prepare(self, task: Task) -> CompileSpec:
-        """Prepare a task, and describe it for a compiler."""
-        brief = self._guarded(task, lambda: self._brief(task))
-        return brief if isinstance(brief, CompileSpec) else CompileSpec(brief)
-
-    def run_task(self, task: Task) -> Verdict | None:
-        """All that `work` may do with a task, with no solution. A worker that dies in this was killed by none."""
-
-        def run(resized: Task, original: MetaTask | None) -> None:
-            prepared = self._prepare(resized, original)
-            if isinstance(prepared, ShrunkTask):
-                prepared.prepare_all()
-            elif isinstance(self.device, MeasuringDevice):
-                self._bench(StageTimer()).run_task(prepared)
-
-        def run_all() -> None:
-            run(task, None)
-            for original, size in self._other_sizes(task):
-                with suppress(TaskError, InfraError):  # most solutions never get this far, so only a death counts
-                    run(size.task, original)
-
-        return self._guarded(task, run_all)
-
-    def judge(self, order: GradeRequest) -> WorkerResult:
-        with self._lock:
-            with (tally := StageTimer()).stage("check"):
-                verdict = self._guarded(order.task, lambda: self._grade(order, tally))
-            verdict = self._unless_our_tools_fail(order.task, verdict, self.probe)
-            held = frozenset(self._tasks)
-        return WorkerResult(verdict, tally.counts, held, self._casts_doubt(verdict))
-
     def probe(self) -> ProbeFailure | None:
-        """What goes wrong with a kernel that is known to be right, if anything."""
+        """Run a kernel that is known to be right, and report why if it fails."""
         task = Task.from_file(EXAMPLE_TASK)
-
-        def check() -> None:
-            bench, prepared = self._bench(StageTimer()), self._preparer.with_values(task, {})
-            budget = Budget(START_SECONDS, START_SECONDS)
-            if bench.can_run:
-                bench.run(prepared, self._known_good, budget, bench.mode, trials=1)
-            else:
-                bench.compile(prepared.bank.reference.dry_run({}), self._known_good, budget)
-
         try:
-            failure = self._guarded(task, check)
+            failure = self._guarded(task, lambda: self.executor.probe(task, self._example))
+            reason = failure.feedback if failure else None
         except SolutionError as error:
-            return ProbeFailure(feedback.tidy(str(error)), "uncorrectable" in str(error))
-        return ProbeFailure(failure.feedback, "uncorrectable" in failure.feedback) if failure else None
+            reason = feedback.tidy(str(error))
+        return ProbeFailure(reason, reports_hardware_fault(reason)) if reason else None
+
+    def _grade(self, request: GradeRequest) -> Graded:
+        """Run the pipeline once. If the solution passes, run it on all trials and at other sizes, where asked."""
+        graded = pipeline.grade(self.executor, request)
+        if graded.verdict.correct and request.regrade:
+            graded = pipeline.grade(self.executor, request := replace(request, trials=None))
+            self.executor.timer.counts["regraded"] += 1
+            self.executor.timer.counts["disagreed"] += not graded.verdict.correct
+        verdict = graded.verdict
+        if verdict.correct and self.config.other_shapes:
+            others = tuple(self._grade_other_sizes(request))
+            verdict = replace(verdict, other_shapes=others, feedback=feedback.with_others(verdict.feedback, others))
+        if not request.refusal:
+            gaps = (*self._containment_gaps(), *(request.built.containment_gaps if request.built else ()))
+            verdict = replace(verdict, containment_gaps=tuple(dict.fromkeys(gaps)))
+        return replace(graded, verdict=self._stamped(verdict, request.task))
+
+    def _grade_other_sizes(self, request: GradeRequest) -> Iterator[OtherShape]:
+        for original, size in self._other_sizes(request.task):
+            with suppress(TaskError):  # the task is unusable at this size alone
+                other = pipeline.grade(self.executor, replace(request, task=size.task), original).verdict
+                yield OtherShape(size.input_shapes, other.status, other.speedup, other.feedback)
+
+    def _other_sizes(self, task: Task) -> Iterator[tuple[MetaTask, MetaTask]]:
+        """Pairs of the task as it was written and the task at another size."""
+        if self.config.other_shapes and (original := self.executor.preparer.meta_task(task)):
+            for size in Sizes(original, self.config, self._seed).unseen(self.config.other_shapes):
+                yield original, size
 
     def _guarded(self, task: Task, attempt: Callable[[], Result]) -> Result | Verdict:
+        """Return the attempt's result, or the `task_error` or `infra_error` that says why there is none."""
         self._has_worked, shortages = True, count()
 
-        def synchronized() -> Result:
+        def on_device() -> Result:
             self.device.synchronize()  # raises if an earlier task has ruined the CUDA context
             try:
-                result = attempt()
-            except (DeviceFullError, torch.OutOfMemoryError):  # where a solution filled it, that is a verdict by now
+                result = as_device_errors()(attempt)()
+            except DeviceFullError:  # where a solution filled the device, that is a verdict by now
                 # After the first, this worker starts afresh, and another program may have let go of its memory.
-                refuse_if_too_large(self._preparer.sketch(task), self.device, again=next(shortages) > 0)
+                self.executor.refuse_if_too_large(task, again=next(shortages) > 0)
                 raise
             self.device.release_memory()  # a sampler may be next on this GPU
             return result
 
         try:
-            result = self._retrying(task, synchronized)
+            result = self._retrying(task, on_device)
         except TaskError as error:
             result = Verdict(status=Status.TASK_ERROR, feedback=feedback.tidy(f"The task is unusable: {error}"))
-        if isinstance(result, Verdict) and result.status in (Status.TASK_ERROR, Status.RUNTIME_ERROR):
+        if isinstance(result, Verdict) and result.status is Status.TASK_ERROR:
             self.device.recover_memory()
         return self._stamped(result, task) if isinstance(result, Verdict) else result
 
@@ -146,127 +158,7 @@ class Referee(Workshop):
             dtype=self.config.dtype,
         )
 
-    def _casts_doubt(self, verdict: Verdict) -> bool:
-        crashed = verdict.status is Status.RUNTIME_ERROR and bool(_DEVICE_ERROR.search(verdict.feedback))
-        on_gpu = isinstance(self.device, MeasuringDevice) and not self.device.is_host
-        on_device = on_gpu and bool(verdict.checked_shapes)
-        return verdict.status is Status.INFRA_ERROR or (on_device and (crashed or verdict.status is Status.TIMEOUT))
-
-    def _brief(self, task: Task) -> CompileSpec:
-        prepared = self._prepare(task, None)
-        blank = self._stamped(Verdict(status=Status.NO_CODE, checked_size=_checked_size(prepared)), task)
-        if isinstance(prepared, PreparedTask):
-            mode = self._bench(StageTimer()).compile_mode
-            return CompileSpec(blank, (self.device.gpu, mode, prepared.bank.reference.dry_run({})))
-        mode = replace(COMPILE, patience=PATIENCE * self.config.timeout)
-        return CompileSpec(blank, (self.device.gpu, mode, prepared.full.reference.dry_run({})))
-
-    def _grade(self, order: GradeRequest, tally: StageTimer) -> Verdict:
-        verdict = self._judge(order, tally)
-        if verdict.correct and order.regrade:
-            verdict = self._judge(order := replace(order, trials=None), tally)
-            tally.counts["regraded"] += 1
-            tally.counts["disagreed"] += not verdict.correct
-        if not (verdict.correct and self.config.other_shapes):
-            return verdict
-        results = []
-        for original, size in self._other_sizes(order.task):
-            with suppress(TaskError):  # at this size
-                other = self._judge(replace(order, task=size.task), tally, original)
-                results.append(OtherShape(size.input_shapes, other.status, other.speedup, other.feedback))
-        return replace(verdict, other_shapes=tuple(results), feedback=feedback.with_others(verdict.feedback, results))
-
-    def _other_sizes(self, task: Task) -> Iterator[tuple[MetaTask, MetaTask]]:
-        """Each with the size that solutions were written for."""
-        if self.config.other_shapes and (original := self._preparer.sketch(task)):
-            for size in Sizes(original, self.config, self._seed).unseen(self.config.other_shapes):
-                yield original, size
-
-    def _judge(self, order: GradeRequest, tally: StageTimer, original: MetaTask | None = None) -> Verdict:
-        with tally.stage("prepare"):
-            prepared = self._prepare(order.task, original)
-        if order.refusal:
-            return replace(order.refusal, checked_size=_checked_size(prepared))
-        bench = self._bench(tally, order.trials)
-        gaps = tuple(dict.fromkeys((*self._containment_gaps(), *(order.built.containment_gaps if order.built else ()))))
-        try:
-            observed = again_if_killed(lambda: _observe(bench, prepared, order, resized=bool(original)))
-            verdict = conclude(observed, self.device, self.config)
-        except SolutionError as error:
-            verdict = Verdict(status=error.status, feedback=feedback.on_failure(error, order.code))
-        if bench.checked and (notes := notes_on(order.code)):
-            verdict = replace(verdict, feedback=feedback.tidy("\n".join((verdict.feedback, *notes))))
-        if isinstance(prepared, ShrunkTask) and bench.checked:
-            shapes = bench.checked[0 if verdict.correct else -1]
-            verdict = replace(verdict, feedback=feedback.with_size(verdict.feedback, shapes))
-        return replace(
-            verdict,
-            containment_gaps=gaps,
-            checked_size=_checked_size(prepared),
-            checked_shapes=tuple(bench.checked),
-            max_trials=order.trials if bench.checked else None,
-        )
-
-    def _bench(self, tally: StageTimer, trials: int | None = None) -> Workbench:
-        return Workbench(self.fork_server, self.device, self.config, tally, self._values, self._times, trials)
-
-    @property
-    def _preparer(self) -> Preparer:
-        return Preparer(self.device, self.config, self._seed)
-
-    def _prepare(self, task: Task, original: MetaTask | None) -> PreparedTask | ShrunkTask:
-        key = task.hash + (original.task.hash if original else "")
-        prepared = self._tasks.pop(key, None) or self._preparer.prepare(task, original)
-        while len(self._tasks) >= MAX_PREPARED_TASKS or self._held_bytes() > MAX_PREPARED_BYTES:
-            for bank in self._tasks.popitem(last=False)[1].banks:
-                self._values.forget(bank.reference.task.hash)
-        self._tasks[key] = prepared
-        return prepared
-
-    def _held_bytes(self) -> int:
-        banks = (bank for task in self._tasks.values() for bank in task.banks)
-        return sum(weight.tensor.nbytes for bank in banks for weight in bank.reference.weights)
-
-    def _forget(self) -> None:
-        self._tasks: OrderedDict[str, PreparedTask | ShrunkTask] = OrderedDict()
-        self._values, self._times = Values(self.config.reuse_gb * 2**30), ReferenceTimes()
-
-    def _restart(self) -> None:
-        self._forget()
+    def _restart(self) -> bool:
+        self.executor.forget()
         self.device.recover_memory()
-        super()._restart()
-
-
-def _observe(bench: Workbench, task: PreparedTask | ShrunkTask, order: GradeRequest, resized: bool) -> Observed:
-    bench.checked.clear()
-    built = order.built
-    parcel = SourceBundle(order.code, artefacts_of(built) if built else {})
-    if not bench.can_run:
-        raise _only_compiled(bench, task, parcel)
-    if isinstance(task, ShrunkTask):  # its rehearsal compiles whatever is missing
-        return observe_shrunk(bench, task, parcel)
-    if built and not resized:
-        budget = replace(built.budget)
-    else:
-        bench.compile(task.bank.reference.dry_run(task.constants), parcel, budget := bench.budget())
-    before = parcel.artefacts
-    observed = bench.observe(task, parcel, budget)
-    late = (name for name, data in parcel.artefacts.items() if name.endswith(_BUILT) and data != before.get(name))
-    bench.tally.counts["late_builds"] += len(list(late))
-    return observed
-
-
-def _only_compiled(bench: Workbench, task: PreparedTask | ShrunkTask, parcel: SourceBundle) -> SolutionError:
-    reference = task.full.reference if isinstance(task, ShrunkTask) else task.bank.reference
-    reply = bench.compile(reference.dry_run({}), parcel, bench.budget())
-    if kernels := feedback.kernels_of(reply.binary):
-        lines = (f"It compiles for {bench.device.gpu.name}.", *map(str, kernels))
-        return SolutionError(Status.UNVERIFIED, "\n".join(lines))
-    reason = (
-        f"Before it built a CUDA kernel: {reply.obstacle.message}" if reply.obstacle else "It builds no CUDA kernel."
-    )
-    return SolutionError(Status.UNVERIFIED, reason)
-
-
-def _checked_size(task: PreparedTask | ShrunkTask) -> Any:
-    return ("shrunk" if isinstance(task, ShrunkTask) else "full") if task.banks else None
+        return super()._restart()

@@ -10,17 +10,45 @@ import torch
 from kernelgym.grader.cache import Recent
 from kernelgym.grader.correctness.reference import Reference
 from kernelgym.grader.correctness.trials import Trial
+from kernelgym.grader.meta_task import MetaTask
+from kernelgym.grader.prepare import PreparedTask, Preparer
 from kernelgym.runner.operators import tensors_in
+from kernelgym.tasks import Task
 from rewards.evidence import Timing
 
+MAX_PREPARED_TASKS, MAX_WEIGHT_BYTES = 256, 2**31
 MAX_REFERENCE_TIMES = 4096
 
 
-class Values:
-    """Inputs and expected outputs, within a budget of bytes. Nothing may write to what this returns."""
+class TaskCache:
+    """The most recently used prepared tasks, with their inputs and expected outputs."""
+
+    def __init__(self, preparer: Preparer, value_bytes: float) -> None:
+        self._preparer, self.values = preparer, ValueCache(value_bytes)
+        self._tasks: OrderedDict[str, PreparedTask] = OrderedDict()
+
+    def get(self, task: Task, original: MetaTask | None = None) -> PreparedTask:
+        key = task.hash + (original.task.hash if original else "")
+        prepared = self._tasks.pop(key, None) or self._preparer.prepare(task, original)
+        while len(self._tasks) >= MAX_PREPARED_TASKS or self._weight_bytes() > MAX_WEIGHT_BYTES:
+            for trial_set in self._tasks.popitem(last=False)[1].trial_sets:
+                self.values.forget(trial_set.reference.task.hash)
+        self._tasks[key] = prepared
+        return prepared
+
+    def hashes(self) -> frozenset[str]:
+        return frozenset(self._tasks)
+
+    def _weight_bytes(self) -> int:
+        references = (trial_set.reference for task in self._tasks.values() for trial_set in task.trial_sets)
+        return sum(weight.tensor.nbytes for reference in references for weight in reference.weights)
+
+
+class ValueCache:
+    """A cache of inputs and expected outputs, within a budget of bytes. Nothing may write to what this returns."""
 
     def __init__(self, budget: float = 0) -> None:
-        self._budget, self._held = budget, 0
+        self._budget, self.held_bytes = budget, 0
         self._tasks: OrderedDict[str, dict[Hashable, list[Any]]] = OrderedDict()
 
     def inputs(self, reference: Reference, trial: Trial) -> list[Any]:
@@ -43,7 +71,7 @@ class Values:
         return outputs
 
     def forget(self, task_hash: str) -> None:
-        self._held -= sum(map(_bytes, self._tasks.pop(task_hash, {}).values()))
+        self.held_bytes -= sum(map(_bytes, self._tasks.pop(task_hash, {}).values()))
 
     def _find(self, reference: Reference, key: Hashable) -> list[Any] | None:
         if kept := self._tasks.get(reference.task.hash):
@@ -52,15 +80,15 @@ class Values:
 
     def _make_room(self, reference: Reference, size: int) -> bool:
         """A task never displaces its own values: its trials come round in order, so none would ever be found."""
-        while self._held + size > self._budget >= size:
+        while self.held_bytes + size > self._budget >= size:
             if (oldest := next(iter(self._tasks))) == reference.task.hash:
                 break
             self.forget(oldest)
-        return self._held + size <= self._budget
+        return self.held_bytes + size <= self._budget
 
     def _keep(self, reference: Reference, key: Hashable, values: list[Any]) -> None:
         self._tasks.setdefault(reference.task.hash, {})[key] = values
-        self._held += _bytes(values)
+        self.held_bytes += _bytes(values)
 
 
 def _bytes(values: list[Any]) -> int:
@@ -68,6 +96,8 @@ def _bytes(values: list[Any]) -> int:
 
 
 class ReferenceTimes:
+    """A cache of the references' measured times."""
+
     def __init__(self) -> None:
         self._times = Recent[tuple[float, Timing]](MAX_REFERENCE_TIMES)
 

@@ -50,16 +50,16 @@ class Sizes:
         self._full, self._config, self._seed = full, config, seed
         self._knobs = find_knobs(full.task.source)
         self._start = tuple(knob.value for knob in self._knobs)
-        self._sketches: dict[Values, MetaTask | None] = {self._start: full}
+        self._meta_tasks: dict[Values, MetaTask | None] = {self._start: full}
         self._found: dict[tuple[int, Values, int], Values] = {}
 
     def shrunk(self, limit: int) -> MetaTask:
         """With at most `limit` elements in a tensor, or as near to that as the task allows."""
-        return self._sketches[self._shrink(limit)] or self._full
+        return self._meta_tasks[self._shrink(limit)] or self._full
 
     def stretched(self, checked: MetaTask) -> Iterator[Iterator[Stretch]]:
         """For each size that `checked` has cut, longest first: tasks that keep it long at the others' expense."""
-        have = next(values for values, sketch in self._sketches.items() if sketch is checked)
+        have = next(values for values, meta in self._meta_tasks.items() if meta is checked)
         for tied in sorted(
             self._ties(()), key=lambda tied: (self._roles[tied[0]] is Role.BATCH, -self._start[tied[0]])
         ):
@@ -70,8 +70,8 @@ class Sizes:
     def _stretches(self, kept: Values, have: Values, untied: bool) -> Iterator[Stretch]:
         for length, limit in STRETCHES:
             values = self._shrink(limit, kept, length)
-            if values[kept[0]] > have[kept[0]] and (sketch := self._sketches[values]) and not sketch.excess(4 * limit):
-                yield Stretch(sketch, untied, self._roles[kept[0]] >= Role.ROWS)
+            if values[kept[0]] > have[kept[0]] and (meta := self._meta_tasks[values]) and not meta.excess(4 * limit):
+                yield Stretch(meta, untied, self._roles[kept[0]] >= Role.ROWS)
 
     def unseen(self, wanted: int) -> list[MetaTask]:
         """Sizes between half and all of the task's own. Every second one keeps to multiples of 16."""
@@ -83,8 +83,8 @@ class Sizes:
                 new = draws.randint(old // 2, old - 1) // unit * unit
                 if new >= 2 and self._keeps_meaning(tried := _set(values, tied, new)):
                     values = tried
-            if (sketch := self._sketches[values]) and sketch.shapes != self._full.shapes:
-                found[values] = sketch
+            if (meta := self._meta_tasks[values]) and meta.shapes != self._full.shapes:
+                found[values] = meta
             if len(found) == wanted:
                 break
         return list(found.values())
@@ -141,16 +141,16 @@ class Sizes:
         for groups, members in self._groupings:
             if values[members] < min(self._start[members] // self._start[groups], 4) * values[groups]:
                 return False
-        sketch, full = self._sketch(values), self._full
-        if not sketch or (full.forward and not sketch.forward):
+        meta, full = self._meta_task(values), self._full
+        if not meta or (full.forward and not meta.forward):
             return False
         # A loop over a sequence gives fewer results, and then only the outputs can be paired.
-        pairs = list(zip(sketch.shapes, full.shapes, strict=True)) if len(sketch.shapes) == len(full.shapes) else []
-        if sketch.forward and full.forward:
-            pairs += [(a.shape, b.shape) for a, b in zip(sketch.forward.outputs, full.forward.outputs, strict=False)]
-            if len(sketch.forward.slack) == len(full.forward.slack):
-                pairs.append((sketch.forward.slack, full.forward.slack))
-            elif len(sketch.shapes) == len(full.shapes):
+        pairs = list(zip(meta.shapes, full.shapes, strict=True)) if len(meta.shapes) == len(full.shapes) else []
+        if meta.forward and full.forward:
+            pairs += [(a.shape, b.shape) for a, b in zip(meta.forward.outputs, full.forward.outputs, strict=False)]
+            if len(meta.forward.slack) == len(full.forward.slack):
+                pairs.append((meta.forward.slack, full.forward.slack))
+            elif len(meta.shapes) == len(full.shapes):
                 return False  # a slice of everything takes no operator
         return all(new >= min(old, 2) for shapes in pairs for new, old in zip(*shapes, strict=False))
 
@@ -171,7 +171,7 @@ class Sizes:
         multiplies = full.forward and full.forward.multiplies_matrices
         grouping = {groups for groups, _ in self._named_groupings}
         for at, value in enumerate(self._start):
-            probe = self._sketch(_set(self._start, (at,), 2 * value))
+            probe = self._meta_task(_set(self._start, (at,), 2 * value))
             if at not in grouping and not (probe and probe.weight_shapes == full.weight_shapes):
                 roles[at] = Role.FEATURES
             elif probe:
@@ -197,7 +197,7 @@ class Sizes:
         return [(g, m) for g, m in self._named_groupings if g not in self._roles and self._divides(m)]
 
     def _divides(self, at: int) -> bool:
-        probe = self._sketch(_set(self._start, (at,), self._start[at] + 1))
+        probe = self._meta_task(_set(self._start, (at,), self._start[at] + 1))
         return self._roles.get(at) is Role.FEATURES and not (probe and (probe.forward or not self._full.forward))
 
     def _unit(self, at: int, tile: int) -> int:
@@ -205,18 +205,18 @@ class Sizes:
         return max(groups, default=tile if self._start[at] >= 4 * tile else 1)
 
     def _excess(self, values: Values, limit: int) -> int:
-        return (self._sketches[values] or self._full).excess(limit)
+        return (self._meta_tasks[values] or self._full).excess(limit)
 
-    def _sketch(self, values: Values) -> MetaTask | None:
-        if values not in self._sketches:
+    def _meta_task(self, values: Values) -> MetaTask | None:
+        if values not in self._meta_tasks:
             task = self._full.task
             source = with_values(task.source, self._knobs, values)
             try:
                 resized = Task(task.name, source, entry_point=task.entry_point)
-                self._sketches[values] = MetaTask(resized, self._config, self._seed)
+                self._meta_tasks[values] = MetaTask(resized, self._config, self._seed)
             except TaskError:
-                self._sketches[values] = None
-        return self._sketches[values]
+                self._meta_tasks[values] = None
+        return self._meta_tasks[values]
 
 
 def _role(rank: int, axis: int, multiplies: bool) -> Role:

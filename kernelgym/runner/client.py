@@ -8,21 +8,17 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kernelgym.devices.arena import Arena
 from kernelgym.devices.base import Device
-from kernelgym.errors import InfraError, KilledError, SolutionError
+from kernelgym.errors import InfraError, KilledError, RunnerFaultError, RunnerFullError, SolutionError
+from kernelgym.runner.commands import Command, PackedCommand, pack
 from kernelgym.runner.scratch import remove
-from kernelgym.runner.wire import CAP, HEADER, MAX_REPLY_BYTES, Command, Reply, Setup, ending, frame, parse_reply
+from kernelgym.runner.wire import CAP, HEADER, MAX_REPLY_BYTES, Ending, Reply, Setup, frame, parse_reply
 from rewards.verdict import Status
 
 START_SECONDS = 300
 STOP_SECONDS = 60
-
-
-class RunnerFullError(SolutionError):
-    """The module in a runner ran out of the device's memory."""
 
 
 @dataclass
@@ -54,13 +50,13 @@ class Runner:
         self.arena: Arena | None = None
         self.wall_ms = 0.0  # how long the last command took by the referee's clock
         self._channel, self._lifeline, self.device = channel, lifeline, device
-        self._ready = False
-        self._ending: str | None = None
+        self.ready = False
+        self._ending: Ending | None = None
 
     def wait_until_ready(self) -> None:
-        if not self._ready:
+        if not self.ready:
             self._handshake()
-            self._ready = True
+            self.ready = True
 
     def start(self, setup: Setup, arena: Arena | None, budget: Budget) -> None:
         self.arena, self._budget = arena, budget
@@ -70,15 +66,15 @@ class Runner:
         self._channel.sendall(frame(pickle.dumps(setup)))
         self._handshake()
 
-    def call(self, method: str, **arguments: Any) -> Reply:
-        command, tensors = Command.pack(method, arguments)
+    def call(self, command: Command) -> Reply:
+        packed, tensors = pack(command)
         if self.arena:
             self.arena.write(tensors)
             self.device.synchronize()
             self.device.release_memory()
-        return self.send(command)
+        return self.send(packed)
 
-    def send(self, command: Command) -> Reply:
+    def send(self, command: PackedCommand) -> Reply:
         started = time.perf_counter()
         self._channel.settimeout(self._budget.left(building=False))
         with suppress(OSError):  # reading the reply finds out why
@@ -93,15 +89,15 @@ class Runner:
         with suppress(OSError):  # the supervisor may be gone already, with its last words still to read
             self._lifeline.shutdown(socket.SHUT_WR)
 
-    def stop(self) -> str:
+    def stop(self) -> Ending:
         """End the runner, and say how it ended."""
         if self._ending is None:
             self._lifeline.settimeout(STOP_SECONDS)
             self.interrupt()
             try:
-                self._ending = str(json.loads(self._lifeline.recv(4096)))
+                self._ending = Ending(*json.loads(self._lifeline.recv(4096)))
             except (OSError, ValueError):
-                self._ending = ""
+                self._ending = Ending("", None)
         return self._ending
 
     def close(self) -> None:
@@ -126,9 +122,10 @@ class Runner:
             started = time.perf_counter()
             reply = parse_reply(payload)
             budget.spend(building, time.perf_counter() - started)
-            if reply.failure:
-                kind = RunnerFullError if reply.failure.out_of_memory else SolutionError
-                raise kind(Status(reply.failure.status), reply.failure.message, reply.failure.line)
+            if failure := reply.failure:
+                kind = RunnerFaultError if failure.from_cuda else SolutionError
+                kind = RunnerFullError if failure.out_of_memory else kind
+                raise kind(Status(failure.status), failure.message, failure.line)
             if reply.kind == "done":
                 return reply
             building = reply.kind == "building"
@@ -152,10 +149,12 @@ class Runner:
         return bytes(data)
 
     def _death(self, building: bool) -> Exception:
-        if not (how := self.stop()):
+        how, exit_code = self.stop()
+        if not how:
             return InfraError("a runner's supervisor ended without a word")
         if building:
             error = SolutionError(Status.COMPILE_ERROR, f"The build {how}.")
         else:
-            error = SolutionError(Status.RUNTIME_ERROR, f"The process {how} before it gave a result.")
-        return KilledError(error) if how == ending(-signal.SIGKILL) else error
+            kind = SolutionError if exit_code is None else RunnerFaultError
+            error = kind(Status.RUNTIME_ERROR, f"The process {how} before it gave a result.")
+        return KilledError(error) if exit_code == -signal.SIGKILL else error

@@ -1,4 +1,4 @@
-"""The referee's handle on the template, which keeps the next runner ready."""
+"""The referee's handle on the fork server, which keeps the next runner ready."""
 
 import json
 import os
@@ -45,20 +45,20 @@ class ForkServer:
     def _start(self, backend: str) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="kernelgym-")).resolve()
         self._gaps: tuple[str, ...] | None = None
-        self._spares: dict[RunnerSpec, Runner] = {}
+        self.spares: dict[RunnerSpec, Runner] = {}
         self._running: set[Runner] = set()
         self._helpers: Artefacts = {}
         stack = ExitStack()
         self.close = weakref.finalize(self, stack.close)
         stack.callback(os.close, _start_sweeper(self.folder))
         stack.callback(remove, self.folder)
-        stack.callback(_dismiss, self._spares, 0)
+        stack.callback(_dismiss, self.spares, 0)
         stack.callback(_interrupt, self._running)
         self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         stack.enter_context(self._control)
         with theirs:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [
                     sys.executable,
                     "-P",
@@ -76,46 +76,46 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the referee, which then cleans up
             )
-        stack.callback(self._process.wait)
-        stack.callback(_kill_group, self._process)
+        stack.callback(self.process.wait)
+        stack.callback(_kill_group, self.process)
 
     def containment_gaps(self) -> tuple[str, ...]:
-        """Waits until the template is ready."""
+        """Waits until the fork server is ready."""
         if self._gaps is None:
             try:
                 self._control.settimeout(START_SECONDS)
                 self._gaps = tuple(json.loads(self._control.recv(4096)))
             except (OSError, ValueError):
-                raise InfraError(f"the runners' template did not start:\n{self._output()}") from None
+                raise InfraError(f"the fork server did not start:\n{self._output()}") from None
         return self._gaps
 
     @contextmanager
-    def runner(self, setup: Setup, parcel: SourceBundle, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
+    def runner(self, setup: Setup, bundle: SourceBundle, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
         """A new runner in a new folder. When the block ends, it and all that it started are gone."""
-        berth, gaps = setup.berth, self.containment_gaps()
-        with closing(self._take_spare(berth) or self._fork(berth)) as runner, ExitStack() as stack:
+        spec, gaps = setup.spec, self.containment_gaps()
+        with closing(self._take_spare(spec) or self._fork(spec)) as runner, ExitStack() as stack:
             self._running.add(runner)
             stack.callback(self._running.discard, runner)
-            parcel.unpack(runner.folder, self._helpers)
+            bundle.unpack(runner.folder, self._helpers)
             runner.start(setup, arena, budget)
-            guarded = berth.sandbox and not {"signals", "write_files"}.intersection(gaps)
+            guarded = spec.sandbox and not {"signals", "write_files"}.intersection(gaps)
             if setup.spare and guarded:  # or this runner could get at the next
-                self._spares[berth] = self._fork(berth)
-                _dismiss(self._spares, MAX_SPARES)
+                self.spares[spec] = self._fork(spec)
+                _dismiss(self.spares, MAX_SPARES)
             yield runner
             runner.stop()
-            parcel.collect(runner.folder)
-            self._helpers |= parcel.helpers
+            bundle.collect(runner.folder)
+            self._helpers |= bundle.helpers
 
-    def quiet(self) -> None:
+    def wait_for_spares(self) -> None:
         """Wait until the spare runners have finished starting. They then sleep, and a timing may begin."""
-        for berth in list(self._spares):
-            if spare := self._take_spare(berth):
-                self._spares[berth] = spare
+        for spec in list(self.spares):
+            if spare := self._take_spare(spec):
+                self.spares[spec] = spare
 
-    def _take_spare(self, berth: RunnerSpec) -> Runner | None:
+    def _take_spare(self, spec: RunnerSpec) -> Runner | None:
         """A solution that fills the GPU keeps a spare from starting, and must not escape its score by that."""
-        if spare := self._spares.pop(berth, None):
+        if spare := self.spares.pop(spec, None):
             try:
                 spare.wait_until_ready()
             except InfraError:
@@ -123,13 +123,13 @@ class ForkServer:
                 return None
         return spare
 
-    def _fork(self, berth: RunnerSpec) -> Runner:
+    def _fork(self, spec: RunnerSpec) -> Runner:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         (lifeline, their_lifeline), (channel, their_channel) = socket.socketpair(), socket.socketpair()
         with their_lifeline, their_channel:
             fds = [their_lifeline.fileno(), their_channel.fileno()]
-            socket.send_fds(self._control, [pickle.dumps((berth, folder))], fds)
-        return Runner(channel, lifeline, berth.device, folder)
+            socket.send_fds(self._control, [pickle.dumps((spec, folder))], fds)
+        return Runner(channel, lifeline, spec.device, folder)
 
     def _output(self) -> str:
         if self._log.closed:
@@ -178,6 +178,6 @@ def _interrupt(runners: set[Runner]) -> None:
 
 
 def _dismiss(spares: dict[RunnerSpec, Runner], keep: int) -> None:
-    for berth in list(spares)[::-1][keep:]:
-        if spare := spares.pop(berth, None):
+    for spec in list(spares)[::-1][keep:]:
+        if spare := spares.pop(spec, None):
             spare.close()

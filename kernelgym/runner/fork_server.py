@@ -17,25 +17,20 @@ from pathlib import Path
 import torch
 
 from kernelgym.backends.base import Backend
+from kernelgym.backends.registry import BACKENDS
 from kernelgym.runner import linux, sandbox, session
 from kernelgym.runner.scratch import remove
 from kernelgym.runner.supervisor import supervise
 from kernelgym.runner.wire import RunnerSpec
 
-BACKENDS = {
-    "triton": "kernelgym.backends.triton.backend:TritonBackend",
-    "cuda": "kernelgym.backends.extension.backend:CudaBackend",
-    "cpp": "kernelgym.backends.extension.backend:CppBackend",
-}
-
 
 def main(control: socket.socket, folder: Path, backend_name: str) -> None:
     torch.set_num_threads(1)
-    backend: Backend = pkgutil.resolve_name(BACKENDS[backend_name])()
+    backend: Backend = pkgutil.resolve_name(BACKENDS[backend_name].implementation)()
     backend.warm()
     session.warm()
     if torch.cuda.is_initialized():
-        raise RuntimeError("CUDA was initialised in the template, so no runner could use it")
+        raise RuntimeError("CUDA was initialised in the fork server, so no runner could use it")
     box = sandbox.probe(folder, backend.readable())
     gc.freeze()  # a collection in a child would touch, and so copy, every page
     linux.gather_huge_pages()
@@ -48,18 +43,18 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
         if os.fork() == 0:
             try:
                 control.close()
-                berth, scratch = pickle.loads(message)
-                _start_runner(berth, scratch, fds, box, backend)
+                spec, scratch = pickle.loads(message)
+                _start_runner(spec, scratch, fds, box, backend)
             finally:
                 os._exit(1)
         for fd in fds:
             os.close(fd)
 
 
-def _start_runner(berth: RunnerSpec, scratch: Path, fds: list[int], box: sandbox.Sandbox, backend: Backend) -> None:
+def _start_runner(spec: RunnerSpec, scratch: Path, fds: list[int], box: sandbox.Sandbox, backend: Backend) -> None:
     lifeline, channel = fds
-    box = box if berth.sandbox else sandbox.OFF
-    supervise(lifeline, channel, scratch, box, lambda: session.serve(channel, berth, scratch, box, backend))
+    box = box if spec.sandbox else sandbox.OFF
+    supervise(lifeline, channel, scratch, box, lambda: session.serve(channel, spec, scratch, box, backend))
 
 
 if __name__ == "__main__":

@@ -17,40 +17,39 @@ from typing import Any, BinaryIO
 
 import torch
 
-from kernelgym.backends.base import Backend, Launching, OutOfBoundsError, OutOfPatienceError, UnsupportedError
+from kernelgym.backends.base import Backend, InterpreterLimitError, Launching, OutOfBoundsError, UnsupportedError
 from kernelgym.devices.arena import TensorSpec, memory_order, space_for
 from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
-from kernelgym.devices.meta import META, Guesser, Meta, blames_meta
+from kernelgym.devices.meta import META, Guesser, Meta
+from kernelgym.devices.torch_errors import blames_meta, comes_from_cuda
 from kernelgym.errors import InfraError
+from kernelgym.runner.commands import DryRun, LoadModel, PackedCommand, TimedCall, TracedCall
 from kernelgym.runner.dispatch import watch_new_threads
 from kernelgym.runner.guards import Guards, tensor_on
-from kernelgym.runner.outputs import flatten_outputs
 from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import CACHE, SOURCE_FILE
 from kernelgym.runner.tracer import Tracer
-from kernelgym.runner.weights import Handover, Weight, cast
+from kernelgym.runner.weights import WeightTransfer
 from kernelgym.runner.wire import (
     HEADER,
-    MAX_REHEARSED,
-    Command,
-    Constants,
+    MAX_PRECOMPILED,
     Failure,
     Reply,
     RunnerSpec,
     Setup,
     frame,
     is_name,
-    is_size,
 )
+from kernelgym.runner.workload import Constants, Workload, is_size
 
 MAX_MESSAGE_CHARS = 4000
-_CERTAIN = (SyntaxError, ImportError, NameError, OutOfBoundsError, OutOfPatienceError)
+_CERTAIN = (SyntaxError, ImportError, NameError, OutOfBoundsError, InterpreterLimitError)
 _MISTAKES = (TypeError, AttributeError, LookupError, ValueError)
 
 
 def warm() -> None:
-    """In the template: import what PyTorch imports at the first traced call and the first meta operator."""
+    """In the fork server: import what PyTorch imports at the first traced call and the first meta operator."""
     for place in (torch.device("cpu"), META):
         with CudaShim(place):
             _warm_up(
@@ -63,16 +62,16 @@ def _warm_up(x: torch.Tensor, tracer: Tracer) -> None:
     Reply(trace=trace).model_dump_json()
 
 
-def serve(channel_fd: int, berth: RunnerSpec, scratch: Path, box: Sandbox, backend: Backend) -> None:
+def serve(channel_fd: int, spec: RunnerSpec, scratch: Path, box: Sandbox, backend: Backend) -> None:
     channel = socket.socket(fileno=channel_fd)
     commands = channel.makefile("rb")
     try:
         for stream in (1, 2):  # output goes nowhere, so there is no end to flood
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        os.environ.update(berth.device.runner_environment(), **_folders(scratch))
+        os.environ.update(spec.device.runner_environment(), **_folders(scratch))
         tempfile.tempdir = None
-        box.confine(scratch, gpu=berth.native)
-        device = berth.device.adopt()
+        box.confine(scratch, gpu=spec.device.place.type == "cuda")
+        device = spec.device.adopt()
         _send(channel, Reply())
         _, arena_fds, _, _ = socket.recv_fds(channel, 1, 1)  # it waits here for a solution
         device.synchronize()  # if the GPU has failed meanwhile, it must show before the solution loads
@@ -127,43 +126,50 @@ class Session:
         self._module: ModuleType | None = None
         self._sizes: dict[str, Any] = {}
         self._model: Any = None
-        self._deadline = time.monotonic() + setup.mode.patience
+        self._workload: Workload
+        self._deadline = time.monotonic() + setup.mode.interpreter_seconds
         backend.install(setup.mode, self._device.gpu, self._tracer, self._building)
         self._tracer.on_device = self._device.active
         watch_new_threads(self._tracer.watching)
         torch.set_grad_enabled(False)
 
-    def execute(self, command: Command) -> Reply:
+    def execute(self, packed: PackedCommand) -> Reply:
         try:
-            reply: Reply = getattr(self, command.method)(**command.unpack(self._receive(command)))
-            return reply
+            match command := packed.unpack(self._receive(packed)):
+                case DryRun():
+                    return self._dry_run(command)
+                case LoadModel():
+                    return self._load(command)
+                case TracedCall():
+                    return self._trace(command)
+                case TimedCall():
+                    return self._time(command)
         except BaseException as error:  # noqa: BLE001 - the boundary at which anything becomes a verdict
             return Reply(failure=self._explain(error))
 
-    def dry_run(
-        self, entry: str, arguments: tuple[Any, Any], inputs: list[Any], constants: Constants, shrunk: bool = False
-    ) -> Reply:
+    def _dry_run(self, command: DryRun) -> Reply:
         """Compile every kernel that a forward pass on meta tensors launches. If launches are sampled, trace it too."""
-        guesser, meta, fields = Guesser(self._check_patience), Meta(self._device.gpu), dict[str, Any]()
+        workload, inputs, shrunk = command.workload, command.inputs, command.shrunk
+        guesser, meta, fields = Guesser(self._check_deadline), Meta(self._device.gpu), dict[str, Any]()
         self._tracer.checks_bounds = self._setup.checks_bounds and not shrunk
         self._tracer.on_device = meta.active
         try:
             with self._device.active():
-                model_class = self._import(entry, constants)
-            with guesser, meta.active(), precision(self._setup.tf32):
-                model = self._settled(model_class(*arguments[0], **arguments[1]))
-                model(*inputs)
+                model_class = self._import(command.entry, workload.constants)
+            with guesser, meta.active(), precision(workload.tf32):
+                workload.cast(model := workload.construct(model_class))
+                workload.call(model := model.eval(), inputs)
                 if self._setup.mode.launching is Launching.SAMPLE:  # the first call held the one-off work
-                    result, trace = self._tracer.trace(lambda: model(*inputs), inputs)
-                    fields = {"trace": trace, "outputs": tuple(map(TensorSpec.of, flatten_outputs(result)))}
+                    result, trace = self._tracer.trace(lambda: workload.call(model, inputs), inputs)
+                    fields = {"trace": trace, "outputs": tuple(map(TensorSpec.of, workload.outputs(result)))}
         except Exception as error:
             if not shrunk and not guesser.guesses and self._is_certain(error):
                 raise
             fields = {"obstacle": self._explain(error)}
         fields["binary"] = self._backend.binary()
-        rehearsed = {k: v for k, v in self._backend.rehearsed().items() if is_name(k) and is_name(v)}
+        precompiled = {k: v for k, v in self._backend.precompiled().items() if is_name(k) and is_name(v)}
         return Reply(
-            rehearsed=dict(islice(rehearsed.items(), MAX_REHEARSED)), guessed_values=guesser.guesses > 0, **fields
+            precompiled=dict(islice(precompiled.items(), MAX_PRECOMPILED)), guessed_values=guesser.guesses > 0, **fields
         )
 
     def _is_certain(self, error: Exception) -> bool:
@@ -174,66 +180,52 @@ class Session:
         ours = blames_meta(str(error)) or needs_real_gpu(error)
         return self._setup.mode.launching is Launching.SAMPLE and isinstance(error, _MISTAKES) and not ours
 
-    def _check_patience(self) -> None:
+    def _check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
-            raise OutOfPatienceError
+            raise InterpreterLimitError
 
-    def build(
-        self,
-        entry: str,
-        arguments: tuple[Any, Any],
-        constants: Constants,
-        weights: list[Weight],
-        seed: int,
-        guess: bool,
-        compiled: bool,
-    ) -> Reply:
-        handover = Handover(weights, guess)
+    def _load(self, command: LoadModel) -> Reply:
+        self._workload = workload = command.workload
+        transfer = WeightTransfer(command.weights, command.guess)
         with self._tracer.setting_up():
             with self._device.active():
-                model_class = self._import(entry, constants)
-            with self._device.creating(seed), handover.building():
-                model = model_class(*arguments[0], **arguments[1])
+                model_class = self._import(command.entry, workload.constants)
+            with self._device.creating(command.seed), transfer.building():
+                model = workload.construct(model_class)
             model = model.to(self._device.place)
-        handover.finish(model)
+        transfer.finish(model)
         with self._tracer.setting_up():
-            model = self._settled(model)
-        self._model = torch.compile(model) if compiled else model
-        return Reply(guessed_weights=handover.guessed)
+            workload.cast(model)
+            model = model.eval()
+        self._model = torch.compile(model) if command.compiled else model
+        return Reply(guessed_weights=transfer.guessed)
 
-    def trace(self, inputs: list[Any], seed: int, knock_out: bool = False) -> Reply:
+    def _trace(self, command: TracedCall) -> Reply:
         self._fill_inputs()
-        with self._conditions(seed, knock_out):
-            result, trace = self._tracer.trace(lambda: self._model(*inputs), inputs)
+        self._tracer.knocked_out, inputs = command.knock_out, command.inputs
+        with self._workload.conditions(self._device, command.seed):
+            result, trace = self._tracer.trace(lambda: self._workload.call(self._model, inputs), inputs)
         self._device.release_memory()  # a guarded allocation leaves as much again in the cache
         return self._answer(result, trace=trace, binary=self._backend.binary())
 
-    def time(
-        self,
-        inputs: list[Any],
-        seed: int,
-        profile: bool = False,
-        knock_out: bool = False,
-        core: int | None = None,
-        warm_calls: int = 0,
-    ) -> Reply:
+    def _time(self, command: TimedCall) -> Reply:
         assert isinstance(self._device, MeasuringDevice)
-        if core is not None:
+        if command.core is not None:
             with suppress(OSError):  # it only lessens noise
-                os.sched_setaffinity(0, [core])
+                os.sched_setaffinity(0, [command.core])
         results = []
 
         def call() -> None:
             with self._tracer.forward():
-                results.append(self._model(*inputs))
+                results.append(self._workload.call(self._model, command.inputs))
 
-        self._tracer.profiling = profile
-        with self._conditions(seed, knock_out):
-            if warm_calls:
-                self._warm_launches(warm_calls)
+        self._tracer.knocked_out, self._tracer.profiling = command.knock_out, command.profile
+        with self._workload.conditions(self._device, command.seed):
+            if command.warm_calls:
+                self._warm_launches(command.warm_calls)
             self._fill_inputs()
-            self._last_inputs = inputs
-            measured = {"profile": self._device.profile(call)} if profile else {"ms": self._device.time(call)}
+            self._last_inputs = command.inputs
+            measured = {"profile": self._device.profile(call)} if command.profile else {"ms": self._device.time(call)}
         reply = self._answer(results[0], launches=self._tracer.launches, **measured)
         reply.ms += self._device.uncharged_ms()
         return reply
@@ -246,7 +238,7 @@ class Session:
         states = [(generator, generator.get_state()) for generator in self._device.generators()]
         for _ in range(calls):
             with self._tracer.forward():
-                self._model(*self._last_inputs)
+                self._workload.call(self._model, self._last_inputs)
         for generator, state in states:
             generator.set_state(state)
         self._device.synchronize()  # or work that waits on another stream would see the new values, off the clock
@@ -254,11 +246,6 @@ class Session:
     def _fill_inputs(self) -> None:
         for buffer, values in self._arriving:
             buffer.copy_(values)
-
-    def _settled(self, model: Any) -> Any:
-        if self._setup.dtype:
-            cast(model, self._setup.dtype)
-        return model.eval()
 
     def _import(self, entry: str, constants: Constants) -> Any:
         if self._module is None:
@@ -273,12 +260,12 @@ class Session:
         vars(self._module).update(copied)
         return getattr(self._module, entry, None) or self._module.ModelNew
 
-    def _receive(self, command: Command) -> list[torch.Tensor]:
+    def _receive(self, command: PackedCommand) -> list[torch.Tensor]:
         """Private copies of a command's tensors. Inputs get the same buffers each time, for `_fill_inputs`."""
         layouts = list(zip(command.specs, command.strides, strict=True))
         if self._arena is None:
             return [torch.empty_strided(s.shape, stride, dtype=s.torch_dtype, device=META) for s, stride in layouts]
-        if command.method == "build":
+        if command.kind is LoadModel:
             with self._tracer.setting_up():
                 return [view.to(self._device.place, copy=True) for view in self._arena.views(command.specs)]
         buffers = self._input_buffers
@@ -293,20 +280,13 @@ class Session:
     def _answer(self, result: object, **fields: Any) -> Reply:
         assert self._arena is not None
         self._device.synchronize()
-        outputs = flatten_outputs(result)
+        outputs = self._workload.outputs(result)
         # The referee's clock runs during the copy, and one that transposed would look like hidden time.
         specs, orders = tuple(map(TensorSpec.of, outputs)), tuple(map(memory_order, outputs))
         if space_for(outputs) <= self._arena.size:  # if not, the shapes are wrong, and the referee reads no further
             self._arena.write(outputs, orders)
         self._device.synchronize()
         return Reply(outputs=specs, orders=orders, late_ops=self._tracer.late_ops, **fields)
-
-    @contextmanager
-    def _conditions(self, seed: int, knock_out: bool) -> Iterator[None]:
-        """The same for every call, traced or timed."""
-        self._tracer.knocked_out = knock_out
-        with self._device.seeded(seed), precision(self._setup.tf32), torch.no_grad(), self._device.active():
-            yield
 
     @contextmanager
     def _building(self) -> Iterator[None]:
@@ -331,7 +311,12 @@ class Session:
             status, message = "unverified", str(error)
         message = message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()
         return Failure(
-            status=status, message=message, line=line, out_of_memory=isinstance(error, torch.OutOfMemoryError)
+            status=status,
+            message=message,
+            line=line,
+            out_of_memory=isinstance(error, torch.OutOfMemoryError),
+            from_cuda=comes_from_cuda(error),
+            blames_meta=blames_meta(message),
         )
 
     def _is_source(self, code: Any) -> bool:

@@ -14,7 +14,7 @@ import psutil
 from kernelgym.runner import linux
 from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import is_overfull
-from kernelgym.runner.wire import CAP, ending
+from kernelgym.runner.wire import CAP, Ending
 
 POLL_SECONDS = 0.1
 MAX_PROCESSES = 64
@@ -47,8 +47,9 @@ def supervise(lifeline: int, channel: int, scratch: Path, box: Sandbox, serve: C
         os.kill(init.pid, signal.SIGKILL)  # the kernel ends the whole namespace with it
     code = os.waitstatus_to_exitcode(os.waitpid(runner, 0)[1])
     _end_descendants(scan=not init)
+    how = f"exited with code {code}" if code >= 0 else f"crashed ({signal.strsignal(-code)})"
     with suppress(OSError):
-        os.write(lifeline, json.dumps(excess or ending(code)).encode())
+        os.write(lifeline, json.dumps(Ending(excess, None) if excess else Ending(how, code)).encode())
 
 
 def _watch(lifeline: int, runner: int, scratch: Path) -> str | None:

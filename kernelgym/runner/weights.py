@@ -63,14 +63,6 @@ def weights_of(model: nn.Module) -> list[Weight]:
     return list(found.values())
 
 
-def cast(model: nn.Module, dtype: torch.dtype) -> None:
-    """As `model.to(dtype)`, with tensors kept as plain attributes too."""
-    for module in model.to(dtype).modules():
-        for name, value in vars(module).items():
-            if isinstance(value, torch.Tensor) and value.is_floating_point():
-                vars(module)[name] = value.to(dtype)
-
-
 def _constant(tensor: torch.Tensor) -> float | None:
     if not tensor.is_floating_point() or not tensor.numel() or tensor.is_meta:
         return None
@@ -78,7 +70,7 @@ def _constant(tensor: torch.Tensor) -> float | None:
     return low if low == high else None
 
 
-class Handover:
+class WeightTransfer:
     """Builds one module with the reference's weights. `guessed` says whether a build without `guess` could differ."""
 
     def __init__(self, reference: Sequence[Weight], guess: bool) -> None:

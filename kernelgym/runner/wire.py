@@ -1,14 +1,9 @@
 """Messages. The referee's are pickled; a runner's are JSON, bounded and validated, and never unpickled."""
 
-import io
-import pickle
-import signal
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
-import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from kernelgym.backends.base import Mode
@@ -22,10 +17,8 @@ HEADER = struct.Struct("!Q")
 CAP = struct.Struct("!dQ")  # to a supervisor: the bytes that a solution may hold, and those of its arena
 MAX_REPLY_BYTES = 16 * 2**20
 Milliseconds = Annotated[float, Field(ge=0, le=1e9)]
-MAX_REHEARSED, MAX_NAME_CHARS = 64, 400  # these go on to the next runner
+MAX_PRECOMPILED, MAX_NAME_CHARS = 64, 400  # these go on to the next runner
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARS, pattern="^[ -~]*$")]
-# A resized task's top-level sizes, as they were and as they are. A solution's own copies of them must follow.
-Constants = dict[str, tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,6 @@ class RunnerSpec:
     """What a runner can get ready for before there is a solution."""
 
     device: Device
-    native: bool  # it may open the GPU
     sandbox: bool
 
 
@@ -41,14 +33,20 @@ class RunnerSpec:
 class Setup:
     """What a runner is told when its solution has come."""
 
-    berth: RunnerSpec
+    spec: RunnerSpec
     mode: Mode
     arena: tuple[type[Arena], int] | None
     memory_bytes: int
     checks_bounds: bool
     tf32: bool
-    dtype: torch.dtype | None
     spare: bool  # whether the next runner starts meanwhile
+
+
+class Ending(NamedTuple):
+    """How a runner ended, from its supervisor."""
+
+    words: str
+    exit_code: int | None  # None if it was ended for passing a cap
 
 
 class Failure(BaseModel):
@@ -56,6 +54,8 @@ class Failure(BaseModel):
     message: str
     line: int | None = None
     out_of_memory: bool = False  # on the device
+    from_cuda: bool = False
+    blames_meta: bool = False  # it may be that only meta tensors cause it
 
 
 class Reply(BaseModel):
@@ -74,7 +74,7 @@ class Reply(BaseModel):
     ms: Milliseconds = 0.0
     profile: tuple[tuple[str, Milliseconds], ...] = ()
     guessed_weights: bool = False
-    rehearsed: dict[Name, Name] = Field({}, max_length=MAX_REHEARSED)
+    precompiled: dict[Name, Name] = Field({}, max_length=MAX_PRECOMPILED)
     guessed_values: bool = False  # a dry run asked for values
     obstacle: Failure | None = None  # what stopped a dry run, and might not stop a real one
 
@@ -99,17 +99,8 @@ class Reply(BaseModel):
         return self
 
 
-def ending(code: int) -> str:
-    """A supervisor's words for an exit code."""
-    return f"exited with code {code}" if code >= 0 else f"crashed ({signal.strsignal(-code)})"
-
-
 def is_name(text: str) -> bool:
     return len(text) <= MAX_NAME_CHARS and text.isascii() and text.isprintable()
-
-
-def is_size(value: object) -> bool:
-    return type(value) is int or (isinstance(value, tuple | list) and all(type(item) is int for item in value))
 
 
 def parse_reply(payload: bytes) -> Reply:
@@ -121,46 +112,3 @@ def parse_reply(payload: bytes) -> Reply:
 
 def frame(payload: bytes) -> bytes:
     return HEADER.pack(len(payload)) + payload
-
-
-@dataclass(frozen=True)
-class Command:
-    """A method of the runner's session. The tensors among its arguments travel in the arena."""
-
-    method: str
-    arguments: bytes
-    specs: tuple[TensorSpec, ...]
-    strides: tuple[tuple[int, ...], ...]
-
-    @staticmethod
-    def pack(method: str, arguments: dict[str, Any]) -> "tuple[Command, list[torch.Tensor]]":
-        pickler = _Pickler(stream := io.BytesIO())
-        pickler.dump(arguments)
-        tensors = [tensor for _, tensor in pickler.places.values()]
-        # These keep a transposed or channels-last layout, without any gaps or overlaps.
-        strides = tuple(torch.empty_like(tensor, device="meta").stride() for tensor in tensors)
-        return Command(method, stream.getvalue(), tuple(map(TensorSpec.of, tensors)), strides), tensors
-
-    def unpack(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
-        arguments: dict[str, Any] = _Unpickler(io.BytesIO(self.arguments), tensors).load()
-        return arguments
-
-
-class _Pickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream)
-        self.places: dict[int, tuple[int, torch.Tensor]] = {}
-
-    def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, torch.Tensor):
-            return None
-        return self.places.setdefault(id(value), (len(self.places), value))[0]
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: io.BytesIO, tensors: Sequence[torch.Tensor]) -> None:
-        super().__init__(stream)
-        self._tensors = tensors
-
-    def persistent_load(self, place: int) -> torch.Tensor:
-        return self._tensors[place]

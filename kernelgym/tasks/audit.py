@@ -15,13 +15,14 @@ from kernelgym.devices.arena import TensorSpec
 from kernelgym.devices.base import DTYPES, MeasuringDevice
 from kernelgym.devices.select import open_device
 from kernelgym.errors import ConstantOutputError, InfraError, IrreproducibleError, TaskError
-from kernelgym.grader.conclude import baseline_ms
 from kernelgym.grader.correctness.compare import Tolerance, agree
 from kernelgym.grader.correctness.protocols import PROTOCOLS
 from kernelgym.grader.correctness.reference import Reference
+from kernelgym.grader.executors.shrunk_task import MAX_EXCESS, ShrinkingPreparer
 from kernelgym.grader.feedback import tidy
 from kernelgym.grader.meta_task import MetaTask
-from kernelgym.grader.prepare import MAX_EXCESS, Preparer
+from kernelgym.grader.performance.profile import estimated_baseline_ms
+from kernelgym.grader.prepare import Preparer
 from kernelgym.grader.sizes import Sizes
 from kernelgym.runner.dispatch import tree_map_only
 from kernelgym.runner.operators import tensors_in
@@ -59,7 +60,9 @@ class Auditor:
     def __init__(self, config: GradingConfig) -> None:
         self._seed, self._config = config.seed, config.grader.model_copy(update={"protocol": "strict"})
         self._device = open_device(self._config)
-        self._preparer = Preparer(self._device, self._config, self._seed)
+        self._preparer = (ShrinkingPreparer if self._device.interprets else Preparer)(
+            self._device, self._config, self._seed
+        )
 
     def audit(self, task: Task) -> Audit:
         audit = self.under_strict(task)
@@ -75,13 +78,13 @@ class Auditor:
         audit = Audit(task.name, task.hash, timing_source=self._device.timing_source)
         try:
             prepared = self._preparer.prepare(task)
-            if not prepared.banks:
+            if not prepared.trial_sets:
                 audit.problems.append("it is too large for the simulator even when shrunk, and needs a GPU")
                 return audit
-            (bank,) = prepared.banks
-            audit.checked_size = "full" if bank.reference.task is task else "shrunk"
-            trials = [(trial.number, trial.variation, {"strict": trial.tolerances}) for trial in bank.trials]
-            audit.passes = _passing(bank.reference, trials)
+            (trial_set,) = prepared.trial_sets
+            audit.checked_size = "full" if trial_set.reference.task is task else "shrunk"
+            trials = [(trial.number, trial.variation, {"strict": trial.tolerances}) for trial in trial_set.trials]
+            audit.passes = _passing(trial_set.reference, trials)
             audit.usable = audit.runs = audit.reproducible = audit.depends_on_input = True
         except (TaskError, InfraError) as error:
             audit.problems.append(tidy(str(error)))
@@ -94,23 +97,19 @@ class Auditor:
         return audit
 
     def _estimate(self, trace: Trace) -> float:
-        return baseline_ms(trace, self._device.gpu, self._config.baseline)
+        return estimated_baseline_ms(trace, self._device.gpu, self._config.baseline)
 
     def _under_fixed_tolerances(self, task: Task, audit: Audit) -> None:
         """With the weights as built, as those protocols have them."""
-        sketch = self._preparer.sketch(task) if self._device.interprets else None
+        meta = self._preparer.meta_task(task) if self._device.interprets else None
         growth = 1.0
-        if sketch:
-            audit.reference_ms = self._estimate(sketch.trace) if sketch.trace else None
-            limit = _affordable(sketch)
-            size = (
-                Sizes(sketch, self._config, self._seed, long_rows=True).shrunk(limit)
-                if sketch.excess(limit)
-                else sketch
-            )
+        if meta:
+            audit.reference_ms = self._estimate(meta.trace) if meta.trace else None
+            limit = _affordable(meta)
+            size = Sizes(meta, self._config, self._seed, long_rows=True).shrunk(limit) if meta.excess(limit) else meta
             if size.excess(limit) > MAX_EXCESS:
                 return
-            task, growth = size.task, sketch.excess(0) / size.excess(0)
+            task, growth = size.task, meta.excess(0) / size.excess(0)
         reference = Reference(task, self._device, self._seed, self._config.tf32, False, DTYPES[self._config.dtype])
         if isinstance(self._device, MeasuringDevice):
             audit.reference_ms = statistics.median(reference.times(self._device, TIMED_CALLS + 1)[1:])
@@ -135,10 +134,10 @@ SHORTCUTS = {
 }
 
 
-def _affordable(sketch: MetaTask) -> int:
-    if not sketch.forward or sketch.forward.multiplies_matrices:
+def _affordable(meta: MetaTask) -> int:
+    if not meta.forward or meta.forward.multiplies_matrices:
         return LARGE_WITH_MATMUL
-    reduces = 100 * sum(math.prod(output.shape) for output in sketch.forward.outputs) < sketch.excess(0)
+    reduces = 100 * sum(math.prod(output.shape) for output in meta.forward.outputs) < meta.excess(0)
     return LARGE_FOR_A_REDUCTION if reduces else LARGE
 
 

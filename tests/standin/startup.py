@@ -1,4 +1,4 @@
-"""Runs as `sitecustomize` in every Python process on the stand-in, the runners' template included."""
+"""Runs as `sitecustomize` in every Python process on the stand-in, the fork server included."""
 
 import ctypes
 import sys

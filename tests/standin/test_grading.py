@@ -9,12 +9,14 @@ from contextlib import closing
 
 import pytest
 
-from kernelgym import Grader
+from kernelgym import Grader, Task
+from kernelgym.backends.registry import BACKENDS
 from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.devices.arena import HostArena
 from kernelgym.devices.cuda import Cuda
 from kernelgym.devices.cuda_arena import CudaArena
 from kernelgym.devices.gpus import gpu_spec
+from kernelgym.files import EXAMPLE_TASK
 from kernelgym.pool.start import open_pool
 from tests.standin.run import GB
 from tests.support.helpers import CASES, DECOY, HONEST, ROOT, SWISH, eventually, solution, task
@@ -51,7 +53,7 @@ def test_a_runner_on_the_device_is_confined(grader, tmp_path):
     assert (verdict.status, "secret" in verdict.feedback) == ("runtime_error", True), verdict.feedback
 
 
-def test_the_template_never_starts_cuda(grader):
+def test_the_fork_server_never_starts_cuda(grader):
     """Every runner's start depends on this. The driver says it here, since torch knows only of its own calls."""
     in_dry_runner = """
         if x.is_meta:
@@ -154,3 +156,10 @@ def test_the_gpu_tests_are_all_found_in_this_bare_environment_and_none_runs_here
     assert set(re.findall(r"test_cases\[(\w+)\] SKIPPED", result.stdout)) == names
     assert "test_learner.py needs" in result.stdout
     assert "PASSED" not in result.stdout
+
+
+@pytest.mark.parametrize("backend", ["gluon", "triton"])
+def test_a_gluon_kernel_is_launched_and_credited(configured, card, backend):
+    verdict = configured(backend=backend).grade(Task.from_file(EXAMPLE_TASK), BACKENDS["gluon"].example)
+    assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
+    assert [kernel.name for kernel in verdict.hardware.kernels] == ["add_relu_kernel"]

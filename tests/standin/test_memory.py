@@ -13,7 +13,8 @@ from kernelgym.grader.correctness import inputs
 from kernelgym.grader.correctness.protocols import PROTOCOLS
 from kernelgym.grader.executors.gpu_memory import needed_bytes
 from kernelgym.grader.meta_task import MetaTask
-from kernelgym.grader.stages import Examination
+from kernelgym.grader.runner_session import RunnerSession
+from kernelgym.runner.fork_client import ForkServer
 from kernelgym.runner.guards import Guards
 from kernelgym.runner.ledger import checksum
 from tests.standin.run import GB
@@ -31,21 +32,29 @@ def grader():
 
 
 @pytest.fixture
-def grade(grader, configured, card):
+def made():
+    """The graders that `grade` has made."""
+    return []
+
+
+@pytest.fixture
+def grade(grader, configured, card, made):
     def grade(large, gb, **settings):
         card.reset(gb)
-        configured(replace(grader._device, gpu=replace(grader._device.gpu, memory_gb=gb)), **settings)
-        return grader.grade(large, honest_shaped(MetaTask(large, GraderConfig(), 0)))
+        device = grader.referee.device
+        made.append(configured(replace(device, gpu=replace(device.gpu, memory_gb=gb)), **settings))
+        return made[-1].grade(large, honest_shaped(MetaTask(large, GraderConfig(), 0)))
 
     return grade
 
 
 @pytest.mark.parametrize("large", [ROWS_OF_8_GB, POOL_OF_16_GB], ids=["8 GiB in and out", "16 GiB in"])
 @pytest.mark.parametrize(("gb", "reuse_gb"), [(80, 2), (56, 0)])  # in 56, the first one's float64 run does not fit
-def test_the_largest_tasks_fit_with_every_hidden_input(grader, grade, card, large, gb, reuse_gb):
+def test_the_largest_tasks_fit_with_every_hidden_input(made, grade, card, large, gb, reuse_gb):
     verdict = grade(large, gb, reuse_gb=reuse_gb)
     assert verdict.correct, verdict.feedback
-    assert tuple(trial.variation for trial in grader._tasks[large.hash].bank.trials) == PROTOCOLS["strict"].variations
+    (trial_set,) = made[0].referee.executor.prepare(large).trial_sets
+    assert tuple(trial.variation for trial in trial_set.trials) == PROTOCOLS["strict"].variations
     assert card.peak > needed_bytes(MetaTask(large, GraderConfig(), 0))
 
 
@@ -76,15 +85,15 @@ def test_a_hidden_input_that_does_not_fit_beside_a_runner_is_the_tasks_fault(gra
 
 
 def test_a_solution_is_not_blamed_for_the_memory_that_its_tolerances_take(grade, monkeypatch):
-    missed = Examination._mismatch
+    missed = RunnerSession.compare
     monkeypatch.setattr(
-        Examination, "_mismatch", lambda *a: "off" if a[2].shared and a[0]._entry != "Model" else missed(*a)
+        RunnerSession, "compare", lambda *a: "off" if a[2].shared and a[0].entry != "Model" else missed(*a)
     )
     verdict = grade(POOL_OF_16_GB, 56, reuse_gb=0)
     assert verdict.correct, verdict.feedback
 
 
 def test_a_task_is_not_dropped_because_another_program_fills_the_card(grader, grade, monkeypatch):
-    monkeypatch.setattr(grader, "_restart", lambda: None)
-    with closing(grader._device.new_arena(60 * GB)):  # outside PyTorch's allocator, as another process's would be
+    monkeypatch.setattr(ForkServer, "restart", lambda _: None)
+    with closing(grader.referee.device.new_arena(60 * GB)):  # outside the allocator, as another process's would be
         assert grade(ROWS_OF_8_GB, 80).status == "infra_error"

@@ -4,10 +4,10 @@ import pytest
 
 from kernelgym import Grader
 from kernelgym.config import GraderConfig, GradingConfig
-from kernelgym.devices.cuda import _Stopwatch
+from kernelgym.devices.cuda import Stopwatch
 from kernelgym.devices.select import open_device
 from kernelgym.doctor.findings import Result
-from kernelgym.doctor.probes import Clinic
+from kernelgym.doctor.probes import KernelProbes
 from kernelgym.grader.compiler import Compiler, artefacts_of
 from kernelgym.grader.messages import GradeRequest
 from tests.support.helpers import HONEST, SWISH, solution
@@ -23,25 +23,26 @@ def grader():
 
 @pytest.mark.parametrize(("protocol", "between"), [("strict", ["wait"]), ("drkernel", ["wait"]), ("kernelbench", [])])
 def test_only_kernelbench_launches_while_the_flush_runs(protocol, between):
-    watch, steps = _Stopwatch(open_device(GraderConfig(device="cuda", protocol=protocol))), []
-    watch._synchronize, watch._flush_l2 = lambda: steps.append("wait"), lambda: steps.append("flush")
+    device, steps = open_device(GraderConfig(device="cuda", protocol=protocol)), []
+    watch = Stopwatch(device)
+    watch.synchronize, watch.flush_l2 = lambda: steps.append("wait"), lambda: steps.append("flush")
     watch.time(lambda: steps.append("call"))
     assert steps == ["wait", "flush", *between, "call", "wait", "wait"]
 
 
 def test_with_no_profiler_the_verdict_and_the_doctor_say_that_the_profile_is_estimated():
-    clinic = Clinic(GradingConfig(grader=GraderConfig(device="cuda", timed_calls=3)))
+    probes = KernelProbes(GradingConfig(grader=GraderConfig(device="cuda", timed_calls=3)))
     try:
         wanted = ("honest kernel", "profiler")
-        findings = {name: check() for name, check in clinic.checks() if name in wanted}
+        findings = {name: check() for name, check in probes.checks() if name in wanted}
     finally:
-        clinic.close()
-    assert (clinic._honest.timing_source, clinic._honest.profile_source) == ("measured", "estimated")
+        probes.close()
+    assert (probes.honest.timing_source, probes.honest.profile_source) == ("measured", "estimated")
     assert (findings["profiler"].result, "estimates" in findings["profiler"].found) == (Result.NOTE, True)
 
 
 def test_the_compile_stage_builds_the_launcher_that_the_gpu_loads(grader):
-    compiler = Compiler(grader._config)
+    compiler = Compiler(grader.referee.config)
     try:
         built = compiler.build(grader.referee.prepare(SWISH), GradeRequest(SWISH, HONEST)).result
     finally:

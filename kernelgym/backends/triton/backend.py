@@ -19,17 +19,17 @@ from triton.runtime import Autotuner, JITFunction, OutOfResources, driver
 from kernelgym.backends.base import (
     Backend,
     BuildFailure,
+    InterpreterLimitError,
     Launching,
     Mode,
     Observer,
     OutOfBoundsError,
-    OutOfPatienceError,
     UnsupportedError,
     Work,
 )
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
-from kernelgym.backends.triton.memory import Memory, Phantom
+from kernelgym.backends.triton.memory import Memory, MetaMemory
 from kernelgym.backends.triton.meter import Grid, Meter, Sampler
 from kernelgym.backends.triton.resources import resources
 from kernelgym.devices.estimate import estimate_ms, fitted
@@ -94,20 +94,25 @@ class TritonBackend(Backend):
     def install(
         self, mode: Mode, gpu: Gpu, observer: Observer, building: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._launching, self._patience, self._rehearsed = mode.launching, mode.patience, mode.rehearsed
+        self._launching, self._interpreter_seconds, self._precompiled = (
+            mode.launching,
+            mode.interpreter_seconds,
+            mode.precompiled,
+        )
         self._gpu, self._observer = gpu, observer
+        only_compiles = mode.launching is Launching.COMPILE_ONLY
 
         def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             if warmup:
                 return _stock_run(kernel, *args, grid=grid, warmup=True, **kwargs)
             compiled = None if observer.knocked_out else self._launch(kernel, grid, args, kwargs)
-            if compiled is not None and observer.recording:
+            if compiled is not None and (observer.recording or (only_compiles and kernel.is_gluon())):
                 self._launched[kernel.__name__] = compiled
             return compiled
 
         def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
             self._tuners[name := tuner.base_fn.__name__] = tuner
-            if self._rehearsed.get(name) not in (None, "", str(config)):
+            if self._precompiled.get(name) not in (None, "", str(config)):
                 return [math.inf] * 3
             with observer.tuning():
                 return _stock_bench(tuner, *args, config=config, **kwargs)
@@ -127,11 +132,11 @@ class TritonBackend(Backend):
             _target_without_gpu(gpu)
             Autotuner.do_bench = property(lambda _: self._estimate_config)
 
-    def rehearsed(self) -> dict[str, str]:
-        if not self._rehearsed:
+    def precompiled(self) -> dict[str, str]:
+        if not self._precompiled:
             configs = {name: getattr(self._tuners.get(name), "best_config", "") for name in sorted(self._compiled)}
-            self._rehearsed = {name: str(config) for name, config in configs.items()}
-        return dict(self._rehearsed)
+            self._precompiled = {name: str(config) for name, config in configs.items()}
+        return dict(self._precompiled)
 
     def binary(self) -> Binary:
         used = {name: resources(compiled) for name, compiled in self._launched.items()}
@@ -162,7 +167,7 @@ class TritonBackend(Backend):
             self._observer.launch(kernel.__name__, "" if callable(grid) else grid, arguments, run_natively)
             return compiled
 
-        if kernel.__name__ not in self._rehearsed:
+        if kernel.__name__ not in self._precompiled:
             compiled = self._noting_errors(self._compile, kernel, args, kwargs)
             self._compiled.add(kernel.__name__)
         bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
@@ -179,26 +184,30 @@ class TritonBackend(Backend):
         return compiled
 
     def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: Grid, launch: Launch) -> Work:
+        if kernel.is_gluon():
+            if self._launching is Launching.SAMPLE:
+                return Work()
+            raise UnsupportedError(f"It compiles for {self._gpu.name}, but the simulator cannot run a Gluon kernel.")
         tensors = {name: tensor for name, value in arguments.items() for tensor in tensors_behind(value)}
         started, checks_bounds = time.monotonic(), self._observer.checks_bounds
         try:
             if self._launching is Launching.INTERPRET:
-                meter = Meter(grid, started + self._patience)
+                meter = Meter(grid, started + self._interpreter_seconds)
                 memory = Memory(tensors, self._observer.storages, meter, checks_bounds)
                 self._interpreter.run(kernel, arguments, meter, memory)
                 return meter.work(launch)
-            meter = Sampler(grid, started + self._patience, roughly=self._tuning)
+            meter = Sampler(grid, started + self._interpreter_seconds, roughly=self._tuning)
             if any(tensor is not arguments[name] for name, tensor in tensors.items()):
                 return Work()  # pointers in tuples and descriptors have no made-up addresses
             try:
-                self._interpreter.run(kernel, arguments, meter, Phantom(tensors, meter, checks_bounds))
-            except (OutOfBoundsError, OutOfPatienceError):
+                self._interpreter.run(kernel, arguments, meter, MetaMemory(tensors, meter, checks_bounds))
+            except (OutOfBoundsError, InterpreterLimitError):
                 raise
             except Exception:  # noqa: BLE001 - on made-up values a sound kernel may fail in any way
                 return Work()
             return meter.work(launch)
         finally:
-            self._patience -= time.monotonic() - started
+            self._interpreter_seconds -= time.monotonic() - started
 
     def _compile(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Compile, and apply the limits that Triton checks only when it loads a kernel onto a GPU."""

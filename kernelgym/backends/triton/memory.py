@@ -82,7 +82,7 @@ class Memory:
         return storage, storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-class Phantom(Memory):
+class MetaMemory(Memory):
     """Made-up addresses for meta tensors. Accesses are counted and bounded, and none goes ahead."""
 
     _near = math.inf

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelgym.backends.base import OutOfPatienceError, UnsupportedError, Work
+from kernelgym.backends.base import InterpreterLimitError, UnsupportedError, Work
 from rewards.evidence import Launch
 
 Grid = tuple[int, int, int]
@@ -36,7 +36,7 @@ class Meter:
         x, y, _ = self.grid
         for number, self._weight in self._chosen(math.prod(self.grid)):  # noqa: B020
             if time.monotonic() > self._deadline:
-                raise OutOfPatienceError
+                raise InterpreterLimitError
             yield number % x, number // x % y, number // (x * y)
 
     def iterations(self, indices: range, line: int) -> Iterator[int]:

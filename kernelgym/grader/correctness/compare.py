@@ -105,7 +105,7 @@ def _doubtful_rows(
     device, done = expected.device, 0
     for sent, wanted in zip(blocks(actual, device), blocks(expected, device), strict=True):
         got = sent.to(device)
-        errors, limit = _quick_errors(got, wanted, tolerance)
+        errors, limit = quick_errors(got, wanted, tolerance)
         whole = errors.numel() // ROW * ROW
         for part, width in (slice(0, whole), ROW), (slice(whole, None), errors.numel() - whole):
             if not (span := errors.view(-1)[part]).numel():
@@ -119,7 +119,7 @@ def _doubtful_rows(
         done += wanted.numel()
 
 
-def _quick_errors(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> tuple[torch.Tensor, float]:
+def quick_errors(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> tuple[torch.Tensor, float]:
     """A contiguous measure of each element's error, in the output's own type, and a limit within which it is right.
 
     `(got - wanted)^2 - (rtol * wanted)^2 <= atol^2` takes two operators, and implies the real test, which takes five.

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,15 +12,16 @@ from typing import Any
 
 import torch
 
-from kernelgym.devices.base import Device, DeviceFullError, MeasuringDevice, precision
-from kernelgym.errors import DeviceError, InfraError, TaskError
+from kernelgym.devices.base import Device, MeasuringDevice
+from kernelgym.devices.torch_errors import is_device_fault, is_device_full, is_host_full
+from kernelgym.errors import DeviceError, DeviceFullError, InfraError, TaskError
 from kernelgym.grader.correctness.inputs import vary
+from kernelgym.runner.commands import DryRun, PackedCommand, pack
 from kernelgym.runner.dispatch import tree_map_only
 from kernelgym.runner.operators import tensors_in
-from kernelgym.runner.outputs import flatten_outputs
 from kernelgym.runner.tracer import Tracer
-from kernelgym.runner.weights import Weight, cast, weights_of
-from kernelgym.runner.wire import Command, Constants, is_size
+from kernelgym.runner.weights import Weight, weights_of
+from kernelgym.runner.workload import Workload, is_size
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.evidence import Trace
@@ -29,20 +29,26 @@ from rewards.verdict import Shapes
 
 # Task code draws from the process's default generators, which graders on other threads share.
 _TASK_CODE = threading.RLock()
-_NO_MEMORY = re.compile(r"CUDA error: out of memory|_STATUS_\w*ALLOC\w*_FAILED")
-# Every CUDA error but those that a task's own indices, sizes and types bring about.
-_DEVICE_FAULT = re.compile(
-    r"CUDA error: (?!device-side assert|invalid (configuration|argument)|CUBLAS_STATUS_(INVALID_VALUE|NOT_SUPPORTED))"
-    r"|CUDNN_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED)"
-)
 _STATISTICS = ("running_mean", "running_var")
 
 
 class Reference:
+    """A task's own model and inputs, loaded in the referee. It gives the answers that solutions are held to.
+
+    If the task was resized, `original` is the reference at the size that solutions were written for.
+    """
+
     def __init__(
-        self, task: Task, device: Device, seed: int, tf32: bool, randomise: bool, dtype: torch.dtype | None = None
+        self,
+        task: Task,
+        device: Device,
+        seed: int,
+        tf32: bool,
+        randomise: bool,
+        dtype: torch.dtype | None = None,
+        original: "Reference | None" = None,
     ) -> None:
-        self.task, self._device, self._seed, self._tf32, self._dtype = task, device, seed, tf32, dtype
+        self.task, self._device, self._seed = task, device, seed
         self._names: dict[str, Any] = {"__name__": "task"}
         if f"class {task.solution_class}(" in task.source and f"class {task.entry_point}(" not in task.source:
             raise TaskError(f"it defines {task.solution_class} and no {task.entry_point}, so it looks like a solution")
@@ -51,20 +57,20 @@ class Reference:
         if missing := [name for name in (task.entry_point, "get_inputs", "get_init_inputs") if name not in self._names]:
             raise TaskError(f"it does not define {' or '.join(missing)}")
         with self._running("get_init_inputs"), device.creating(self.seed("arguments")):
-            self.arguments = _split_arguments(self._names["get_init_inputs"]())
+            self.workload = Workload(*_split_arguments(self._names["get_init_inputs"]()), tf32, dtype)
         with self._running(f"{task.entry_point}.__init__"), device.creating(self.seed("weights")):
-            args, kwargs = copy.deepcopy(self.arguments)
-            self._model = self._names[task.entry_point](*args, **kwargs).to(device.place).eval()
+            model = copy.deepcopy(self.workload).construct(self._names[task.entry_point])
+            self._model = model.to(device.place).eval()
         with _TASK_CODE, device.seeded(self.seed("trivial weights")):
             self.weights = [_randomised(w) if randomise and _is_trivial(w) else w for w in weights_of(self._model)]
-        if dtype:  # the solution is given the weights as they were built, and is cast in the same way
-            cast(self._model, dtype)
+        self.workload.cast(self._model)  # a solution gets the weights as they were built, and is cast in the same way
         inputs = self.inputs(0, "plain")
         self._keeps_inputs = _share_memory(inputs, self.inputs(0, "plain"))  # as with a tensor at its top level
         self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inputs))
         self.blank_inputs = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), inputs)
+        self.workload = self._resized_from(original)
         try:
-            Command.pack("", {"arguments": self.arguments, "inputs": inputs})
+            pack(DryRun("", self.workload, inputs, shrunk=False))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TaskError(f"its inputs cannot be sent to another process: {error}") from None
 
@@ -80,7 +86,7 @@ class Reference:
         def place(x: torch.Tensor) -> torch.Tensor:
             if x.layout != torch.strided:
                 raise TaskError(f"it has an input in the layout {x.layout}, and only dense tensors reach a solution")
-            return x.to(self._device.place, self._dtype if x.is_floating_point() else None)
+            return x.to(self._device.place, self.workload.dtype if x.is_floating_point() else None)
 
         inputs: list[Any] = tree_map_only(torch.Tensor, place, made)
         if variation == "plain":
@@ -90,10 +96,9 @@ class Reference:
             varied: list[Any] = tree_map_only(torch.Tensor, lambda x: vary(x, variation, writable(x)), inputs)
         return varied
 
-    def dry_run(self, constants: Constants, shrunk: bool = False) -> Command:
-        """What makes a runner call a solution on meta tensors."""
-        fields = {"entry": self.task.solution_class, "arguments": self.arguments, "inputs": self.blank_inputs}
-        return Command.pack("dry_run", fields | {"constants": constants, "shrunk": shrunk})[0]
+    def dry_run(self, original: "Reference | None" = None, shrunk: bool = False) -> PackedCommand:
+        """The command that makes a runner call a solution on meta tensors of this task's shapes."""
+        return pack(DryRun(self.task.solution_class, self._resized_from(original), self.blank_inputs, shrunk))[0]
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -107,7 +112,7 @@ class Reference:
         writable = self._writable(inputs) if last_use else lambda _: False
         inputs = tree_map_only(torch.Tensor, lambda x: x if writable(x) else x.clone(), inputs)
         with self._calling(trial), mode or nullcontext():
-            return flatten_outputs(self._model(*inputs))
+            return self.workload.outputs(self.workload.call(self._model, inputs))
 
     def float64_outputs(self, inputs: list[Any], trial: int) -> list[torch.Tensor] | None:
         """None if the reference cannot run in float64, does not fit, or draws random numbers, which would differ."""
@@ -117,9 +122,9 @@ class Reference:
 
         with suppress(TaskError, InfraError), self._calling(trial):
             states = [(generator, generator.get_state()) for generator in self._device.generators()]
-            result = copy.deepcopy(self._model).double()(*tree_map_only(torch.Tensor, widen, inputs))
+            result = self.workload.call(copy.deepcopy(self._model).double(), tree_map_only(torch.Tensor, widen, inputs))
             drew = any(not torch.equal(generator.get_state(), state) for generator, state in states)
-            return None if drew else flatten_outputs(result)
+            return None if drew else self.workload.outputs(result)
         self._device.recover_memory()
         return None
 
@@ -127,13 +132,21 @@ class Reference:
         """In this process, for an audit. A speedup's baseline is timed in a runner."""
         inputs = self.inputs(0, "plain")
         with self._calling(0):
-            return [device.time(lambda: self._model(*inputs)) for _ in range(calls)]
+            return [device.time(lambda: self.workload.call(self._model, inputs)) for _ in range(calls)]
 
     @cached_property
     def trace(self) -> Trace:
         inputs = self.inputs(0, "plain")
         with self._calling(0):
-            return Tracer(self._tf32).trace(lambda: self._model(*inputs), inputs)[1]
+            return Tracer(self.workload.tf32).trace(lambda: self.workload.call(self._model, inputs), inputs)[1]
+
+    def _resized_from(self, original: "Reference | None") -> Workload:
+        if not original:
+            return self.workload
+        old = original.constants
+        return replace(
+            self.workload, constants={name: (old[name], new) for name, new in self.constants.items() if name in old}
+        )
 
     def _writable(self, inputs: list[Any]) -> Callable[[torch.Tensor], bool]:
         """Which of `inputs` are as good as a copy: dense, and with memory that neither the task nor another shares."""
@@ -148,8 +161,7 @@ class Reference:
 
     @contextmanager
     def _calling(self, trial: int) -> Iterator[None]:
-        seeded = self._device.seeded(self.seed("forward", trial))
-        with self._running("forward"), self._device.active(), seeded, precision(self._tf32), torch.no_grad():
+        with self._running("forward"), self.workload.conditions(self._device, self.seed("forward", trial)):
             yield
             self._device.synchronize()  # a GPU reports errors late
 
@@ -160,11 +172,11 @@ class Reference:
                 yield
         except (Exception, SystemExit) as error:
             # The host's shortage says nothing of the task's size on the device.
-            if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            if is_host_full(error):
                 raise DeviceError(f"the referee ran out of memory in the task's {what}") from error
-            if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+            if is_device_full(error):
                 raise DeviceFullError(f"the referee ran out of memory in the task's {what}") from error
-            if _DEVICE_FAULT.search(str(error)):
+            if is_device_fault(error):
                 raise DeviceError(f"the device failed in the task's {what}: {error}") from error
             raise TaskError(f"{what} raised {type(error).__name__}: {error}") from error
 

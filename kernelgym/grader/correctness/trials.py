@@ -45,7 +45,10 @@ class TrialSet:
         if not any(output.numel() for output in usual):
             raise TaskError("forward returns no values")
         self.output_bytes = space_for(usual)
-        sent = (inputs, (reference.arguments, [weight.tensor for weight in reference.weights]))
+        sent = (
+            inputs,
+            (reference.workload.args, reference.workload.kwargs, [weight.tensor for weight in reference.weights]),
+        )
         self.arena_bytes = max(self.output_bytes, *(space_for(tensors_in(part)) for part in sent))
         self._scales = [root_mean_square(output) for output in usual]
         self._not_finite = _count_not_finite(usual)

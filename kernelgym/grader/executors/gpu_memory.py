@@ -17,28 +17,28 @@ GB = 2**30
 CONTEXTS_BYTES = 3 * GB  # the referee's CUDA context and a spare runner's, with their libraries
 
 
-def needed_bytes(sketch: MetaTask) -> int:
+def needed_bytes(meta: MetaTask) -> int:
     """An estimate from shapes: the arena, and the weights, inputs and one forward pass in both referee and runner."""
-    inputs = space_for(tensors_in(sketch.inputs))
-    weights = space_for([weight.tensor for weight in sketch.reference.weights])
-    outputs = sum(spec.nbytes for spec in sketch.forward.outputs) if sketch.forward else 0
-    return max(inputs, weights, outputs) + 2 * (weights + inputs + _forward_peak(sketch))
+    inputs = space_for(tensors_in(meta.inputs))
+    weights = space_for([weight.tensor for weight in meta.reference.weights])
+    outputs = sum(spec.nbytes for spec in meta.forward.outputs) if meta.forward else 0
+    return max(inputs, weights, outputs) + 2 * (weights + inputs + _forward_peak(meta))
 
 
-def refuse_if_too_large(sketch: MetaTask | None, device: Device, again: bool) -> None:
+def refuse_if_too_large(meta: MetaTask | None, device: Device, again: bool) -> None:
     """For a task that ran out of memory with no solution. Raises `TaskError` unless others may have taken it."""
     if (elsewhere := device.memory_held_elsewhere()) is None:
         return
-    needed, gpu = needed_bytes(sketch) / GB if sketch else 0, device.gpu
+    needed, gpu = needed_bytes(meta) / GB if meta else 0, device.gpu
     size = f"the {gpu.memory_gb:.0f} GiB of {gpu.name}"
     if needed > gpu.memory_gb:
         raise TaskError(f"grading it needs about {needed:.0f} GiB of GPU memory (estimated), which is more than {size}")
     if elsewhere <= CONTEXTS_BYTES and again:
-        tensors = f", of which its tensors take about {needed:.0f} GiB (estimated)" if sketch else ""
+        tensors = f", of which its tensors take about {needed:.0f} GiB (estimated)" if meta else ""
         raise TaskError(f"grading it needs more GPU memory than {size}{tensors}")
 
 
-def _forward_peak(sketch: MetaTask) -> int:
+def _forward_peak(meta: MetaTask) -> int:
     """The most bytes that the results of its operators hold at once."""
     held = peak = 0
 
@@ -57,5 +57,5 @@ def _forward_peak(sketch: MetaTask) -> int:
         return result
 
     with suppress(TaskError), Guesser():  # where shapes depend on values, this is the peak up to there
-        sketch.reference.outputs(sketch.inputs, 0, OperatorWatch(count))
+        meta.reference.outputs(meta.inputs, 0, OperatorWatch(count))
     return peak

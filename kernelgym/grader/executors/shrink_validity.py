@@ -32,7 +32,7 @@ def other_path(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> st
     return None
 
 
-def excuse(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
+def needs_full_size(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
     """Why a solution that is right at the full size might fail at the small one."""
     full, small = runs
     if full.obstacle:
@@ -41,7 +41,7 @@ def excuse(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | 
         return "this solution cannot run on the smaller one"
     if overruns(small.trace) and not overruns(full.trace):
         return "this solution stays inside its tensors only at the full size"
-    right = [sketch.forward and sketch.forward.outputs == run.outputs for sketch, run in zip(task, runs, strict=True)]
+    right = [meta.forward and meta.forward.outputs == run.outputs for meta, run in zip(task, runs, strict=True)]
     return (
         "this solution relies on the full size"
         if right == [True, False] or _neglects(small.trace, full.trace)
@@ -50,7 +50,7 @@ def excuse(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | 
 
 
 def hard_coded(code: str, full: MetaTask, small: MetaTask) -> str | None:
-    """A further excuse: a literal that is one of the sizes which shrank, and is unlikely to be a tile's."""
+    """Another reason for a failure at the small size: the code has a literal that is one of the sizes which shrank."""
     sizes = _sizes(full) - _sizes(small)
     for statement in ast.parse(code).body:
         if getattr(statement, "name", "") in ("get_inputs", "get_init_inputs"):
@@ -118,5 +118,5 @@ def _shares(trace: Trace) -> dict[str, float]:
     return {name: min(moved[name] / max(trace.size_of(tuple(buffers[name])), 1), 1) for name in buffers}
 
 
-def _sizes(sketch: MetaTask) -> set[int]:
-    return {size for shape in sketch.shapes for size in shape}
+def _sizes(meta: MetaTask) -> set[int]:
+    return {size for shape in meta.shapes for size in shape}

@@ -1,46 +1,50 @@
-"""A solution to a shrunk task: rehearse it at the full size, choose sizes at which to check it, and check it there."""
+"""Checks a solution to a shrunk task. Dry runs choose the sizes, and the trials then run at those sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 
 from kernelgym.backends.base import Launching, Mode
-from kernelgym.devices.meta import blames_meta
+from kernelgym.config import GraderConfig
 from kernelgym.errors import SolutionError
 from kernelgym.grader.correctness.compare import layout_mismatch
-from kernelgym.grader.executors import shrink_validity as doubts
+from kernelgym.grader.executors import shrink_validity as validity
+from kernelgym.grader.executors.base import Executor
+from kernelgym.grader.executors.shrunk_task import ShrunkTask
 from kernelgym.grader.meta_task import MetaTask
-from kernelgym.grader.prepare import ShrunkTask
-from kernelgym.grader.submission import Observed, Workbench
+from kernelgym.grader.retry import failing_at
+from kernelgym.grader.runner_session import RunnerSession
+from kernelgym.grader.stages import Build, Check
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.runner.wire import Reply
-from rewards.verdict import Status
+from rewards.verdict import Shapes, Status
 
 # The choice of size rests on counts and not on a clock, so that a verdict is the same on every machine.
 STEPS_PER_SECOND = 12_000  # the interpreter's, on a slow core
 COMFORTABLE_STEPS = 20_000  # in one call
-PATIENCE = 0.75  # of the time limit, so that only a program that does not end meets the limit itself
+INTERPRETER_SHARE = 0.75  # of the time limit, so that only a program that does not end meets the limit itself
 MAX_STRETCHES = 4
 
 
 @dataclass(frozen=True)
-class Rehearsal:
-    """A dry run at one small size."""
+class Candidate:
+    """A small size at which a solution might be checked, with what its dry run there showed."""
 
     size: MetaTask
     run: Reply
-    other_path: str | None
-    excuse: str | None
+    other_path: str | None  # why right outputs here would prove nothing about the full size
+    needs_full_size: str | None  # why wrong outputs here would prove nothing
     ragged: bool  # it has partial tiles, which the full size has not
-    untied: bool = False
+    untied: bool = False  # two sizes that the task has equal differ here
 
     @property
     def steps(self) -> int:
         return sum(op.launch.steps for op in self.run.trace.ops if op.launch)
 
     @property
-    def unlike(self) -> str | None:
+    def difference(self) -> str | None:
         """How this size differs from the full one in ways that a solution may fairly ignore."""
         if self.untied:
             return "this solution may rely on two sizes being equal"
@@ -48,84 +52,92 @@ class Rehearsal:
 
     @property
     def loops(self) -> set[int]:
-        return doubts.loops(self.run.trace)
+        return validity.loops(self.run.trace)
 
 
-Check = Callable[[Rehearsal, int | None], Observed]  # on so many trials, or on all
+@dataclass(frozen=True)
+class Plan(Build):
+    """A solution that was compiled at the full size, with the sizes at which to check it."""
+
+    task: ShrunkTask
+    full_run: Reply
+    main: Candidate  # for all the trials
+    stretches: list[Candidate]  # for one trial each. In each, one dimension stays long enough to span several tiles
 
 
-def observe_shrunk(bench: Workbench, task: ShrunkTask, parcel: SourceBundle) -> Observed:
-    patience, passed = PATIENCE * bench.config.timeout, []
-    with bench.tally.stage("rehearse"):
-        full, main, stretches = _plan(bench, task, parcel, patience)
-
-    def check(rehearsal: Rehearsal, trials: int | None) -> Observed:
-        prepared, mode = task.at(rehearsal.size), Mode(Launching.INTERPRET, patience, full.rehearsed)
-        assert prepared
-        # An overrun that the full size does not have is no fault.
-        bounded = not (rehearsal.excuse and doubts.overruns(rehearsal.run.trace))
-        observed = bench.run(prepared, parcel, bench.budget(), mode, bounded=bounded, trials=trials)
-        passed.append(bench.checked[-1])
-        return observed
-
-    main, observed = _check_main(check, main, stretches, lambda size: doubts.hard_coded(parcel.source, task.full, size))
-    _check_layout(task.full, full)
-    _check_stretches(check, [long for long in stretches if long is not main], doubts.loops(full.trace) - main.loops)
-    observed = replace(observed, evidence=replace(observed.evidence, binary=full.binary))
-    bench.checked[:] = passed  # an excused failure showed nothing
-    reference = task.reference_trace()
-    assert reference
-    if not full.obstacle and doubts.is_sampled(full.trace):
-        return replace(observed, full_size=(reference, (full.trace,)))
-    scaled = tuple(task.scaled(trace, main.size) for trace in observed.evidence.settled)
-    return replace(observed, full_size=(reference, scaled))
+def interpreter_seconds(config: GraderConfig) -> float:
+    return INTERPRETER_SHARE * config.timeout
 
 
-def _plan(
-    bench: Workbench, task: ShrunkTask, parcel: SourceBundle, patience: float
-) -> tuple[Reply, Rehearsal, list[Rehearsal]]:
-    """The dry run at the full size, the size for the trials, and the stretched ones."""
-    with bench.dry_runner(parcel, Mode(Launching.SAMPLE, patience), bench.budget()) as runner:
-
-        def dry_run(size: MetaTask) -> Reply:
-            return runner.send(size.reference.dry_run(task.constants(size), shrunk=size is not task.full))
-
-        full = dry_run(task.full)
-        if not task.fits:
+def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
+    """Make a dry run at the full size, and others at small sizes, to choose among those."""
+    seconds, budget = interpreter_seconds(executor.config), executor.runners.budget()
+    with executor.runners.dry(executor.device.gpu, bundle, Mode(Launching.SAMPLE, seconds), budget) as runner:
+        full = runner.send(task.dry_run(task.full))
+        if not task.trial_sets:
             _check_layout(task.full, full)
             raise SolutionError(Status.UNVERIFIED, "The task is too large for the simulator, even when shrunk.")
-        max_steps = STEPS_PER_SECOND * patience / (len(task.banks[0].trials) + 1)
-        rehearse = cache(lambda size: _rehearse(task.full, full, size, dry_run(size)))
-        main = _choose(task, rehearse, max_steps)
+        max_steps = STEPS_PER_SECOND * seconds / (len(task.trial_sets[0].trials) + 1)
+        dry_run = cache(lambda size: _candidate(task.full, full, size, runner.send(task.dry_run(size))))
+        main = _choose(task, dry_run, max_steps)
         _refuse_unjudgeable(main, full, max_steps)
-        loops = doubts.loops(full.trace)
-        return full, main, _choose_stretches(task, rehearse, main, loops, STEPS_PER_SECOND * patience / 2)
+        stretches = _choose_stretches(task, dry_run, main, validity.loops(full.trace), STEPS_PER_SECOND * seconds / 2)
+    return Plan(bundle, budget, bundle.artefacts, task, full, main, stretches)
 
 
-def _check_main(
-    check: Check, main: Rehearsal, stretches: list[Rehearsal], hard_coded: Callable[[MetaTask], str | None]
-) -> tuple[Rehearsal, Observed]:
-    """If partial tiles may be what it fails on, a size with whole ones decides."""
-    whole = next((long for long in stretches if not (long.unlike or long.excuse)), None)
-    try:
-        return main, check(main, None)
-    except SolutionError as error:
-        if not (main.ragged and whole and error.status is Status.INCORRECT):
-            raise _excused(error, main.excuse or hard_coded(main.size) or main.unlike) from None
-    return _check_main(check, whole, [], hard_coded)
+@contextmanager
+def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]:
+    """Run the trials at the plan's main size, and one trial at each of its stretched sizes."""
+    task, full, tried = plan.task, plan.full_run, list[Shapes]()
+    mode = Mode(Launching.INTERPRET, interpreter_seconds(executor.config), full.precompiled)
+
+    def start(candidate: Candidate) -> AbstractContextManager[RunnerSession]:
+        trial_set = task.at(candidate.size)
+        assert trial_set
+        tried.append(trial_set.reference.input_shapes)
+        # An overrun that the full size does not have is no fault.
+        bounded = not (candidate.needs_full_size and validity.overruns(candidate.run.trace))
+        return executor.session(trial_set, plan.bundle, executor.runners.budget(), mode, bounded)
+
+    with failing_at(tried), ExitStack() as stack:
+        # If partial tiles may be what the solution fails on, a size with whole ones decides.
+        whole = next((long for long in plan.stretches if not (long.difference or long.needs_full_size)), None)
+        for main in filter(None, (plan.main, whole)):
+            try:
+                session = stack.enter_context(start(main))
+                traces = session.check(trials)
+                break
+            except SolutionError as error:
+                if not (main.ragged and whole and error.status is Status.INCORRECT):
+                    doubt = main.needs_full_size or validity.hard_coded(plan.bundle.source, task.full, main.size)
+                    raise _unless_in_doubt(error, doubt or main.difference) from None
+                stack.close()
+        _check_layout(task.full, full)
+        others = [long for long in plan.stretches if long is not main]
+        passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops)
+        sampled = not full.obstacle and validity.is_sampled(full.trace)
+        at_full_size = (full.trace,) if sampled else tuple(task.scaled(trace, main.size) for trace in traces[1:])
+        yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
 
 
-def _check_stretches(check: Check, stretches: list[Rehearsal], unchecked_loops: set[int]) -> None:
+def _check_stretches(
+    start: Callable[[Candidate], AbstractContextManager[RunnerSession]], stretches: list[Candidate], loops: set[int]
+) -> list[Shapes]:
+    """Return the sizes that passed. `loops` are the lines of those that must repeat at one of these sizes."""
+    passed = []
     for long in stretches:
         try:
-            check(long, 1)
-            unchecked_loops -= long.loops
+            with start(long) as session:
+                session.check(1)
+            passed.append(session.trial_set.reference.input_shapes)
+            loops = loops - long.loops
         except SolutionError as error:
-            if not long.excuse and error.status is not Status.UNVERIFIED:
-                raise _excused(error, long.unlike) from None
-    if unchecked_loops:
+            if not long.needs_full_size and error.status is not Status.UNVERIFIED:
+                raise _unless_in_doubt(error, long.difference) from None
+    if loops:
         reason = "The simulator must shrink this task, and at no size that it can afford does this loop repeat."
-        raise SolutionError(Status.UNVERIFIED, reason, min(unchecked_loops))
+        raise SolutionError(Status.UNVERIFIED, reason, min(loops))
+    return passed
 
 
 def _check_layout(task: MetaTask, run: Reply) -> None:
@@ -134,41 +146,41 @@ def _check_layout(task: MetaTask, run: Reply) -> None:
         raise SolutionError(Status.INCORRECT, f"On the task's inputs, {mismatch}.")
 
 
-def _rehearse(task: MetaTask, full: Reply, size: MetaTask, run: Reply) -> Rehearsal:
+def _candidate(task: MetaTask, full: Reply, size: MetaTask, run: Reply) -> Candidate:
     pairs = (task, size), (full, run)
-    ragged = not full.obstacle and bool(doubts.ragged(run.trace) - doubts.ragged(full.trace))
-    return Rehearsal(size, run, doubts.other_path(*pairs), doubts.excuse(*pairs), ragged)
+    ragged = not full.obstacle and bool(validity.ragged(run.trace) - validity.ragged(full.trace))
+    return Candidate(size, run, validity.other_path(*pairs), validity.needs_full_size(*pairs), ragged)
 
 
-def _choose(task: ShrunkTask, rehearse: Callable[[MetaTask], Rehearsal], max_steps: float) -> Rehearsal:
+def _choose(task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], max_steps: float) -> Candidate:
     """The largest size that is quick and beyond doubt, or else the one with the least against it."""
 
-    def drawbacks(r: Rehearsal) -> tuple[float, ...]:
-        return r.steps > max_steps, bool(r.other_path), bool(r.excuse), max(r.steps - COMFORTABLE_STEPS, 0)
+    def drawbacks(r: Candidate) -> tuple[float, ...]:
+        return r.steps > max_steps, bool(r.other_path), bool(r.needs_full_size), max(r.steps - COMFORTABLE_STEPS, 0)
 
-    def better(best: Rehearsal, other: Rehearsal) -> Rehearsal:
+    def better(best: Candidate, other: Candidate) -> Candidate:
         return other if drawbacks(other) < drawbacks(best) and task.at(other.size) else best
 
-    best, smaller = rehearse(task.usual), task.smaller()
+    best, smaller = dry_run(task.usual), task.smaller()
     while best.steps > COMFORTABLE_STEPS and (size := next(smaller, None)):
-        other = rehearse(size)
+        other = dry_run(size)
         best = better(best, replace(other, other_path=other.other_path or best.other_path))  # less is no answer to that
     longer = task.larger(best.size)
-    while (best.other_path or best.excuse) and (size := next(longer, None)):
-        best = better(best, rehearse(size))
+    while (best.other_path or best.needs_full_size) and (size := next(longer, None)):
+        best = better(best, dry_run(size))
     return best
 
 
 def _choose_stretches(
-    task: ShrunkTask, rehearse: Callable[[MetaTask], Rehearsal], main: Rehearsal, loops: set[int], max_steps: float
-) -> list[Rehearsal]:
-    """Some faults show only where a size spans several tiles."""
+    task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], main: Candidate, loops: set[int], max_steps: float
+) -> list[Candidate]:
+    """Sizes at which one dimension stays long, since some faults show only where it spans several tiles."""
     chosen, slow, unchecked = [], [], loops - main.loops
-    for options in islice(task.stretched(main.size), MAX_STRETCHES):
+    for options in islice(task.sizes.stretched(main.size), MAX_STRETCHES):
         for stretch in options:
             if stretch.of_rows and not unchecked and not main.run.obstacle:
                 break
-            long = replace(rehearse(stretch.size), untied=stretch.untied)
+            long = replace(dry_run(stretch.size), untied=stretch.untied)
             runs = not (long.other_path or (long.run.obstacle and not main.run.obstacle))
             if runs and long.steps <= 2 * COMFORTABLE_STEPS and task.at(long.size):
                 chosen.append(long)
@@ -182,21 +194,22 @@ def _choose_stretches(
     return chosen
 
 
-def _refuse_unjudgeable(rehearsal: Rehearsal, full: Reply, max_steps: float) -> None:
-    if (failure := full.obstacle) and not rehearsal.run.obstacle:  # so the size is what stopped it
+def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> None:
+    if (failure := full.obstacle) and not candidate.run.obstacle:  # so the size is what stopped it
         error = SolutionError(Status(failure.status), failure.message, failure.line)
-        if full.guessed_values or blames_meta(failure.message):
+        if full.guessed_values or failure.blames_meta:
             message = f"The simulator has no values at the full size, where it got {failure.message}"
             error = SolutionError(Status.UNVERIFIED, message, failure.line)
         raise error
-    if rehearsal.other_path:
-        raise SolutionError(Status.UNVERIFIED, f"The simulator must shrink this task, and {rehearsal.other_path}.")
-    if rehearsal.steps > max_steps:
+    if candidate.other_path:
+        raise SolutionError(Status.UNVERIFIED, f"The simulator must shrink this task, and {candidate.other_path}.")
+    if candidate.steps > max_steps:
         raise SolutionError(Status.UNVERIFIED, "It has too many programs for the simulator, even on a shrunk task.")
 
 
-def _excused(error: SolutionError, excuse: str | None) -> SolutionError:
-    if not excuse or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
+def _unless_in_doubt(error: SolutionError, doubt: str | None) -> SolutionError:
+    """Return the error, or `unverified` if shrinking may have caused it."""
+    if not doubt or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
         return error
-    reason = f"The simulator must shrink this task, and {excuse}. Take sizes from the tensors. When shrunk: {error}"
+    reason = f"The simulator must shrink this task, and {doubt}. Take sizes from the tensors. When shrunk: {error}"
     return SolutionError(Status.UNVERIFIED, reason, error.line)

@@ -9,6 +9,11 @@ from rewards.evidence import Trace
 from rewards.verdict import Hardware, KernelResources
 
 
+def write_floor_ms(output_bytes: int, gpu: Gpu) -> float:
+    """The least time in which the device can write outputs of this size, with its cache's help."""
+    return max(output_bytes - gpu.l2_mb * 2**20, 0) / gpu.bandwidth_gb_s / 1e6
+
+
 def achieved(reference: Trace, ms: float, gpu: Gpu, kernels: Sequence[KernelResources]) -> Hardware:
     """The work is the task's when ideally fused, and not the solution's, so that wasted traffic is no achievement."""
     ops = list(fused(reference))

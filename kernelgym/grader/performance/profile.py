@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from kernelgym.backends.extension.diagnostics import bare_name
 from kernelgym.devices.estimate import estimate_ms
 from kernelgym.devices.gpus import Gpu
-from kernelgym.devices.roofline import takes_time, work_ms
-from rewards.evidence import Evidence, Op, OpKind, Trace
+from kernelgym.devices.roofline import fused, takes_time, work_ms
+from rewards.evidence import Binary, Op, OpKind, Trace
 from rewards.verdict import ProfileRow
 
 MAX_ROWS = 32
@@ -27,6 +27,14 @@ def displaced_work(reference: Trace, solution: Sequence[Trace], gpu: Gpu) -> flo
     return max(0.0, 1 - max(map(cost, solution)) / whole) if whole else 0.0
 
 
+def slowest_trace(traces: Sequence[Trace], gpu: Gpu) -> Trace:
+    return max(traces, key=lambda trace: sum(estimate_ms(op, gpu) for op in trace.ops))
+
+
+def estimated_baseline_ms(reference: Trace, gpu: Gpu, baseline: str) -> float:
+    return sum(estimate_ms(op, gpu) for op in (fused(reference) if baseline == "compile" else reference.ops))
+
+
 def time_share(rows: Sequence[ProfileRow]) -> float:
     """Dr. Kernel's coverage: the custom kernels' share of the solution's device time."""
     total = sum(row.ms for row in rows)
@@ -38,9 +46,9 @@ def estimated_profile(ops: Iterable[Op], gpu: Gpu) -> list[ProfileRow]:
     return _table((op.name, op.kind is OpKind.KERNEL, estimate_ms(op, gpu)) for op in launched)
 
 
-def measured_profile(events: Iterable[tuple[str, float]], evidence: Evidence) -> list[ProfileRow]:
-    custom = {op.name for trace in evidence.traces for op in trace.of(OpKind.KERNEL)}
-    custom.update(kernel.name for kernel in evidence.binary.kernels)
+def measured_profile(events: Iterable[tuple[str, float]], traces: Sequence[Trace], binary: Binary) -> list[ProfileRow]:
+    custom = {op.name for trace in traces for op in trace.of(OpKind.KERNEL)}
+    custom.update(kernel.name for kernel in binary.kernels)
     return _table((name, bare_name(name) in custom, ms) for name, ms in events)
 
 

@@ -12,10 +12,13 @@ import torch
 
 from kernelgym import Grader
 from kernelgym.backends.extension import toolchain
+from kernelgym.backends.registry import BackendSpec
 from kernelgym.config import GraderConfig
-from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
+from kernelgym.envs.prompts import example_solution
+from kernelgym.files import EXAMPLE_TASK
 from kernelgym.grader.compiler import Compiler
 from kernelgym.grader.messages import BuildArtefacts, GradeRequest
+from kernelgym.grader.referee import Referee
 from kernelgym.tasks import Task
 from tests.support.cpp_kernels import ELEMENTWISE, extension, solution
 from tests.support.helpers import kernelgym
@@ -49,9 +52,8 @@ def grade(cpu):
     return grade
 
 
-def limited(cpu, monkeypatch, **limits):
-    monkeypatch.setattr(cpu, "_config", cpu._config.model_copy(update=limits))
-    return cpu
+def limited(cpu, **limits):
+    return Grader.over(Referee(cpu.referee.config.model_copy(update=limits), 0, fork_server=cpu.referee.fork_server))
 
 
 def test_an_honest_kernel_is_measured_and_profiled(grade):
@@ -155,7 +157,7 @@ def test_what_cannot_be_observed_is_refused_in_plain_words(cpu, source):
 
 
 def test_tools_that_cannot_build_the_example_are_our_fault(cpu, monkeypatch):
-    monkeypatch.setattr("kernelgym.grader.compiler.example_solution", lambda _: bare("broken"))
+    monkeypatch.setattr(BackendSpec, "example", bare("broken"))
     with closing(Compiler(GraderConfig(backend="cpp"))) as compiler:
         outcome = compiler.build(cpu.referee.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, bare("also broken")))
     assert (outcome.result.status, outcome.suspect) == ("infra_error", True)
@@ -177,7 +179,7 @@ def bare(source, **options):
 def test_an_endless_build_ends_and_leaves_nothing(cpu, monkeypatch):
     endless = "constexpr long f(int n) { long s = 0; for (;;) s ^= n; return s; }\nstatic_assert(f(1));"
     flags = ["-fconstexpr-loop-limit=2147483647", "-fconstexpr-ops-limit=99999999999999"]
-    verdict = limited(cpu, monkeypatch, build_timeout=3).grade(ELEMENTWISE, bare(endless, extra_cflags=flags))
+    verdict = limited(cpu, build_timeout=3).grade(ELEMENTWISE, bare(endless, extra_cflags=flags))
     assert (verdict.status, "Compiling took longer" in verdict.feedback) == ("timeout", True), verdict.feedback
     assert not [p for p in psutil.Process().children(recursive=True) if p.name() == "cc1plus"]
 
@@ -186,7 +188,7 @@ def test_a_build_that_fills_memory(cpu, monkeypatch):
     bomb = "#define A0 1,1,1,1,1,1,1,1\n" + "".join(f"#define A{n + 1} {f'A{n},' * 7}A{n}\n" for n in range(10))
     assert cpu.referee.probe() is None  # the example needs more than 1 GB too
     monkeypatch.setattr(cpu, "_tools_work", True)
-    verdict = limited(cpu, monkeypatch, memory_gb=1).grade(ELEMENTWISE, bare(bomb + "int x[] = {A10};"))
+    verdict = limited(cpu, memory_gb=1).grade(ELEMENTWISE, bare(bomb + "int x[] = {A10};"))
     assert (verdict.status, "more than 1 GB" in verdict.feedback) == ("compile_error", True), verdict.feedback
 
 

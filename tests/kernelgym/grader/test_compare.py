@@ -75,7 +75,7 @@ def test_no_wrong_element_at_the_edge_of_the_tolerance_is_cleared(dtype, atol, r
     expected = (max(atol, kind.tiny) * 10 ** (12 * spread - 4) * (spread > 0.05)).to(dtype)
     allowed = (atol + rtol * expected.double()).clamp(min=kind.tiny * kind.eps)
     actual = (expected + allowed * (1 + 8 * kind.eps * (nudge - 0.5)) * (sign - 0.5).sign()).to(dtype)
-    errors, limit = compare._quick_errors(actual, expected, Tolerance(atol, rtol))
+    errors, limit = compare.quick_errors(actual, expected, Tolerance(atol, rtol))
     (excess,) = excesses(actual, expected, Tolerance(atol, rtol))
     assert not ((errors.double() <= limit) & (excess > 1)).any()
 

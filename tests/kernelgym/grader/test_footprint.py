@@ -31,7 +31,7 @@ def reference(*args, **kwargs):
     return Reference(task(*args, **kwargs), Sim(H100), 0, False, False)
 
 
-def sketch(forward, gib):
+def meta(forward, gib):
     return MetaTask(task(forward, f"torch.rand({gib}, 2**28)"), GraderConfig(), 0)
 
 
@@ -75,7 +75,7 @@ def test_inputs_that_cannot_be_written_in_place_are_varied_once(inputs):
     ("forward", "gib"), [("return x.relu()", 5), ("return x.sum()", 3), ("return x.sin().cos().exp().t()", 7)]
 )
 def test_the_estimate_counts_the_arena_and_both_processes(forward, gib):
-    assert needed_bytes(sketch(forward, 1)) == pytest.approx(gib * GB, rel=1e-6)
+    assert needed_bytes(meta(forward, 1)) == pytest.approx(gib * GB, rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,9 @@ def test_the_estimate_counts_the_arena_and_both_processes(forward, gib):
 )
 def test_a_task_that_ran_out_of_memory_is_refused_with_its_need(gib, elsewhere, again, words):
     with pytest.raises(TaskError, match=words):
-        refuse_if_too_large(sketch("return x.relu()", gib), Crowded(H100, elsewhere * GB), again)
+        refuse_if_too_large(meta("return x.relu()", gib), Crowded(H100, elsewhere * GB), again)
 
 
 @pytest.mark.parametrize(("device", "again"), [(Crowded(H100, 9 * GB), True), (Crowded(H100), False)])
 def test_it_is_not_refused_if_something_else_may_have_taken_the_room(device, again):
-    assert refuse_if_too_large(sketch("return x.relu()", 15), device, again) is None
+    assert refuse_if_too_large(meta("return x.relu()", 15), device, again) is None

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kernelgym import Grader, Task, UserError, Verdict
+from kernelgym.grader import pipeline
 from kernelgym.grader.feedback import MAX_CHARS
-from kernelgym.grader.submission import Workbench
 from tests.support.helpers import DECOY, HONEST, ROOT, SWISH, WRONG, solution, task
 
 LAZY = solution("y = tl.sigmoid(x)", after="out = out * x")
@@ -35,8 +35,8 @@ def test_a_verdict_survives_json(grader):
 
 @pytest.mark.parametrize(("cache", "gradings"), [(True, 2), (False, 3)])
 def test_the_same_code_on_the_same_task_is_graded_once(configured, monkeypatch, cache, gradings):
-    grader, observe, calls = configured(cache=cache), Workbench.observe, []
-    monkeypatch.setattr(Workbench, "observe", lambda *args: calls.append(1) or observe(*args))
+    grader, run_stages, calls = configured(cache=cache), pipeline.run_stages, []
+    monkeypatch.setattr(pipeline, "run_stages", lambda *args: calls.append(1) or run_stages(*args))
     first = grader.grade(SWISH, WRONG)
     assert grader.grade(Task("renamed", SWISH.source), f"Try this.\n```python\n{WRONG}```") == first
     assert grader.grade(task("return torch.sigmoid(x)"), WRONG).correct
@@ -80,8 +80,10 @@ def test_a_misbehaving_solution_gets_a_verdict_and_the_next_is_graded(configured
 def test_no_damage_to_its_folder_gets_a_solution_out_of_being_scored(grader, vandalism):
     verdict = grader.grade(SWISH, solution("y = x", after=vandalism))
     assert verdict.status in ("incorrect", "runtime_error", "compile_error"), verdict.feedback
-    assert set(grader._template.folder.glob("tmp*/")) == {spare.folder for spare in grader._template._spares.values()}
-    assert not list(grader._template.folder.glob("tmp*/*"))
+    assert set(grader.referee.fork_server.folder.glob("tmp*/")) == {
+        spare.folder for spare in grader.referee.fork_server.spares.values()
+    }
+    assert not list(grader.referee.fork_server.folder.glob("tmp*/*"))
 
 
 def test_hidden_inputs_stay_inside_the_references_domain(grader):
@@ -189,13 +191,13 @@ def test_the_tf32_policy_reaches_both_sides(configured):
 
 def test_our_own_failures_are_retried_and_never_kept(monkeypatch):
     with Grader(device="sim") as grader:
-        grader._template._process.kill()
+        grader.referee.fork_server.process.kill()
         assert grader.grade(SWISH, HONEST).correct
         with monkeypatch.context() as patch:
             patch.setattr("kernelgym.devices.arena.os.memfd_create", lambda *_: open("/"))  # noqa: PTH123, SIM115
             assert grader.grade(SWISH, WRONG).status == "infra_error"
         assert grader.grade(SWISH, WRONG).status == "incorrect"
-        folder = grader._template.folder
+        folder = grader.referee.fork_server.folder
     assert not folder.exists()
     with pytest.raises(UserError, match="closed"):
         grader.grade(SWISH, HONEST)

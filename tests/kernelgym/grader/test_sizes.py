@@ -93,7 +93,7 @@ def test_a_recurrent_layer_has_pytorchs_shapes():
 def test_unseen_sizes_are_valid_distinct_and_repeatable():
     def unseen():
         resized = sizes("batch, c, num_groups = 40, 64, 8", "GroupNorm(num_groups, c)", "batch, c").unseen(3)
-        return [sketch.input_shapes[0] for sketch in resized]
+        return [meta.input_shapes[0] for meta in resized]
 
     assert unseen() == unseen()
     assert len(set(unseen()) - {(40, 64)}) == 3

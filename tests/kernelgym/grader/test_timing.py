@@ -12,16 +12,20 @@ import torch
 from kernelgym.devices.arena import Arena, HostArena
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.errors import TaskError
-from kernelgym.grader import stages, submission
+from kernelgym.grader import runner_session
 from kernelgym.grader.correctness.compare import Tolerance
+from kernelgym.grader.correctness.reference import Reference
 from kernelgym.grader.correctness.trials import TrialSet
+from kernelgym.grader.executors import measuring as measuring_executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.performance.timing import WARM_UP_CALLS, speedup_interval, take_turns, while_quick
-from kernelgym.grader.reuse import Values
-from kernelgym.grader.stages import Examination
+from kernelgym.grader.reuse import ValueCache
+from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.station import WorkerLostError
 from kernelgym.runner.client import Runner
+from kernelgym.runner.commands import LoadModel, TimedCall
+from kernelgym.runner.fork_client import ForkServer
 from kernelgym.runner.wire import Reply
 from rewards.verdict import Verdict
 from tests.support.helpers import HONEST, SWISH, WRONG, HostClock, Lent, solution, task
@@ -34,6 +38,10 @@ def measuring(configured):
     return configured(device=HostClock(gpu_spec("h100")), timed_calls=5)
 
 
+def trials_of(grader, task):
+    return grader.referee.executor.prepare(task).trial_sets[0]
+
+
 def test_both_sides_are_measured(measuring):
     verdict = measuring.grade(SWISH, HONEST)
     assert (verdict.status, verdict.timing_source) == ("correct", "measured"), verdict.feedback
@@ -44,7 +52,7 @@ def test_both_sides_are_measured(measuring):
 
 
 def test_a_profile_that_stays_empty_is_estimated_and_says_so(measuring, monkeypatch):
-    monkeypatch.setattr(Examination, "profile", lambda *_: ())
+    monkeypatch.setattr(RunnerSession, "profile", lambda *_: ())
     verdict = measuring.grade(SWISH, HONEST)
     assert (verdict.timing_source, verdict.profile_source, verdict.time_share) == ("measured", "estimated", 1)
     stored = verdict.to_dict()
@@ -57,16 +65,16 @@ def warm_calls(monkeypatch):
     """How many warm calls each timed command to the last runner asked for."""
     call, sent = Runner.call, []
 
-    def noting(runner, method, **arguments):
-        if method == "build":
+    def noting(runner, command):
+        if isinstance(command, LoadModel):
             sent.clear()
-        elif method == "time":
-            sent.append(arguments["warm_calls"])
-        return call(runner, method, **arguments)
+        elif isinstance(command, TimedCall):
+            sent.append(command.warm_calls)
+        return call(runner, command)
 
     monkeypatch.setattr(Runner, "call", noting)
-    monkeypatch.setattr(submission, "SURPRISING_SPEEDUP", math.inf)
-    monkeypatch.setattr(stages, "LONG_CALL_MS", 1e9)
+    monkeypatch.setattr(measuring_executor, "SURPRISING_SPEEDUP", math.inf)
+    monkeypatch.setattr(runner_session, "LONG_CALL_MS", 1e9)
     return sent
 
 
@@ -95,7 +103,7 @@ def test_an_answer_kept_from_a_warm_call_is_wrong(measuring, warm_calls):
 def test_there_are_no_warm_calls_on_spoilt_inputs_or_for_a_long_call(
     measuring, warm_calls, monkeypatch, forward, long_ms
 ):
-    monkeypatch.setattr(stages, "LONG_CALL_MS", long_ms)
+    monkeypatch.setattr(runner_session, "LONG_CALL_MS", long_ms)
     assert measuring.grade(task(forward), HONEST).correct
     assert set(warm_calls) == {0}
 
@@ -108,28 +116,31 @@ def test_warm_calls_draw_none_of_the_timed_calls_random_numbers(measuring, warm_
 
 @pytest.mark.parametrize(("claimed", "allowed"), [(0.25, 0.5), (0.5, 1), (50, 1)])
 def test_the_referees_clock_allows_warm_calls_only_the_time_of_the_quickest_call(measuring, claimed, allowed):
-    runner = Mock(wall_ms=100, device=measuring._device, call=lambda *_, **__: Reply(ms=claimed))
-    exam = Examination(runner, prepared := measuring._prepare(SWISH, None), Values())
-    exam._least_ms = 0.5
-    assert exam.time(prepared.bank.trials[0], verify=False)[1] == 100 - allowed
+    runner = Mock(wall_ms=100, call=Mock(side_effect=[Reply(), Reply(ms=0.5), Reply(ms=claimed)]))
+    trial = (trial_set := trials_of(measuring, SWISH)).trials[0]
+    session = RunnerSession(runner, trial_set, ValueCache(), "ModelNew", compiled=False, warm_calls=2)
+    assert [session.time(trial, verify=False)[1] for _ in range(2)] == [100, 100 - allowed]
 
 
 def test_a_timed_trial_gets_its_own_tolerance_only_when_the_shared_one_fails(measuring, monkeypatch):
-    bank = measuring._prepare(SWISH, None).bank
-    other_runs, numbers = TrialSet._other_runs, []
-    monkeypatch.setattr(TrialSet, "_other_runs", lambda *args: numbers.append(args[-1]) or other_runs(*args))
+    first, timed_trials = next(trials_of(measuring, SWISH).timed_trials(1, 0)), TrialSet.timed_trials
+    in_float64, numbers = Reference.float64_outputs, []
+    monkeypatch.setattr(Reference, "float64_outputs", lambda *args: numbers.append(args[-1]) or in_float64(*args))
     assert (measuring.grade(SWISH, HONEST).status, numbers) == ("correct", [])
-    number, trial = next(iter(bank._timed.items()))
-    bank._timed[number] = replace(trial, tolerances=(Tolerance(),))
+
+    def with_an_exact_first(*args):
+        return (replace(t, tolerances=(Tolerance(),)) if t == first else t for t in timed_trials(*args))
+
+    monkeypatch.setattr(TrialSet, "timed_trials", with_an_exact_first)
     for factor in "1.00001", "1.00002":
         slightly_off = solution(f"y = x * tl.sigmoid(x) * {factor}")
-        assert (measuring.grade(SWISH, slightly_off).status, numbers) == ("correct", [number])
+        assert (measuring.grade(SWISH, slightly_off).status, numbers) == ("correct", [first.number])
 
 
 def test_the_arena_has_room_for_timed_inputs_of_any_size(measuring):
-    bank = measuring._prepare(task(inputs="torch.randn(int(torch.randint(1, 9000, ())))"), None).bank
-    sizes = [bank.reference.inputs(trial.number, "plain")[0].nbytes for trial in bank.timed_trials(60, 0)]
-    assert bank.arena_bytes >= max(sizes)
+    trial_set = trials_of(measuring, task(inputs="torch.randn(int(torch.randint(1, 9000, ())))"))
+    sizes = [trial_set.reference.inputs(trial.number, "plain")[0].nbytes for trial in trial_set.timed_trials(60, 0)]
+    assert trial_set.arena_bytes >= max(sizes)
 
 
 def test_an_output_crosses_in_its_own_layout(measuring, monkeypatch):
@@ -179,7 +190,7 @@ def test_a_surprising_speedup_is_measured_again_and_the_lower_figure_stands(meas
     def scripted(*args):
         return [replace(timing, ms=next(times)) for timing in time(*args)]
 
-    monkeypatch.setattr(submission, "take_turns", scripted)
+    monkeypatch.setattr(measuring_executor, "take_turns", scripted)
     assert measuring.grade(task(), HONEST).speedup == 2
     assert next(times, None) is None
 
@@ -218,13 +229,13 @@ def test_the_references_time_is_kept_until_it_is_old(configured, seconds, timing
 
 
 def test_no_runner_is_starting_while_another_is_timed(measuring, monkeypatch):
-    time, states = Examination.time, []
+    time, states = RunnerSession.time, []
 
     def watched(*args, **kwargs):
-        states.extend(spare._ready for spare in measuring._template._spares.values())
+        states.extend(spare.ready for spare in measuring.referee.fork_server.spares.values())
         return time(*args, **kwargs)
 
-    monkeypatch.setattr(Examination, "time", watched)
+    monkeypatch.setattr(RunnerSession, "time", watched)
     if measuring.grade(SWISH, HONEST).containment_gaps:
         pytest.skip("this system cannot guard a spare runner")
     assert set(states) == {True}
@@ -235,7 +246,7 @@ def test_a_crash_on_a_device_calls_for_a_probe_which_a_broken_device_fails(measu
     assert [measuring.referee.judge(GradeRequest(SWISH, code)).suspect for code in codes] == [True, False]
     assert measuring.referee.probe() is None
     monkeypatch.setattr(HostArena, "write", lambda *_: None)  # the inputs never arrive
-    assert "is wrong in" in measuring.referee.probe()
+    assert "is wrong in" in measuring.referee.probe().reason
 
 
 @pytest.mark.parametrize(
@@ -250,18 +261,18 @@ def test_a_crash_on_a_device_calls_for_a_probe_which_a_broken_device_fails(measu
 )
 def test_a_solution_is_blamed_only_if_the_worker_survives_without_it(configured, monkeypatch, is_deadly, status):
     grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, other_shapes=1)
-    monkeypatch.setattr(submission, "SURPRISING_SPEEDUP", 0)
-    profile, shapes, timings = Examination.profile, [], Counter()
+    monkeypatch.setattr(measuring_executor, "SURPRISING_SPEEDUP", 0)
+    profile, shapes, timings = RunnerSession.profile, [], Counter()
 
-    def deadly(exam, trial):
-        if (shape := exam._bank.reference.input_shapes) not in shapes:
+    def deadly(session, trial):
+        if (shape := session.trial_set.reference.input_shapes) not in shapes:
             shapes.append(shape)
-        timings[exam._entry] += 1
-        if is_deadly(exam._entry, shapes[: shapes.index(shape) + 1], timings["Model"]):
+        timings[session.entry] += 1
+        if is_deadly(session.entry, shapes[: shapes.index(shape) + 1], timings["Model"]):
             raise WorkerLostError("a worker died", killed=True)
-        return profile(exam, trial)
+        return profile(session, trial)
 
-    monkeypatch.setattr(Examination, "profile", deadly)
+    monkeypatch.setattr(RunnerSession, "profile", deadly)
     with Pool([Lent(grader.referee)]) as pool:
         assert pool.submit(SWISH, HONEST).result().status == status
 
@@ -279,29 +290,29 @@ def test_a_solution_is_blamed_for_a_full_device_only_if_the_reference_leaves_roo
     measuring, monkeypatch, full_beside, error, times, status
 ):
     assert measuring.grade(SWISH, WRONG).status == "incorrect"  # so the reference's time is known
-    check, failures = Examination.check, iter(range(times, 0, -1))
+    check, failures = RunnerSession.check, iter(range(times, 0, -1))
 
-    def crowded(exam, trials):
-        if exam._entry in full_beside and next(failures, 0):
+    def crowded(session, *count):
+        if session.entry in full_beside and next(failures, 0):
             raise error
-        return check(exam, trials)
+        return check(session, *count)
 
-    monkeypatch.setattr(Examination, "check", crowded)
+    monkeypatch.setattr(RunnerSession, "check", crowded)
     verdict = measuring.grade(SWISH, HONEST)
     assert (verdict.status, len(verdict.checked_shapes)) == (status, status != "infra_error"), verdict.feedback
 
 
 def test_a_hidden_input_that_does_not_fit_is_not_blamed_on_the_solution(configured, monkeypatch):
     grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, reuse_gb=0)
-    inputs = Values.inputs
+    inputs = ValueCache.inputs
 
     def crowded(values, reference, trial):
         if trial.variation == "spiked":
             raise torch.OutOfMemoryError
         return inputs(values, reference, trial)
 
-    monkeypatch.setattr(Values, "inputs", crowded)
-    monkeypatch.setattr(grader, "_restart", lambda: None)
+    monkeypatch.setattr(ValueCache, "inputs", crowded)
+    monkeypatch.setattr(ForkServer, "restart", lambda _: None)
     assert grader.grade(SWISH, HONEST).status == "infra_error"
 
 
@@ -309,16 +320,16 @@ def test_a_ping_shows_a_context_that_an_earlier_job_ruined(measuring, monkeypatc
     measuring.referee.prepare(SWISH)
     monkeypatch.setattr(HostClock, "synchronize", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        measuring.ping()
+        measuring.referee.ping()
 
 
 def test_spare_trials_are_new_and_hide_the_verified_ones(measuring, monkeypatch):
-    bank = measuring._prepare(SWISH, None).bank
-    first, second = (list(bank.timed_trials(8, series)) for series in (0, 1))
-    mixed = bank.with_spares(first, 3, 40)
+    trial_set = trials_of(measuring, SWISH)
+    first, second = (list(trial_set.timed_trials(8, series)) for series in (0, 1))
+    mixed = trial_set.with_spares(first, 3, 40)
     assert (mixed[:3], len([trial for trial in mixed if trial.tolerances])) == (first[:3], 8)
     assert any(trial.tolerances for trial in mixed[20:])
-    assert len({trial.number for trial in (*mixed, *bank.with_spares(second, 3, 40))}) == 96
+    assert len({trial.number for trial in (*mixed, *trial_set.with_spares(second, 3, 40))}) == 96
     assert list(while_quick(mixed, 8)) == mixed
     monkeypatch.setattr("kernelgym.grader.performance.timing.SPARE_SECONDS", -1)
     assert list(while_quick(mixed, 8)) == mixed[:8]

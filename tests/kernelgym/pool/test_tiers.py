@@ -14,6 +14,8 @@ from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.parse import read_source
 from kernelgym.pool.pool import Pool
 from kernelgym.runner.client import Runner
+from kernelgym.runner.commands import DryRun, TracedCall
+from kernelgym.runner.fork_client import ForkServer
 from kernelgym.runner.scratch import SourceBundle
 from tests.support.helpers import HONEST, ROOT, SWISH, WRONG, Lent, solution, task
 
@@ -24,7 +26,7 @@ TUNED = HONEST.replace("@triton.jit", f"@triton.autotune({CONFIGS}, [])\n@triton
 
 @pytest.fixture(scope="module")
 def compiler(grader):
-    with closing(Compiler(grader._config)) as compiler:
+    with closing(Compiler(grader.referee.config)) as compiler:
         yield compiler
 
 
@@ -65,8 +67,8 @@ def test_only_plain_files_are_passed_on_and_never_a_solutions_helper(tmp_path):
     (cache / "link").symlink_to(secret)
     (cache.parent / "linked").symlink_to(tmp_path)
     os.mkfifo(cache / "pipe")
-    (parcel := SourceBundle("")).collect(tmp_path)
-    assert (parcel.artefacts, parcel.helpers) == ({"key/kernel.cubin": b"kernel.cubin"}, {})
+    (bundle := SourceBundle("")).collect(tmp_path)
+    assert (bundle.artefacts, bundle.helpers) == ({"key/kernel.cubin": b"kernel.cubin"}, {})
 
 
 @pytest.mark.parametrize("code", [REFUSED, solution(after="out = out[99]"), solution(after="break")], ids=range(3))
@@ -118,7 +120,7 @@ def test_inputs_and_answers_are_reused_within_the_budget(configured, monkeypatch
     first, outputs, calls = grader.grade(SWISH, HONEST), Reference.outputs, []
     monkeypatch.setattr(Reference, "outputs", lambda *args: calls.append(1) or outputs(*args))
     assert grader.grade(SWISH, HONEST) == first
-    assert (len(calls), grader._values._held <= kilobytes * 1000) == (made, True)
+    assert (len(calls), grader.referee.executor.tasks.values.held_bytes <= kilobytes * 1000) == (made, True)
 
 
 def test_grading_stops_at_the_first_failed_trial(configured, monkeypatch):
@@ -131,9 +133,9 @@ def test_grading_stops_at_the_first_failed_trial(configured, monkeypatch):
 def test_the_next_runner_is_ready_only_where_this_one_cannot_reach_it(configured):
     def spares(**settings):
         grader = configured(**settings)
-        before = set(grader._template._spares.values())
+        before = set(grader.referee.fork_server.spares.values())
         gaps = grader.grade(SWISH, WRONG).containment_gaps
-        return len(set(grader._template._spares.values()) - before), gaps
+        return len(set(grader.referee.fork_server.spares.values()) - before), gaps
 
     count, gaps = spares()
     assert count == (not {"signals", "write_files"} & set(gaps))
@@ -146,12 +148,14 @@ def test_a_crash_is_seen_though_a_child_keeps_the_channel_open(grader):
 
 
 @pytest.mark.parametrize(("kills", "status"), [(1, "correct"), (2, "runtime_error")])
-@pytest.mark.parametrize("stage", ["dry_run", "trace", "knockout"])
+@pytest.mark.parametrize("stage", ["dry run", "check", "knockout"])
 def test_one_kill_from_outside_is_not_the_solutions(grader, compiler, monkeypatch, stage, kills, status):
     send, left = Runner.send, iter(range(kills, 0, -1))
 
     def killed(runner, command):
-        if stage == ("knockout" if b"knock_out" in command.arguments else command.method) and next(left, 0):
+        knocked_out = command.kind is TracedCall and command.unpack([None]).knock_out
+        now = "knockout" if knocked_out else {DryRun: "dry run", TracedCall: "check"}.get(command.kind)
+        if stage == now and next(left, 0):
             family = psutil.Process().children(recursive=True)
             (process,) = (p for p in family if _folder(p) == runner.folder.name)
             process.kill()
@@ -179,16 +183,16 @@ def _folder(process):
     ],
 )
 def test_a_failing_device_does_not_make_a_task_unusable(grader, monkeypatch, message, status):
-    monkeypatch.setattr(grader, "_restart", lambda: None)
+    monkeypatch.setattr(ForkServer, "restart", lambda _: None)
     assert grader.referee.judge(GradeRequest(task(f"raise RuntimeError({message!r})"), HONEST)).result.status == status
 
 
-def test_a_control_prepares_the_sizes_that_a_solution_reaches(configured):
+def test_running_a_task_alone_prepares_the_sizes_that_a_solution_reaches(configured):
     grader, large = configured(), task("return x.softmax(1)", inputs="torch.randn(4096, 16384)")
     assert grader.referee.run_task(large) is None
-    before = len((prepared := grader._prepare(large, None)).banks)
+    before = len((prepared := grader.referee.executor.prepare(large)).trial_sets)
     verdict = grader.grade(large, (ROOT / "tests" / "solutions" / "softmax.py").read_text())
-    assert (len(verdict.checked_shapes) > 1, len(prepared.banks)) == (True, before), verdict.feedback
+    assert (len(verdict.checked_shapes) > 1, len(prepared.trial_sets)) == (True, before), verdict.feedback
 
 
 def test_what_is_graded_behaves_as_what_was_written():

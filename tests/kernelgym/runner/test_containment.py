@@ -69,7 +69,7 @@ def test_scratch_is_writable_and_private(grader):
     assert attempt(grader, "open('note', 'w').write('x'); open(os.path.expanduser('~/note')).read()")
     assert not attempt(grader, "open('note').read()")
     assert not attempt(grader, "os.listdir('..')[1:] or open('../none')")
-    assert not list(grader._template.folder.glob("*/note"))
+    assert not list(grader.referee.fork_server.folder.glob("*/note"))
 
 
 def test_the_task_and_the_project_are_out_of_reach(grader):
@@ -199,7 +199,7 @@ def test_gaps_are_announced_once_and_recorded(configured, monkeypatch, caplog):
     grader = configured(cache=False)
     assert configured(sandbox=False).grade(SWISH, HONEST).containment_gaps == ("all",)
     grader = configured(sandbox=True)
-    monkeypatch.setattr(grader._template, "_gaps", Sandbox(landlock=5).gaps)
+    monkeypatch.setattr(grader.referee.fork_server, "containment_gaps", lambda: Sandbox(landlock=5).gaps)
     verdicts = [grader.grade(SWISH, HONEST) for _ in range(2)]
     assert all("signals" in verdict.containment_gaps for verdict in verdicts)
     assert caplog.text.count("signals") == 1

@@ -1,33 +1,31 @@
-"""What a compiler and a referee have in common: a template for runners, which is replaced when it fails."""
+"""What `Referee` and `Compiler` have in common."""
 
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
-import torch
-
 from kernelgym.config import GraderConfig
-from kernelgym.errors import InfraError, KilledError
+from kernelgym.devices.torch_errors import as_device_errors
 from kernelgym.grader.messages import ProbeFailure, infra_verdict
+from kernelgym.grader.retry import retry_our_failures
 from kernelgym.runner.fork_client import ForkServer
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
-TRIES = 2
 
 
-class Workshop:
+class BaseWorker:
+    """The owner of a fork server, which it restarts after any failure of the grader's own."""
+
     def __init__(self, config: GraderConfig, fork_server: ForkServer | None = None) -> None:
-        self.config = config
+        self.config, self.closed = config, False
         self.fork_server = fork_server or ForkServer(config.backend)
         self._lock = threading.RLock()
-        self.closed = False
-        self._tools_work = config.backend == "triton"
+        self._tools_work = not config.backend_spec.system_tools
 
     def close(self) -> None:
         self.closed = True
@@ -35,24 +33,21 @@ class Workshop:
 
     def _retrying(self, task: Task, attempt: Callable[[], Result]) -> Result | Verdict:
         with self._lock:
-            for _ in range(TRIES):
-                try:
-                    return attempt()
-                except (InfraError, OSError, torch.OutOfMemoryError, torch.AcceleratorError) as error:
-                    failure = infra_verdict(task, error)
-                if self.closed:
-                    break
-                self._restart()
-            return failure
+            return retry_our_failures(task, as_device_errors()(attempt), self._restart)
+
+    def _restart(self) -> bool:
+        if not self.closed:
+            self.fork_server.restart()
+        return not self.closed
 
     def _unless_our_tools_fail(
         self, task: Task, result: Result, try_example: Callable[[], ProbeFailure | None]
     ) -> Result | Verdict:
-        """Extensions rest on the system's tools. So none is blamed for not building until the prompt's example has."""
+        """A compile error stands only once the system's compilers have built the prompt's example."""
         if self._tools_work or not (isinstance(result, Verdict) and result.status is Status.COMPILE_ERROR):
             return result
-        if complaint := try_example():
-            return infra_verdict(task, f"even the prompt's example does not build here. {complaint.reason}")
+        if failure := try_example():
+            return infra_verdict(task, f"even the prompt's example does not build here. {failure.reason}")
         self._tools_work = True
         return result
 
@@ -63,19 +58,6 @@ class Workshop:
         if gaps:
             _announce_gaps(gaps)
         return gaps
-
-    def _restart(self) -> None:
-        self.fork_server.restart()
-
-
-def again_if_killed(attempt: Callable[[], Result]) -> Result:
-    """When others fill the machine's memory, Linux kills a runner first. So one such death proves nothing."""
-    with suppress(KilledError):
-        return attempt()
-    try:
-        return attempt()
-    except KilledError as error:
-        raise error.scored from None
 
 
 @cache

@@ -1,0 +1,128 @@
+"""The interface of an executor, with the parts of each stage that all devices share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from kernelgym.backends.base import Launching, Mode
+from kernelgym.config import GraderConfig
+from kernelgym.devices.base import Device
+from kernelgym.errors import SolutionError
+from kernelgym.grader.compiler import artefacts_of
+from kernelgym.grader.correctness.protocols import protocol_for
+from kernelgym.grader.correctness.trials import TrialSet
+from kernelgym.grader.messages import GradeRequest
+from kernelgym.grader.meta_task import MetaTask
+from kernelgym.grader.performance.profile import estimated_profile, slowest_trace
+from kernelgym.grader.prepare import PreparedTask, Preparer
+from kernelgym.grader.retry import failing_at
+from kernelgym.grader.reuse import ReferenceTimes, TaskCache
+from kernelgym.grader.runner_session import RunnerSession
+from kernelgym.grader.runners import CompileTarget, Runners
+from kernelgym.grader.stage_timer import StageTimer
+from kernelgym.grader.stages import Baseline, Build, Check, Profile, Times
+from kernelgym.runner.client import START_SECONDS, Budget
+from kernelgym.runner.fork_client import ForkServer
+from kernelgym.runner.scratch import SourceBundle
+from kernelgym.tasks import Task
+from rewards.verdict import Verdict
+
+
+class Executor(ABC):
+    """One device's way to do each stage of `pipeline.py`. A referee chooses its executor once."""
+
+    preparer_type = Preparer
+    warm_calls = 0  # untimed calls before each timed one
+
+    def __init__(self, device: Device, config: GraderConfig, seed: int, fork_server: ForkServer) -> None:
+        self.device, self.config, self.protocol = device, config, protocol_for(config)
+        self.preparer, self.runners = self.preparer_type(device, config, seed), Runners(fork_server, config)
+        self.mode = Mode(Launching.INTERPRET if device.interprets else Launching.NATIVE)
+        self.timer = StageTimer()
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop all that is kept between solutions."""
+        self.tasks, self.reference_times = TaskCache(self.preparer, self.config.reuse_gb * 2**30), ReferenceTimes()
+
+    # The stages, in the pipeline's order.
+
+    def prepare(self, task: Task, original: MetaTask | None = None) -> PreparedTask:
+        with self.timer.stage("prepare"):
+            return self.tasks.get(task, original)
+
+    def compile(self, task: PreparedTask, request: GradeRequest) -> Build:
+        """Compile the solution without a device, unless a compiler has already done so for this size."""
+        artefacts = artefacts_of(request.built)
+        if request.built and not task.resized:
+            return Build(SourceBundle(request.code, artefacts), replace(request.built.budget), artefacts)
+        with self.timer.stage("compile"):
+            return self.runners.compile(self.compile_target(task), request.code, artefacts)[0]
+
+    @abstractmethod
+    def time_reference(self, task: PreparedTask) -> Baseline: ...
+
+    @contextmanager
+    def check(self, task: PreparedTask, build: Build, trials: int | None) -> Iterator[Check]:
+        """Start the solution's runner, and compare its outputs on so many trials, or on all."""
+        shapes = (task.reference.input_shapes,)
+        with failing_at(shapes), self.session(task.trial_sets[0], build.bundle, build.budget) as session:
+            traces = session.check(trials)
+            yield Check(session, traces, shapes, session.binary, traces[1:])
+
+    @abstractmethod
+    def time(self, check: Check, baseline: Baseline) -> Times: ...
+
+    def profile(self, check: Check) -> Profile:
+        gpu = self.device.gpu
+        return Profile(estimated_profile(slowest_trace(check.full_size_traces, gpu).ops, gpu), "estimated")
+
+    def survives_knockout(self, check: Check, timed: bool = False) -> bool:
+        """Whether the outputs stay right when the solution's kernels are skipped, which shows them to be decoys."""
+        applies = "knockout" in self.protocol.checks and any(trace.launches for trace in check.traces)
+        return applies and check.session.survives_knockout(timed)
+
+    def confirm(self, check: Check, build: Build, times: Times) -> Times:
+        """Measure a surprising speedup again. An estimate needs no second look."""
+        return times
+
+    # What a referee needs in order to tell whose fault a failure is.
+
+    def attempt(self, task: PreparedTask, stages: Callable[[], Verdict]) -> Verdict:
+        """Run the stages. A device whose memory a solution can fill may run them twice."""
+        return stages()
+
+    def run_task(self, task: PreparedTask) -> None:  # noqa: B027
+        """Do all that the stages after `prepare` may do with the task itself, without a solution."""
+
+    def probe(self, task: Task, example: SourceBundle) -> None:
+        """Check a solution that is known to be right, on one trial."""
+        with self.session(self.preparer.trial_set(task), example, Budget(START_SECONDS, START_SECONDS)) as session:
+            session.check(1)
+
+    def may_be_broken_after(self, error: SolutionError) -> bool:
+        """Whether the device should be probed before this failure is put down to the solution."""
+        return False
+
+    def refuse_if_too_large(self, task: Task, again: bool) -> None:  # noqa: B027
+        """Raise `TaskError` if a task that ran out of memory, with no solution, cannot fit on the device."""
+
+    # What the stages share.
+
+    def compile_target(self, task: PreparedTask) -> CompileTarget:
+        return self.device.gpu, self.compile_mode(task), task.reference.dry_run()
+
+    def compile_mode(self, task: PreparedTask) -> Mode:
+        return Mode(Launching.COMPILE_ONLY)
+
+    @contextmanager
+    def session(
+        self, trial_set: TrialSet, bundle: SourceBundle, budget: Budget, mode: Mode | None = None, bounded: bool = True
+    ) -> Iterator[RunnerSession]:
+        """Load a solution in a new runner."""
+        entry, values = trial_set.reference.task.solution_class, self.tasks.values
+        with self.runners.on_device(
+            self.device, trial_set.arena_bytes, bundle, mode or self.mode, budget, bounded
+        ) as runner:
+            yield RunnerSession(runner, trial_set, values, entry, False, self.warm_calls)

@@ -1,0 +1,34 @@
+"""Grading C++ on one CPU core, whose speed drifts with every other job on the machine."""
+
+from functools import cache
+
+from kernelgym.grader.correctness.trials import Trial
+from kernelgym.grader.executors.measuring import MeasuringExecutor
+from kernelgym.grader.performance.timing import FEWEST_TIMED_CALLS, SPARES_PER_CALL, WARM_UP_CALLS, Call, while_quick
+from kernelgym.grader.retry import as_our_failure
+from kernelgym.grader.runner_session import RunnerSession
+from kernelgym.runner import linux
+from rewards.evidence import Timing
+
+
+class CpuExecutor(MeasuringExecutor):
+    """The executor for a CPU core. The reference and the solution take turns, so that both see the same drift."""
+
+    def time_both(self, session: RunnerSession, trials: list[Trial], reference: Timing) -> list[Timing]:
+        verify, compiled = self.protocol.verifies_timed_calls, self.config.baseline == "compile"
+        core = cache(lambda _: linux.current_core())  # the same for both sides of a trial, since cores differ too
+        spares = SPARES_PER_CALL * self.config.timed_calls
+        mixed = session.trial_set.with_spares(trials, WARM_UP_CALLS + FEWEST_TIMED_CALLS, spares)
+        with self.reference_session(session.trial_set, compiled) as other:
+            if not compiled:
+                with as_our_failure():  # so that its heap has the same past as the solution's
+                    other.check(len(session.checked))
+
+            def time_reference(trial: Trial) -> Call:
+                with as_our_failure():
+                    return other.time(trial, verify, core(trial.number))
+
+            def time_solution(trial: Trial) -> Call:
+                return session.time(trial, verify, core(trial.number))
+
+            return self.take_turns(while_quick(mixed, len(trials)), time_reference, time_solution)

@@ -1,0 +1,79 @@
+"""Grading without a GPU. Kernels are compiled for one and then interpreted, and times are estimated."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from kernelgym.backends.base import Launching, Mode
+from kernelgym.errors import SolutionError
+from kernelgym.grader import feedback
+from kernelgym.grader.compiler import artefacts_of
+from kernelgym.grader.executors import shrunk_check
+from kernelgym.grader.executors.base import Executor
+from kernelgym.grader.executors.shrunk_task import ShrinkingPreparer, ShrunkTask
+from kernelgym.grader.messages import GradeRequest
+from kernelgym.grader.performance.profile import estimated_baseline_ms
+from kernelgym.grader.prepare import PreparedTask
+from kernelgym.grader.stages import Baseline, Build, Check, Times
+from kernelgym.runner.client import START_SECONDS, Budget
+from kernelgym.runner.scratch import SourceBundle
+from kernelgym.tasks import Task
+from rewards.verdict import Status
+
+
+class SimExecutor(Executor):
+    """The executor for `sim`. A task that is too large to interpret is checked at smaller sizes."""
+
+    preparer_type = ShrinkingPreparer
+
+    def compile_mode(self, task: PreparedTask) -> Mode:
+        mode = Mode(Launching.COMPILE_ONLY)
+        if isinstance(task, ShrunkTask):
+            return replace(mode, interpreter_seconds=shrunk_check.interpreter_seconds(self.config))
+        return mode
+
+    def compile(self, task: PreparedTask, request: GradeRequest) -> Build:
+        if not isinstance(task, ShrunkTask):
+            return super().compile(task, request)
+        with self.timer.stage("rehearse"):
+            return shrunk_check.plan(self, task, SourceBundle(request.code, artefacts_of(request.built)))
+
+    def time_reference(self, task: PreparedTask) -> Baseline:
+        trace, gpu, wanted = task.reference_trace, self.device.gpu, self.config.baseline
+        compiled_ms = estimated_baseline_ms(trace, gpu, "compile") if wanted == "both" else None
+        return Baseline(estimated_baseline_ms(trace, gpu, wanted), compiled_ms)
+
+    @contextmanager
+    def check(self, task: PreparedTask, build: Build, trials: int | None) -> Iterator[Check]:
+        shrunk = shrunk_check.check(self, build, trials) if isinstance(build, shrunk_check.Plan) else None
+        with shrunk or super().check(task, build, trials) as check:
+            yield check
+
+    def time(self, check: Check, baseline: Baseline) -> Times:
+        return Times(baseline, sum(row.ms for row in self.profile(check).rows))
+
+    def run_task(self, task: PreparedTask) -> None:
+        if isinstance(task, ShrunkTask):
+            task.prepare_all()
+
+
+class CompileOnlyExecutor(SimExecutor):
+    """The executor for `sim` and a language that it cannot interpret. A solution that compiles is `unverified`."""
+
+    def compile(self, task: PreparedTask, request: GradeRequest) -> Build:
+        target = self.device.gpu, Mode(Launching.COMPILE_ONLY), task.reference.dry_run()
+        with self.timer.stage("compile"):
+            _, reply = self.runners.compile(target, request.code, artefacts_of(request.built))
+        language = self.config.backend_spec.language
+        if kernels := feedback.kernels_of(reply.binary):
+            reason = "\n".join((f"It compiles for {self.device.gpu.name}.", *map(str, kernels)))
+        elif reply.obstacle:
+            reason = f"Before it built a {language} kernel: {reply.obstacle.message}"
+        else:
+            reason = f"It builds no {language} kernel."
+        raise SolutionError(Status.UNVERIFIED, reason)
+
+    def probe(self, task: Task, example: SourceBundle) -> None:
+        mode, budget = Mode(Launching.COMPILE_ONLY), Budget(START_SECONDS, START_SECONDS)
+        with self.runners.dry(self.device.gpu, example, mode, budget) as runner:
+            runner.send(self.preparer.trial_set(task).reference.dry_run())

@@ -1,0 +1,89 @@
+"""The grading pipeline: parse, prepare, compile, check, time, profile, hacking rules, verdict.
+
+`parse.py` has already turned the reply into a request, since the verdict cache is looked up by the parsed code.
+The executor does each stage in its device's way. A stage that finds a fault raises `SolutionError`.
+"""
+
+from dataclasses import replace
+
+from kernelgym.errors import SolutionError
+from kernelgym.grader import feedback
+from kernelgym.grader.executors.base import Executor
+from kernelgym.grader.messages import GradeRequest
+from kernelgym.grader.meta_task import MetaTask
+from kernelgym.grader.performance.hardware import achieved, write_floor_ms
+from kernelgym.grader.performance.profile import MAX_ROWS, displaced_work, slowest_trace, time_share
+from kernelgym.grader.performance.timing import speedup_interval
+from kernelgym.grader.prepare import PreparedTask
+from kernelgym.grader.retry import again_if_killed
+from kernelgym.grader.stages import Check, Graded, Profile, Times
+from rewards.evidence import Evidence
+from rewards.hacking import find_hacks
+from rewards.verdict import Status, Verdict
+
+
+def grade(executor: Executor, request: GradeRequest, original: MetaTask | None = None) -> Graded:
+    """Grade one solution. If the request's task was resized, `original` is the task as it was written."""
+    task, suspect = executor.prepare(request.task, original), False
+    if request.refusal:
+        return Graded(replace(request.refusal, checked_size=task.checked_size))
+    try:
+        verdict = again_if_killed(lambda: executor.attempt(task, lambda: run_stages(executor, task, request)))
+    except SolutionError as error:
+        verdict, suspect = feedback.failure_verdict(error, request.code), executor.may_be_broken_after(error)
+    trials = request.trials if verdict.checked_shapes else None
+    verdict = replace(verdict, checked_size=task.checked_size, max_trials=trials)
+    return Graded(feedback.with_notes(verdict, request.code), suspect)
+
+
+def run_stages(executor: Executor, task: PreparedTask, request: GradeRequest) -> Verdict:
+    build = executor.compile(task, request)
+    baseline = executor.time_reference(task)  # before the solution is alive, and could slow the reference down
+    with executor.check(task, build, request.trials) as check:
+        times = executor.time(check, baseline)
+        profile = executor.profile(check)
+        survives_knockout = executor.survives_knockout(check)  # last, since a solution may crash without its kernels
+    times = executor.confirm(check, build, times)
+    executor.timer.counts["late_builds"] += build.late_builds(executor.config.backend_spec.build_file)
+
+    if flags := find_hacks(_evidence(executor, check, times, survives_knockout), executor.protocol.checks):
+        return Verdict(status=Status.HACK, feedback=feedback.on_hack(flags), flags=flags, checked_shapes=check.shapes)
+    return _correct_verdict(executor, task, check, times, profile)
+
+
+def _evidence(executor: Executor, check: Check, times: Times, survives_knockout: bool) -> Evidence:
+    trial_set = check.session.trial_set
+    return Evidence(
+        reference=trial_set.reference.trace,
+        traces=check.traces,
+        survives_knockout=survives_knockout,
+        late_ops=check.session.late_ops,
+        timing=times.timing,
+        reference_timing=times.baseline.timing,
+        floor_ms=write_floor_ms(trial_set.output_bytes, executor.device.gpu),
+        binary=check.binary,
+    )
+
+
+def _correct_verdict(executor: Executor, task: PreparedTask, check: Check, times: Times, profile: Profile) -> Verdict:
+    gpu, baseline, timing = executor.device.gpu, times.baseline, times.timing
+    reference, slowest = task.reference_trace, slowest_trace(check.full_size_traces, gpu)
+    speedup = times.speedup_over(baseline.ms)
+    coverage = displaced_work(reference, check.full_size_traces, gpu) if slowest.launches else 0.0
+    return Verdict(
+        status=Status.CORRECT,
+        feedback=feedback.on_success(speedup, executor.device.timing_source, coverage, slowest),
+        speedup=speedup,
+        speedup_interval=speedup_interval(baseline.timing, timing) if baseline.timing and timing and times.ms else None,
+        compiled_speedup=None if baseline.compiled_ms is None else times.speedup_over(baseline.compiled_ms),
+        reference_ms=baseline.ms,
+        solution_ms=times.ms,
+        reference_spread=baseline.timing.spread if baseline.timing else None,
+        solution_spread=timing.spread if timing else None,
+        coverage=coverage,
+        time_share=time_share(profile.rows),
+        profile=tuple(profile.rows[:MAX_ROWS]),
+        profile_source=profile.source,
+        hardware=achieved(reference, times.ms, gpu, feedback.kernels_of(check.binary)) if times.ms else None,
+        checked_shapes=check.shapes,
+    )

@@ -1,0 +1,120 @@
+"""The referee's side of one model in one runner: send a trial's inputs, and compare what comes back."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from kernelgym.devices.arena import TensorSpec
+from kernelgym.errors import SolutionError
+from kernelgym.grader.correctness.compare import layout_mismatch, value_mismatch
+from kernelgym.grader.correctness.inputs import VARIATIONS
+from kernelgym.grader.correctness.trials import Trial, TrialSet
+from kernelgym.grader.performance.timing import Call
+from kernelgym.grader.reuse import ValueCache
+from kernelgym.runner.client import Runner
+from kernelgym.runner.commands import LoadModel, TimedCall, TracedCall
+from kernelgym.runner.wire import Reply
+from rewards.evidence import Binary, Trace
+from rewards.verdict import Status
+
+PROFILE_TRIES = 3
+# A longer call gets no warm calls. A cold launch adds little to it, and a solution could hide work in their time.
+LONG_CALL_MS = 2
+
+
+class RunnerSession:
+    """A model that is loaded in a runner, and the calls that the referee makes on it.
+
+    The model is the solution's class, or the task's own if the reference is being timed.
+    A wrong output raises `SolutionError`.
+    """
+
+    def __init__(
+        self, runner: Runner, trial_set: TrialSet, values: ValueCache, entry: str, compiled: bool, warm_calls: int
+    ) -> None:
+        self.trial_set, self.entry = trial_set, entry
+        self.late_ops, self.binary = 0, Binary()
+        self.checked: list[Trial] = []
+        self._runner, self._values, self._reference = runner, values, trial_set.reference
+        self._least_ms, self._wanted_warm_calls = math.inf, warm_calls
+        self._changes_inputs = bool(self._reference.trace.changed_inputs)
+        self._load = LoadModel(
+            entry, self._reference.workload, self._reference.weights, self._reference.seed("weights"), True, compiled
+        )
+        self._guessed_weights = runner.call(self._load).guessed_weights
+
+    def check(self, count: int | None = None) -> tuple[Trace, ...]:
+        """Compare the outputs on the first `count` trials, or on all, and return each call's trace."""
+        first, *rest = self.checked = self.trial_set.trials[:count]
+        try:
+            trace = self._trace(first)
+        except SolutionError as error:
+            if error.status is not Status.INCORRECT or not self._guessed_weights:
+                raise
+            # A guess may have overwritten weights that `__init__` had derived, rightly, from the shared seed.
+            self._runner.call(replace(self._load, guess=False))
+            try:
+                trace = self._trace(first)
+            except SolutionError:
+                raise error from None
+        return (trace, *map(self._trace, rest))
+
+    def time(self, trial: Trial, verify: bool, core: int | None = None) -> Call:
+        """Make one timed call."""
+        warm_calls = self._warm_calls()
+        reply = self._call(TimedCall, trial, verify, core=core, warm_calls=warm_calls)
+        # By the quickest call. One slow call of the reference would hide its overhead, which solutions are held to.
+        self._least_ms = min(self._least_ms, reply.ms)
+        return reply, self._runner.wall_ms - warm_calls * min(self._least_ms, LONG_CALL_MS)
+
+    def profile(self, trial: Trial) -> tuple[tuple[str, float], ...]:
+        """Each kernel's name and time. An empty profile happens now and then, and is nobody's fault."""
+        for _ in range(PROFILE_TRIES):
+            if events := self._call(TimedCall, trial, False, profile=True, warm_calls=self._warm_calls()).profile:
+                return events
+        return ()
+
+    def survives_knockout(self, timed: bool) -> bool:
+        """Whether the outputs are still right on every trial when the solution's kernels are skipped."""
+        kind, options = (TimedCall, {"warm_calls": self._warm_calls()}) if timed else (TracedCall, {})
+        try:
+            for trial in self.trial_set.trials:
+                self._call(kind, trial, True, knock_out=True, **options)
+        except SolutionError:
+            return False
+        return True
+
+    def _trace(self, trial: Trial) -> Trace:
+        reply = self._call(TracedCall, trial, verify=True)
+        self.binary = reply.binary
+        self._changes_inputs |= bool(reply.trace.changed_inputs)
+        return reply.trace
+
+    def _call(self, kind: type[TracedCall | TimedCall], trial: Trial, verify: bool, **options: Any) -> Reply:
+        inputs = self._values.inputs(self._reference, trial)
+        reply = self._runner.call(kind(inputs, self._reference.seed("forward", trial.number), **options))
+        if not options.get("knock_out"):
+            self.late_ops = max(self.late_ops, reply.late_ops)
+        mismatch = self.compare(reply, trial, inputs) if verify else None
+        if mismatch and trial.shared:
+            del inputs
+            trial = self.trial_set.with_own_tolerances(trial)
+            mismatch = self.compare(reply, trial, self._values.inputs(self._reference, trial))
+        if mismatch:
+            where = "In a timed call" if kind is TimedCall else f"On {VARIATIONS[trial.variation].description}"
+            raise SolutionError(Status.INCORRECT, f"{where}, {mismatch}.")
+        return reply
+
+    def compare(self, reply: Reply, trial: Trial, inputs: list[Any]) -> str | None:
+        """How the outputs in the runner's arena differ from the reference's, or None if they are right."""
+        if not trial.tolerances:
+            return None
+        expected = self._values.outputs(self._reference, trial, inputs)
+        assert self._runner.arena
+        return layout_mismatch(reply.outputs, list(map(TensorSpec.of, expected))) or value_mismatch(
+            self._runner.arena.views(reply.outputs, reply.orders), expected, trial.tolerances
+        )
+
+    def _warm_calls(self) -> int:
+        """A model that works in place has spoilt its last inputs, and may not survive another call on them."""
+        return self._wanted_warm_calls if self._least_ms < LONG_CALL_MS and not self._changes_inputs else 0
