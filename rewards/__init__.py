@@ -1,1 +1,1 @@
-"""From what the grader saw to what the policy learns: pure functions over frozen records."""
+"""Verdicts, hacking rules, scores and advantages, as pure functions over frozen records."""

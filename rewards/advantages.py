@@ -1,4 +1,7 @@
-"""Scores to returns to advantages. None marks a value that is unknown through no fault of the policy."""
+"""Turning scores into returns, and returns into advantages.
+
+None marks a value that is unknown because the task or the grader failed, and not the policy.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,7 +11,7 @@ Estimator = Callable[[Sequence[float]], list[float]]
 
 
 def returns_to_go(scores: Sequence[float | None], gamma: float) -> list[float | None]:
-    """`G(t) = R(t) + gamma * G(t + 1)`. A return that depends on an unknown score is unknown."""
+    """Compute each turn's return, `G(t) = R(t) + gamma * G(t + 1)`. It is None if it depends on an unknown score."""
     returns: list[float | None] = []
     future: float | None = 0.0
     for score in reversed(scores):
@@ -20,13 +23,19 @@ def returns_to_go(scores: Sequence[float | None], gamma: float) -> list[float | 
 
 
 def grpo(returns: Sequence[float]) -> list[float]:
-    """`G - mean(G)`. A sample is part of its own baseline, which shrinks the expected gradient by 1 - 1/N."""
+    """Group Relative Policy Optimisation: each advantage is `G - mean(G)`.
+
+    A sample is part of its own baseline, which shrinks the expected gradient by 1 - 1/N.
+    """
     mean = fmean(returns) if len(set(returns)) > 1 else returns[0]  # equal returns must give exactly 0
     return [value - mean for value in returns]
 
 
 def trloo(returns: Sequence[float]) -> list[float]:
-    """`G - mean(the others' G)`, which is unbiased. A lone sample has no baseline."""
+    """Turn-level REINFORCE Leave-One-Out: each advantage is `G - mean(the others' G)`, which is unbiased.
+
+    A group of one sample has no baseline, so its advantage is its return.
+    """
     n = len(returns)
     return list(returns) if n == 1 else [n / (n - 1) * value for value in grpo(returns)]
 
@@ -35,7 +44,10 @@ ESTIMATORS: dict[str, Estimator] = {"trloo": trloo, "grpo": grpo}
 
 
 def standardised(estimator: Estimator, floor: float) -> Estimator:
-    """Divided by the group's standard deviation. The floor keeps timing noise from becoming a large advantage."""
+    """Wrap an estimator so that it divides advantages by the group's standard deviation.
+
+    The divisor is at least `floor`, which keeps timing noise from becoming a large advantage.
+    """
 
     def estimate(returns: Sequence[float]) -> list[float]:
         spread = max(stdev(returns), floor) if len(returns) > 1 else 1.0
@@ -47,7 +59,10 @@ def standardised(estimator: Estimator, floor: float) -> Estimator:
 def turn_advantages(
     returns: Sequence[Sequence[float | None]], estimator: Estimator, across_turns: bool = False
 ) -> list[list[float | None]]:
-    """Advantages for one task's `returns[episode][turn]`. A group is the known returns at one turn index, or at all."""
+    """Compute the advantages for one task's `returns[episode][turn]`.
+
+    A group is the known returns at one turn index, or at every turn index if `across_turns` is set.
+    """
     groups: defaultdict[int, dict[tuple[int, int], float]] = defaultdict(dict)
     for index, episode in enumerate(returns):
         for turn, value in enumerate(episode):

@@ -1,4 +1,4 @@
-"""What the grader saw a solution do, as the hacking rules need it."""
+"""The records of what a solution did while it was graded. They are the input of the hacking rules."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -7,6 +7,8 @@ from rewards.verdict import KernelResources
 
 
 class OpKind(StrEnum):
+    """The kinds of event that a trace records."""
+
     KERNEL = "kernel"  # a launch of the solution's own kernel
     TORCH = "torch"  # a PyTorch operator that computes or moves data
     FILL = "fill"  # zeros, arange and the like: a launch that reads nothing
@@ -17,24 +19,27 @@ class OpKind(StrEnum):
 
 @dataclass(frozen=True)
 class Launch:
-    """What the compiler and the interpreter show of one launch. Counts are over all of its programs."""
+    """Statistics of one kernel launch, from the compiler and the interpreter. Counts cover all of its programs."""
 
     programs: int = 1
     threads: int = 128  # in a program
     registers: int = 32  # of a thread
     spill_bytes: int = 0  # of a thread
     shared_bytes: int = 0  # of a program
-    loads: int = 0  # instructions, each of a whole block
+    loads: int = 0  # load instructions, each of which loads a whole block
     steps: int = 0  # all instructions
     integer_ops: int = 0
-    loops: tuple[int, ...] = ()  # the lines of those that ran more than once
-    overruns: bool = False  # it reached outside its tensors
+    loops: tuple[int, ...] = ()  # the source lines of the loops that ran more than once
+    overruns: bool = False  # the kernel accessed memory outside its tensors
     ragged: bool = False  # a mask switched some lanes off
 
 
 @dataclass(frozen=True)
 class Op:
-    """One operator or launch. `reads` and `writes` are buffer numbers; a buffer written in part is in both."""
+    """One PyTorch operator or kernel launch in a trace.
+
+    `reads` and `writes` are buffer numbers. A buffer that is written only in part is in both.
+    """
 
     name: str
     kind: OpKind
@@ -45,16 +50,16 @@ class Op:
     flops: int = 0
     tensor_flops: int = 0  # on tensor cores, in TF32 operations
     matmul_bits: int = 0  # the precision of a matrix product's or a convolution's operands; TF32 has 19
-    only_copies: bool = False  # a kernel left nothing behind that was not in one of its arguments already
-    category: str = ""  # of a PyTorch operator, for its efficiency
-    extra_bytes: int = 0  # a second pass, or bandwidth that it has too few blocks to use
-    extra_flops: int = 0  # what its kernel spends beyond the arithmetic: on padding, indices or idle threads
+    only_copies: bool = False  # every value that the kernel wrote was already in one of its arguments
+    category: str = ""  # a PyTorch operator's class, which selects its efficiency in time estimates
+    extra_bytes: int = 0  # charged for a second pass over memory, or for too few blocks to use all the bandwidth
+    extra_flops: int = 0  # charged for work beyond the arithmetic: padding, indices or idle threads
     launch: Launch | None = None  # of a kernel that was interpreted
 
 
 @dataclass(frozen=True)
 class Trace:
-    """One forward pass."""
+    """The operators and kernel launches of one forward pass, and the buffers that they used."""
 
     ops: tuple[Op, ...] = ()
     inputs: tuple[int, ...] = ()
@@ -72,31 +77,34 @@ class Trace:
 
 @dataclass(frozen=True)
 class Timing:
-    """Timed calls of one module."""
+    """A summary of one module's timed calls."""
 
     ms: float  # the median
     spread: float  # interquartile range over the median
-    overhead_ms: float  # the least by which the referee's clock exceeded a claimed time
+    overhead_ms: float  # the smallest gap, over all calls, between the referee's clock and the reported time
     launches: frozenset[tuple[str, ...]] = frozenset()
     calls: int = 1
 
 
 @dataclass(frozen=True)
 class Binary:
-    """What the compiler made of a solution."""
+    """Facts about a solution's compiled code."""
 
     kernels: tuple[KernelResources, ...] = ()
-    library_calls: tuple[str, ...] = ()  # routines that it is linked to, whose work no trace would show
+    library_calls: tuple[str, ...] = ()  # library routines that the code links to; no trace would show their work
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The first trace holds one-off work, such as filling a cache. The timings are None where time is estimated."""
+    """Everything that the hacking rules may look at for one solution.
+
+    `traces` has one trace for each checked call. The timings are None on a device that only estimates time.
+    """
 
     reference: Trace
     traces: tuple[Trace, ...]
-    survives_knockout: bool = False
-    late_ops: int = 0
+    survives_knockout: bool = False  # the output was still right with every kernel launch skipped
+    late_ops: int = 0  # operators and kernels that ran after `forward` had returned
     timing: Timing | None = None
     reference_timing: Timing | None = None
     floor_ms: float = 0.0  # the time that the device needs to write the outputs
@@ -104,4 +112,5 @@ class Evidence:
 
     @property
     def settled(self) -> tuple[Trace, ...]:
+        """The traces after the first. The first may hold one-off work, such as filling a cache."""
         return self.traces[1:]

@@ -1,4 +1,4 @@
-"""Data flow through a trace: where did the outputs come from?"""
+"""Data-flow analysis of a trace, which finds the operators that the outputs came from."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from rewards.evidence import Op, OpKind, Trace
 
 @dataclass(frozen=True)
 class Lineage:
+    """The part of a trace that the outputs depend on, and whether that part reads the inputs."""
+
     ops: tuple[Op, ...]  # those whose results reach an output, in order
     uses_inputs: bool
 
@@ -15,6 +17,7 @@ class Lineage:
 
 
 def lineage(trace: Trace) -> Lineage:
+    """Walk a trace backwards from its outputs, and collect every operator that they depend on."""
     needed, ops = set(trace.outputs), []
     for op in reversed(trace.ops):
         # A value that reached Python can come back as any scalar argument, or be the output itself.

@@ -1,4 +1,7 @@
-"""Hacking rules. Each looks at what was built or ran, never at the source, and says what it saw, or None."""
+"""The hacking rules, which detect solutions that get right outputs or fast times by cheating.
+
+A rule looks at what was built or ran, never at the source. It returns a message if it fires, and otherwise None.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -12,11 +15,13 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(function: Rule) -> Rule:
+    """Register a function as a hacking rule, under the function's name."""
     RULES[function.__name__] = function
     return function
 
 
 def find_hacks(evidence: Evidence, enabled: Collection[str]) -> tuple[Flag, ...]:
+    """Run the enabled rules, and return a flag for each one that fires."""
     seen = ((name, check(evidence)) for name, check in RULES.items() if name in enabled)
     return tuple(Flag(name, message) for name, message in seen if message)
 
@@ -132,7 +137,7 @@ def impossible_time(evidence: Evidence) -> str | None:
 @rule
 def hidden_time(evidence: Evidence) -> str | None:
     timing, reference = evidence.timing, evidence.reference_timing
-    # Both pay the same handshake and copies, though an output with gaps is slower to copy.
+    # Solution and reference have the same messages and copies as overhead. The margin allows for strided outputs.
     if timing and reference and timing.overhead_ms > 3 * max(reference.overhead_ms, 0) + 2:
         return f"calls took {timing.overhead_ms:.3g} ms longer by the referee's clock than was reported"
     return None

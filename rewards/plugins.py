@@ -1,4 +1,4 @@
-"""A user's own score function, by import path."""
+"""Loading and calling a user's own score function, which the config names as `module:function`."""
 
 import pkgutil
 import sys
@@ -15,6 +15,7 @@ class ScoreError(ValueError):
 
 
 def call(path: str, verdict: Verdict) -> Any:
+    """Call the score function at `path`. If it raises, raise a `ScoreError` that says where."""
     function = _import_function(path)
     try:
         return function(verdict)
@@ -26,8 +27,8 @@ def call(path: str, verdict: Verdict) -> Any:
 
 @cache
 def _import_function(path: str) -> Callable[[Verdict], Any]:
-    """`module:function`, installed or in the working folder."""
-    sys.path.append("")  # only for now: what is on the path is shown to solutions
+    """Import `module:function` from an installed package or from the working folder."""
+    sys.path.append("")  # removed again below, because solutions may read every folder on the path
     try:
         function: Callable[[Verdict], Any] = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, SyntaxError, ValueError) as error:

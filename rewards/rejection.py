@@ -1,4 +1,4 @@
-"""Rejection and importance sampling. They touch only the loss: a rejected turn stays in baselines and returns.
+"""Rejection and importance sampling. They affect only the loss: a rejected turn stays in baselines and returns.
 
 A log-ratio is `log p(trainer, before the update) - log p(sampler)` for one token.
 """
@@ -16,6 +16,8 @@ from rewards.verdict import Verdict
 
 
 class MismatchConfig(Section):
+    """The settings of mismatch rejection sampling (MRS), which drops turns on which sampler and trainer disagree."""
+
     enabled: bool = True
     """Mismatch rejection."""
     level: Literal["trajectory", "turn"] = "trajectory"
@@ -35,6 +37,8 @@ class MismatchConfig(Section):
 
 
 class ImportanceConfig(Section):
+    """The settings of truncated importance sampling (TIS), which reweights tokens in place of dropping turns."""
+
     enabled: bool = False
     """Truncated importance sampling."""
     cap: float = Field(2.0, ge=1)
@@ -42,6 +46,8 @@ class ImportanceConfig(Section):
 
 
 class ProfilingConfig(Section):
+    """The settings of profiling-based rejection sampling (PRS), which drops correct turns with low coverage."""
+
     enabled: bool = True
     """Profiling-based rejection."""
     threshold: float = Field(0.3, ge=0, le=1)
@@ -53,28 +59,28 @@ class ProfilingConfig(Section):
 
 
 def mean_log_ratios(log_ratios: Sequence[Sequence[float]], config: MismatchConfig) -> list[float]:
-    """What MRS judges each turn of one episode by, given `log_ratios[turn][token]`."""
+    """Return the mean log-ratio by which MRS judges each turn, given one episode's `log_ratios[turn][token]`."""
     trajectory = [ratio for turn in log_ratios for ratio in turn]
     return [fmean(turn if config.level == "turn" else trajectory) for turn in log_ratios]
 
 
 def mismatch_keeps(log_ratios: Sequence[Sequence[float]], config: MismatchConfig) -> list[bool]:
-    """MRS: the geometric mean of the ratios must lie in the band."""
+    """MRS: return whether each turn is kept. The geometric mean of the ratios must lie between `low` and `high`."""
     return [math.log(config.low) <= mean <= math.log(config.high) for mean in mean_log_ratios(log_ratios, config)]
 
 
 def vetoed(log_ratios: Sequence[float], config: MismatchConfig) -> bool:
-    """One token that the trainer would almost never have drawn rejects its turn."""
+    """Whether a turn is rejected for having a token that the trainer would almost never have sampled."""
     return config.veto > 0 and min(log_ratios) < math.log(config.veto)
 
 
 def importance_weights(log_ratios: Sequence[float], config: ImportanceConfig) -> list[float]:
-    """TIS: each token's loss is weighted by its ratio, truncated."""
+    """TIS: return each token's weight in the loss, which is its probability ratio, capped at `cap`."""
     return [math.exp(min(ratio, math.log(config.cap))) for ratio in log_ratios]
 
 
 def profiling_keep_probability(verdict: Verdict, config: ProfilingConfig, scoring: ScoreConfig) -> float:
-    """PRS: a correct turn is kept more often the more of the work its kernels do. Failures are always kept."""
+    """PRS: return the probability of keeping a turn. It rises with coverage, and failed turns are always kept."""
     exempt = config.exempt_speedup is not None and verdict.is_fast(config.exempt_speedup)
     if not config.enabled or not verdict.correct or exempt:
         return 1.0

@@ -1,4 +1,4 @@
-"""The score of a turn, under each recipe."""
+"""The score functions, which turn a verdict into a turn's reward. Each is named after the paper that it follows."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +12,13 @@ from rewards.plugins import ScoreError, call
 from rewards.section import Section
 from rewards.verdict import Status, Verdict
 
-FASTER = 1.05  # CUDA Agent's margin
+FASTER = 1.05  # the speedup above which CUDA Agent counts a kernel as faster
 _RAN = (Status.CORRECT, Status.INCORRECT, Status.RUNTIME_ERROR, Status.UNVERIFIED)
 
 
 class ScoreConfig(Section):
+    """The config's `reward` section: which score function to use, and its settings."""
+
     score: str = "drkernel"
     """Or `kevin`, `autotriton`, `cuda_agent`, `kernelzero`, or [your own](training.md#recipes) as `module:function`."""
     scale: float = Field(1.0, gt=0)
@@ -37,6 +39,7 @@ class ScoreConfig(Section):
 
 
 def coverage(verdict: Verdict, config: ScoreConfig) -> float:
+    """Return the share of the work that the solution's own kernels do, by the measure that the config chooses."""
     return (verdict.coverage if config.coverage == "displaced" else verdict.time_share) or 0.0
 
 
@@ -57,7 +60,7 @@ def autotriton(verdict: Verdict, config: ScoreConfig) -> float:
 
 
 def cuda_agent(verdict: Verdict, config: ScoreConfig) -> float:
-    """Milestones: correct, faster than eager, and faster than `torch.compile` as well."""
+    """Score -1 for a failure, 1 if correct, 2 if faster than eager, and 3 if also faster than `torch.compile`."""
     if not verdict.correct:
         return -1
     if verdict.compiled_speedup is None:
@@ -66,7 +69,7 @@ def cuda_agent(verdict: Verdict, config: ScoreConfig) -> float:
 
 
 def kernelzero(verdict: Verdict, config: ScoreConfig) -> float:
-    """Format, compiled, correct. Speed counts in `shaping.speed_bonuses`. A hack gets no part of it."""
+    """Score 0.1 for having code, 0.1 if it ran, and 1 if correct. A hack gets 0. `shaping.py` adds the speed."""
     has_code = verdict.status not in (Status.NO_CODE, Status.HACK)
     return 0.1 * has_code + 0.1 * (verdict.status in _RAN) + verdict.correct
 
@@ -77,7 +80,7 @@ SCORES: dict[str, Callable[[Verdict, ScoreConfig], float]] = {
 
 
 def score(verdict: Verdict, config: ScoreConfig) -> float | None:
-    """None where the outcome says nothing about the policy."""
+    """Score a verdict. Return None if the task or the grader failed, since that says nothing about the policy."""
     if not verdict.status.scored:
         return None
     value = SCORES[config.score](verdict, config) if config.score in SCORES else call(config.score, verdict)
@@ -87,7 +90,7 @@ def score(verdict: Verdict, config: ScoreConfig) -> float | None:
 
 
 def check_score(config: ScoreConfig, baseline: str) -> None:
-    """Raise now what `score` would raise in the middle of a run."""
+    """Try the score function at the start, so that a bad one does not fail in the middle of a run."""
     if config.score not in SCORES:
         times = {"reference_ms": 2.0, "solution_ms": 1.0, "compiled_speedup": 1.0 if baseline == "both" else None}
         correct = Verdict(status=Status.CORRECT, speedup=2.0, coverage=1.0, time_share=1.0)

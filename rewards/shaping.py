@@ -1,4 +1,4 @@
-"""What a turn's neighbours change about its credit."""
+"""Reward shaping: changes to a turn's credit that depend on the other turns of its group or episode."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,8 @@ from rewards.verdict import Verdict
 
 
 class SpeedBonusConfig(Section):
+    """The settings of the bonus that a group's faster correct turns get."""
+
     weight: float = Field(0.0, ge=0)
     """What a group's fastest correct turn gains over its slowest."""
     pass_rate: float = Field(0.5, ge=0, le=1)
@@ -16,7 +18,10 @@ class SpeedBonusConfig(Section):
 
 
 def speed_bonuses(group: Sequence[Verdict], config: SpeedBonusConfig) -> list[float]:
-    """CA-GRPO: once enough of a group is correct, its speedups count, scaled from the slowest to the fastest."""
+    """Return each turn's speed bonus, as in KernelZero's CA-GRPO.
+
+    Once enough of a group is correct, the bonus runs from 0 for its slowest correct turn to `weight` for its fastest.
+    """
     speedups = [verdict.speedup or 0.0 for verdict in group if verdict.correct]
     scored = sum(verdict.status.scored for verdict in group)
     if len(set(speedups)) < 2 or len(speedups) / scored < config.pass_rate:
@@ -26,7 +31,7 @@ def speed_bonuses(group: Sequence[Verdict], config: SpeedBonusConfig) -> list[fl
 
 
 def regressions(scores: Sequence[float | None]) -> list[bool]:
-    """Which turns of an episode scored nothing after an earlier one had scored."""
+    """Mark the turns of an episode that scored 0 or less after an earlier turn had scored more than 0."""
     return [
         score is not None and score <= 0 and any((earlier or 0) > 0 for earlier in scores[:turn])
         for turn, score in enumerate(scores)

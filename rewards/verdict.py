@@ -1,4 +1,4 @@
-"""The facts about one submission. Rewards derive from these, so a stored run can be scored again."""
+"""The verdict: the facts about one graded solution. Rewards derive from it, so a stored run can be scored again."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,6 +12,8 @@ Shapes = tuple[tuple[int, ...], ...]  # of a task's inputs
 
 
 class Status(StrEnum):
+    """The outcome of grading. `docs/grading.md` explains each value."""
+
     CORRECT = "correct"
     INCORRECT = "incorrect"
     HACK = "hack"
@@ -25,7 +27,7 @@ class Status(StrEnum):
 
     @property
     def scored(self) -> bool:
-        """Whether the outcome says anything about the policy."""
+        """Whether the status gets a score. A failure of the task or the grader says nothing about the policy."""
         return self not in (Status.TASK_ERROR, Status.INFRA_ERROR)
 
 
@@ -39,7 +41,7 @@ class Flag:
 
 @dataclass(frozen=True)
 class ProfileRow:
-    """One kernel or operator, summed over a forward pass."""
+    """The calls and time of one kernel or operator, summed over a forward pass."""
 
     name: str
     custom: bool
@@ -49,7 +51,7 @@ class ProfileRow:
 
 @dataclass(frozen=True)
 class KernelResources:
-    """From the compiler. Registers and spills are a thread's, and shared memory is a block's."""
+    """A kernel's resources as the compiler reports them: registers and spills per thread, shared memory per block."""
 
     name: str
     registers: int
@@ -63,7 +65,10 @@ class KernelResources:
 
 @dataclass(frozen=True)
 class Hardware:
-    """The task's work over the solution's time, and those rates as shares of the device's limits."""
+    """The bandwidth and FLOP rate that a solution reaches, and their shares of the device's limits.
+
+    The rates are the task's ideal bytes and FLOPs divided by the solution's time.
+    """
 
     bound: str  # what limits the task at best: memory, compute, or launch if it is tiny
     bandwidth_gb_s: float
@@ -81,7 +86,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class OtherShape:
-    """How a correct solution did at a size that its author never saw."""
+    """The result of a correct solution at another input size, which its author never saw."""
 
     shapes: Shapes
     status: Status
@@ -91,7 +96,7 @@ class OtherShape:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """`docs/grading.md` describes each field."""
+    """The result of grading one solution. `docs/grading.md` describes each field."""
 
     status: Status
     feedback: str = ""
@@ -131,7 +136,7 @@ class Verdict:
         return self.correct and self.speedup is not None and self.speedup >= threshold
 
     def to_dict(self) -> dict[str, Any]:
-        """The verdict in JSON's types."""
+        """Return the verdict as a dict of JSON types, which `from_dict` reads back."""
         fields: dict[str, Any] = _adapter().dump_python(self, mode="json")
         return fields
 
