@@ -1,4 +1,4 @@
-"""Failures, by whose fault they are."""
+"""The exceptions, one for each party that can be at fault: the user, the task, the solution or KernelGym itself."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,35 +7,38 @@ from rewards.verdict import Status
 
 
 class UserError(ValueError):
-    """Bad input. The command line prints the message alone."""
+    """Bad input from the user. The command line prints the message without a traceback."""
 
 
 class TaskError(Exception):
-    """The task is broken, or cannot tell right from wrong."""
+    """The task is broken, or cannot tell a right solution from a wrong one."""
 
 
 class IrreproducibleError(TaskError):
-    pass
+    """The task's reference gives different outputs for the same inputs and seed."""
 
 
 class ConstantOutputError(TaskError):
-    pass
+    """The task's reference gives the same output for every input."""
 
 
 class InfraError(RuntimeError):
-    """Our own machinery failed. This is never scored."""
+    """KernelGym itself or the machine failed. Such a failure is never scored."""
 
 
 class DeviceError(InfraError):
-    """Under the task's code, the device failed or had no memory left."""
+    """The device failed or ran out of memory while it ran the task's own code."""
 
 
 class CompilerError(RuntimeError):
-    """What a solution meets when its extension does not build. PyTorch raises a `RuntimeError` there too."""
+    """A solution's C++ or CUDA extension failed to build.
+
+    This is raised inside the solution's code, and is a `RuntimeError` because PyTorch raises one there too.
+    """
 
 
 class SolutionError(Exception):
-    """The solution failed, with a status, the reason in words for its author, and the line if that is known."""
+    """The solution failed. Carries the verdict's status, a message for the author, and the line if known."""
 
     def __init__(self, status: Status, message: str, line: int | None = None) -> None:
         super().__init__(message)
@@ -43,7 +46,11 @@ class SolutionError(Exception):
 
 
 class KilledError(InfraError):
-    """A runner got a SIGKILL that was not for passing a cap. `scored` is what it comes to if the solution did that."""
+    """A runner was killed by a SIGKILL that none of our resource limits sent.
+
+    The cause may be outside the solution, as when the machine runs out of memory. `scored` is the error to report if
+    the solution turns out to be the cause.
+    """
 
     def __init__(self, scored: SolutionError) -> None:
         super().__init__(str(scored))
@@ -51,7 +58,7 @@ class KilledError(InfraError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Return the hint that ends a message about an unknown name: the closest known name, or all of them."""
     names = sorted(known)
     if close := get_close_matches(name, names, n=1):
         return f"Did you mean '{close[0]}'?"

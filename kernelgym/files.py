@@ -1,4 +1,4 @@
-"""Files that ship with the package, and files that users bring."""
+"""Where the package's own data files are, and how to read a user's text and JSON files."""
 
 import codecs
 import json
@@ -15,7 +15,7 @@ CONFIGS = _ROOT / "configs"
 
 
 def read_text(path: Path, what: str) -> str:
-    """A user's file, with any byte-order mark dropped and line ends as `\\n`."""
+    """Read a UTF-8 or UTF-16 file and normalise its text. `what` names the file's role in error messages."""
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
@@ -28,11 +28,12 @@ def read_text(path: Path, what: str) -> str:
 
 
 def normalise_text(text: str) -> str:
+    """Drop a byte-order mark, and turn every line end into `\\n`."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_records(path: Path, what: str) -> list[tuple[str, Any]]:
-    """The items of a JSON list or of JSON Lines, each after the words that locate it."""
+    """Read a JSON list or JSON Lines. Each item is paired with its location, such as "a.jsonl, line 3"."""
     text = read_text(path, what)
     line = 0
     try:

@@ -1,4 +1,4 @@
-"""Finding our own packages. Two of them have names that users give to their own files."""
+"""Make sure that imports find our own packages. A user may well have a `rewards.py` or a `trainers.py` too."""
 
 import os
 from importlib.util import find_spec
@@ -8,8 +8,8 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def python_path() -> str:
-    """`PYTHONPATH` for a child that runs this very copy."""
-    installed = ROOT.name in ("site-packages", "dist-packages")  # on it, they would go before the standard library
+    """Return the `PYTHONPATH` with which a child process imports this same copy of KernelGym."""
+    installed = ROOT.name in ("site-packages", "dist-packages")  # on PYTHONPATH, it would hide the standard library
     return os.pathsep.join(filter(None, (None if installed else str(ROOT), os.environ.get("PYTHONPATH"))))
 
 

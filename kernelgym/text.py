@@ -6,12 +6,12 @@ _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def strip_controls(text: str) -> str:
-    """Without the escape codes that could rewrite a terminal, or halves of characters, which UTF-8 cannot hold."""
+    """Remove escape codes, which could rewrite a terminal, and replace lone surrogates, which UTF-8 cannot hold."""
     return _CONTROLS.sub("", text).encode(errors="replace").decode()
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Control characters are spelled out, as in `\\x1b`. Accents stay."""
+    """Spell out unprintable characters, as in `\\x1b`, except those in `keep`. Accented letters stay."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() or letter in keep else ascii(letter)[1:-1] for letter in text)

@@ -1,4 +1,7 @@
-"""The grader under other trainers: `trl`, `verl` and `verifiers`. Only the last imports its library."""
+"""Adapters that let other trainers use the grader: `trl`, `verl` and `verifiers`.
+
+Only the `verifiers` adapter imports the library that it adapts.
+"""
 
 from kernelgym.adapters.dataset import task_dataset
 

@@ -10,8 +10,11 @@ from kernelgym.tasks import TaskSource, load_tasks
 def task_dataset(
     tasks: TaskSource = "builtin", prompt: str = "default", dtype: str | None = None, backend: str = "triton"
 ) -> Any:
-    """A `datasets.Dataset` in verl's format, which `load_tasks` reads too. `dtype` and `backend` are the grader's."""
-    from datasets import Dataset  # it takes seconds, and a reward worker has no use for it
+    """Return the tasks as a `datasets.Dataset` in verl's format, which TRL and `load_tasks` read too.
+
+    Pass the same `dtype` and `backend` as the grader gets, because the prompts name them.
+    """
+    from datasets import Dataset  # slow to import, and a process that only scores does not need it
 
     grader = validate(GradingConfig, {"grader": {"dtype": dtype, "backend": backend}}).grader
     prompts = Prompts(prompt, grader.dtype, grader.backend)

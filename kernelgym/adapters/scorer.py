@@ -1,4 +1,4 @@
-"""A pool and a score, from an adapter's keyword arguments."""
+"""What all adapters share: a pool that grades, a score for each verdict, and the metrics to log."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,8 @@ from rewards.verdict import Status, Verdict
 
 
 class Scorer:
+    """A grading pool and a score function, built from an adapter's keyword arguments."""
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.config = config = validate(Settings, settings)
         check_score(config.reward, config.grader.baseline)
@@ -20,8 +22,8 @@ class Scorer:
         return score(verdict, self.config.reward)
 
 
-def figures(verdict: Verdict) -> dict[str, float]:
-    """For the other trainer's logs, which average them."""
+def metrics_of(verdict: Verdict) -> dict[str, float]:
+    """Return one verdict's metrics as numbers, for the other trainer to average and log."""
     return {
         "correct": float(verdict.correct),
         "hack": float(verdict.status is Status.HACK),

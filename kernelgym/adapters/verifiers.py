@@ -1,4 +1,4 @@
-"""A multi-turn environment for verifiers, which finds the task set, the environment and the harness in `__all__`."""
+"""A multi-turn environment for the verifiers library, which looks up the three classes in `__all__`."""
 
 import asyncio
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from pydantic import Field
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.harnesses.utils.compaction import is_context_overflow
 
-from kernelgym.adapters.scorer import Scorer, figures
+from kernelgym.adapters.scorer import Scorer, metrics_of
 from kernelgym.config import validate
 from kernelgym.envs.dialogue import Dialogue
 from kernelgym.envs.prompts import Prompts
@@ -23,23 +23,29 @@ __all__ = ["ChatHarness", "KernelEnv", "KernelTaskset"]
 
 
 class KernelData(vf.TaskData):
+    """The fields of a KernelGym task, in the form that verifiers stores."""
+
     source: str
     entry_point: str
 
 
 class KernelTask(vf.Task[KernelData, vf.State, vf.TaskConfig]):
-    pass
+    """A KernelGym task as a task of verifiers."""
 
 
 class KernelTasksetConfig(vf.TasksetConfig):
+    """The settings under `--env.taskset`."""
+
     source: str = "builtin"
     """A task source, as in `kernelgym tasks list`."""
 
 
 class KernelTaskset(vf.Taskset[KernelTask, KernelTasksetConfig]):
+    """The tasks of one task source."""
+
     def load(self) -> Iterator[KernelTask]:
         for task in load_tasks(self.config.source):
-            # The environment words the prompt, unless the data set brings its own.
+            # With no prompt of the data set's own, `KernelEnv.run` builds one from the templates.
             own: Any = [{"role": role, "content": text} for role, text in task.prompt] or None
             data = KernelData(
                 id=task.hash, name=task.name, prompt=own, source=task.source, entry_point=task.entry_point
@@ -48,7 +54,10 @@ class KernelTaskset(vf.Taskset[KernelTask, KernelTasksetConfig]):
 
 
 class ChatHarness(vf.Harness[vf.HarnessConfig]):
-    """One completion, from this process. The stock harnesses install a program, and start it for every turn."""
+    """A harness that requests one chat completion for each turn, from this process.
+
+    The harnesses that come with verifiers install a program and start it for every turn.
+    """
 
     APPENDS_SYSTEM_PROMPT = SUPPORTS_RESUME = True
     EXECUTES_CODE = NEEDS_CONTAINER = False
@@ -64,21 +73,22 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
         data: vf.TaskData,
     ) -> vf.ProgramResult:
         system, prompt = self.resolve_prompt(data)
-        messages: Any = [{"role": "system", "content": system}] * bool(system) + list(
-            map(message_to_wire, prompt or ())
-        )
+        messages: Any = [{"role": "system", "content": system}] if system else []
+        messages += map(message_to_wire, prompt or ())
         http = DefaultAsyncHttpxClient(trust_env=False)
         async with AsyncOpenAI(base_url=endpoint, api_key=secret, timeout=None, http_client=http) as client:
             try:
                 await client.chat.completions.create(model=ctx.model, messages=messages)
             except APIStatusError as error:
-                if not is_context_overflow(error):  # that only ends the episode
+                if not is_context_overflow(error):  # a full context ends the episode, and is no error
                     return vf.ProgramResult(exit_code=1, stdout="", stderr=str(error))
         return vf.ProgramResult(exit_code=0, stdout="", stderr="")
 
 
 class KernelEnvConfig(vf.EnvConfig):
-    # By default verifiers would rent a sandbox, and here the model runs nothing there.
+    """The settings under `--env`."""
+
+    # By default verifiers would rent a remote sandbox. None is needed, since only our grader runs the model's code.
     agent: vf.AgentConfig = vf.AgentConfig(runtime=vf.SubprocessConfig())
     max_turns: int = Field(3, ge=1)
     prompt: str = "default"
@@ -89,7 +99,10 @@ class KernelEnvConfig(vf.EnvConfig):
 
 
 class KernelEnv(vf.Env[KernelEnvConfig]):
-    """An episode's reward is the sum of its turns' scores. One that cannot be scored fails, and has no reward."""
+    """A verifiers environment in which the model makes several attempts at a task, with feedback after each.
+
+    An episode's reward is the sum of its turns' scores. If a turn cannot be scored, the episode fails with no reward.
+    """
 
     _scorer: Scorer | None = None
 
@@ -120,4 +133,4 @@ class KernelEnv(vf.Env[KernelEnvConfig]):
         trace.info["verdicts"] = [verdict.to_dict() for verdict in verdicts]
         if trace.ok and verdicts:
             trace.record_reward("kernelgym", sum(self._scorer.score(verdict) or 0 for verdict in verdicts))
-            trace.record_metrics(figures(verdicts[-1]))
+            trace.record_metrics(metrics_of(verdicts[-1]))

@@ -39,7 +39,7 @@ def _print_version(wanted: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
-    pass
+    """Declare the options that come before any command."""
 
 
 @app.command(epilog="Example: kernelgym check task.py reply.md --json grader.device=sim")
@@ -78,7 +78,7 @@ def doctor(
 ) -> None:
     """Show what this machine has, and prove it by grading kernels whose verdicts are known. Exit 1 if a check fails."""
     given = overrides or []
-    config = grading_config([i for i in given if not train or i.startswith(("grader.", "seed="))])
+    config = grading_config([item for item in given if not train or item.startswith(("grader.", "seed="))])
 
     from kernelgym.doctor import examine
 
@@ -89,11 +89,11 @@ def doctor(
 @app.command(epilog="Example: kernelgym serve --port 10907 grader.protocol=drkernel pool.workers=4")
 def serve(
     overrides: Overrides = None,
-    host: Annotated[str, typer.Option(help="Any but loopback needs a secret in KERNELGYM_TOKEN.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 10907,
+    host: Annotated[str, typer.Option(help="Needs a secret in KERNELGYM_TOKEN unless it is loopback.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 10907,
     no_token: Annotated[bool, typer.Option("--no-token", help="Let all who can reach --host run code as you.")] = False,
 ) -> None:
-    """Offer the grader over HTTP, to this trainer and to others."""
+    """Serve the grader over HTTP, for KernelGym's trainer and for other trainers."""
     from kernelgym.config import ServeConfig, load_config
 
     config = load_config(ServeConfig, overrides=overrides or ())
@@ -128,6 +128,7 @@ def _read_batch(path: Path) -> list[tuple[Task, str]]:
 
 
 def add_commands() -> None:
+    """Add the commands that are registered as entry points. That is how `trainers` adds its commands."""
     for command in entry_points(group="kernelgym.commands"):
         if command.module.startswith("trainers."):
             try:
@@ -138,6 +139,7 @@ def add_commands() -> None:
 
 
 def main() -> None:
+    """Run the command line. An expected error prints its message without a traceback, and exits with 2."""
     logging.basicConfig(format="%(message)s")
     try:
         add_commands()

@@ -20,7 +20,7 @@ Source = Annotated[
 
 
 def grading_config(overrides: Sequence[str] | None) -> "GradingConfig":
-    """The schema loads only now, which keeps `--help` quick."""
+    """Build the grading config from overrides. The schema is imported only here, which keeps `--help` quick."""
     from kernelgym.config import GradingConfig, load_config
 
     return load_config(GradingConfig, overrides=overrides or ())

@@ -1,4 +1,4 @@
-"""`kernelgym tasks`."""
+"""The `kernelgym tasks` commands: `list`, `show`, `audit` and `synth`."""
 
 import json
 import sys
@@ -30,6 +30,8 @@ app = typer.Typer(
 
 
 class Scale(StrEnum):
+    """The choices of `synth --scale`."""
+
     CPU = "cpu"
     GPU = "gpu"
 
@@ -39,13 +41,13 @@ def list_tasks(
     source: Source, as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False
 ) -> None:
     """List a source's tasks. None of their code runs."""
-    facts = list(map(_facts, load_tasks(source)))
+    rows = list(map(_metadata, load_tasks(source)))
     if as_json:
-        print(json.dumps(facts))
+        print(json.dumps(rows))
         return
     # Rich would take a minute to lay out a large data set.
-    keys = [key for key in ("hash", "level", "id", "name") if any(row[key] is not None for row in facts)]
-    lines = [keys, *(["-" if row[key] is None else str(row[key]) for key in keys] for row in facts)]
+    keys = [key for key in ("hash", "level", "id", "name") if any(row[key] is not None for row in rows)]
+    lines = [keys, *(["-" if row[key] is None else str(row[key]) for key in keys] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
@@ -53,13 +55,13 @@ def list_tasks(
 
 @app.command(epilog="Example: kernelgym tasks show builtin/softmax")
 def show(source: Source) -> None:
-    """Print one task: what is known about it, its own prompt if it has one, and its source."""
+    """Print one task: its metadata, its own prompt if it has one, and its source."""
     task, *others = dict.fromkeys(load_tasks(source))
     if others:
         raise UserError(f"'{source}' holds {len(others) + 1} tasks. Choose one with a filter, as in :hash={task.hash}")
-    facts = "\n".join(f"{key}: {value}" for key, value in _facts(task).items() if value is not None)
+    header = "\n".join(f"{key}: {value}" for key, value in _metadata(task).items() if value is not None)
     sections = (f"--- {title} ---\n{text.rstrip()}" for title, text in (*task.prompt, ("source", task.source)))
-    print(printable("\n\n".join((facts, *sections)), keep="\n\t"))
+    print(printable("\n\n".join((header, *sections)), keep="\n\t"))
 
 
 @app.command(epilog="Example: kernelgym tasks audit KernelBench:level=1 --json grader.gpu=a100")
@@ -68,7 +70,7 @@ def audit(
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each task.")] = False,
 ) -> None:
-    """Say of each task whether it can tell right from wrong, and how long it takes. This runs the tasks' code."""
+    """Check that each task can tell right solutions from wrong ones, and time it. This runs the tasks' code."""
     config, tasks = grading_config(overrides), load_tasks(source)
 
     from kernelgym.tasks.audit import Auditor
@@ -89,7 +91,7 @@ def synth(
     count: Annotated[int, typer.Option(min=1, help="How many tasks.")] = 100,
     seed: Annotated[int | None, typer.Option(min=0, help="The same as seed=N.")] = None,
     scale: Annotated[Scale, typer.Option(help="Small enough for a CPU, or milliseconds on a GPU.")] = Scale.CPU,
-    avoid: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="Leave out what is near these.")] = None,
+    avoid: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="Skip near-duplicates of these.")] = None,
 ) -> None:
     """Compose new tasks of one to five operators. Each is audited, and no two are alike."""
     config = grading_config([*(overrides or ()), *([] if seed is None else [f"seed={seed}"])])
@@ -117,5 +119,5 @@ def _as_text(found: "Audit") -> str:
     return "\n".join((heading, *(f"    - {printable(' '.join(problem.split()))}" for problem in found.problems)))
 
 
-def _facts(task: Task) -> dict[str, str | int | None]:
+def _metadata(task: Task) -> dict[str, str | int | None]:
     return {"name": task.name, "level": task.level, "id": task.id, "entry_point": task.entry_point, "hash": task.hash}

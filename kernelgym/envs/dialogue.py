@@ -1,4 +1,4 @@
-"""One episode's state, which the environments and the trainer share."""
+"""The state of one episode, as the environments, the verifiers adapter and the trainer all keep it."""
 
 from concurrent.futures import Future
 
@@ -9,7 +9,10 @@ from rewards.verdict import Verdict
 
 
 class Dialogue:
-    """A turn is split into `send` and `receive`, so that many dialogues can wait on the pool together."""
+    """The chat messages of one episode, and the grading of its current turn.
+
+    A turn is split into `send` and `receive`, so that many dialogues can wait for the pool at the same time.
+    """
 
     def __init__(self, task: Task, pool: Pool, prompts: Prompts, max_turns: int) -> None:
         self.task = task
@@ -21,24 +24,28 @@ class Dialogue:
 
     @property
     def observation(self) -> str:
-        """What the policy has not seen yet. At first that may be several messages, such as a system message too."""
+        """The text that the policy has not seen yet: all opening messages at first, and later the last feedback."""
         unseen = self.messages[-1:] if self.turn else self.messages
         return "\n\n".join(message["content"] for message in unseen)
 
     def send(self, reply: str, evaluation: bool = False) -> Future[Verdict]:
+        """Submit the policy's reply for grading, and add the reply to the messages."""
         self._pending = self._pool.submit(self.task, reply, evaluation=evaluation)
         self.messages.append({"role": "assistant", "content": reply})
         return self._pending
 
-    def withdraw(self) -> None:
-        """Take back a reply whose verdict has not been received."""
+    def cancel(self) -> None:
+        """Cancel the grading of a reply that was sent but not received, and remove that reply from the messages."""
         if self._pending:
             self._pending.cancel()
             self._pending = None
             self.messages.pop()
 
     def receive(self) -> Verdict:
-        """An episode goes on after a success, and ends early only if it cannot be scored."""
+        """Wait for the verdict on the last reply, and add its feedback to the messages.
+
+        An episode goes on after a success. It ends before `max_turns` only if a verdict cannot be scored.
+        """
         assert self._pending, "send a reply first"
         verdict, self._pending = self._pending.result(), None
         self.turn += 1

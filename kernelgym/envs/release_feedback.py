@@ -1,4 +1,4 @@
-"""A verdict as JSON, under the keys that a model learns from Dr. Kernel's cold-start data."""
+"""Feedback in the JSON format of Dr. Kernel's release, which a model learns from that release's cold-start data."""
 
 import json
 from dataclasses import asdict
@@ -6,11 +6,14 @@ from dataclasses import asdict
 from kernelgym.service.release_records import Result
 from rewards.verdict import Verdict
 
-DIGITS = 4  # significant
+SIGNIFICANT_DIGITS = 4
 
 
 def verdict_json(verdict: Verdict) -> str:
-    """The research release's result, and the summary that its trainer adds, less the job's id and the reward."""
+    """Format a verdict as the release's server result plus the summary that the release's trainer adds.
+
+    The job's id and the reward are left out.
+    """
     if not verdict.status.scored:
         return json.dumps({"status": "failed", "error_message": verdict.feedback}, ensure_ascii=False, indent=2)
     result = Result.of("", verdict, over_compiled=False).model_dump(mode="json", exclude={"task_id"})
@@ -25,5 +28,5 @@ def verdict_json(verdict: Verdict) -> str:
         metadata |= {"summary": verdict.feedback, "profiling": list(map(asdict, verdict.profile))}
     if verdict.hardware:
         metadata["hardware"] = str(verdict.hardware)
-    rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.{DIGITS}g}"))
+    rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.{SIGNIFICANT_DIGITS}g}"))
     return json.dumps(rounded, ensure_ascii=False, indent=2)

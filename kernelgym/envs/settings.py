@@ -10,12 +10,14 @@ from rewards.scores import ScoreConfig
 
 
 class Settings(GradingConfig):
+    """The settings for grading and scoring inside another program: `seed`, `grader`, `pool` and `reward`."""
+
     pool: PoolConfig = PoolConfig(kind="local")
     reward: ScoreConfig = ScoreConfig()
 
     @field_validator("pool", mode="before")
     @classmethod
     def _local_unless_asked(cls, pool: Any) -> Any:
-        """Inside another program, we start no Ray that was not asked for."""
+        """Default to a local pool, so that Ray never starts inside another program unless the user asks for it."""
         pool = pool or {}
         return {"kind": "ray" if pool.get("address") else "local", **pool} if isinstance(pool, Mapping) else pool

@@ -1,4 +1,7 @@
-"""Many episodes over one pool. Gymnasium's `AsyncVectorEnv` cannot serve: its workers may not have children."""
+"""The vector environment: many episodes that share one pool.
+
+Gymnasium's `AsyncVectorEnv` cannot be used, because its worker processes may not start child processes.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from kernelgym.envs.dialogue import Dialogue
-from kernelgym.envs.kernel_env import AnyText, Episodes, check_options, check_step
+from kernelgym.envs.kernel_env import AnyText, EnvCore, check_options, check_step
 from kernelgym.errors import UserError
 from kernelgym.tasks import TaskSource
 
@@ -16,7 +19,10 @@ Texts = tuple[str, ...]
 
 
 class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
-    """Resetting on the next step would waste a generation, so the modes are `SAME_STEP` and `DISABLED`."""
+    """The vector form of `KernelGym-v0`, which grades the replies of all its episodes in parallel.
+
+    The autoreset mode is `SAME_STEP` or `DISABLED`. `NEXT_STEP` would throw away one generated reply in each episode.
+    """
 
     def __init__(
         self,
@@ -36,11 +42,11 @@ class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
         self.single_observation_space, self.single_action_space = AnyText(), AnyText()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self._episodes = Episodes(tasks, settings, slots=num_envs)
+        self._core = EnvCore(tasks, settings, num_envs)
         self._dialogues: list[Dialogue | None] = [None] * num_envs
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Texts, dict[str, Any]]:
-        """`options` may hold `task` (one for all, or a list with one each) and Gymnasium's `reset_mask`."""
+        """Start new episodes. `options` may hold `task` (one for all, or a list) and Gymnasium's `reset_mask`."""
         super().reset(seed=seed)
         options = check_options(options, "task", "reset_mask")
         wanted, mask = options.get("task"), options.get("reset_mask", [True] * self.num_envs)
@@ -50,7 +56,7 @@ class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
         infos: dict[str, Any] = {}
         for index in range(self.num_envs):
             if mask[index] or self._dialogues[index] is None:
-                self._dialogues[index], info = self._episodes.start(tasks[index], self.np_random)
+                self._dialogues[index], info = self._core.start(tasks[index], self.np_random)
                 infos = self._add_info(infos, info, index)
         return self._observations(), infos
 
@@ -58,26 +64,27 @@ class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
         self._check_length("actions", [actions] if isinstance(actions, str) else actions)
         dialogues = list(map(check_step, self._dialogues, actions))
         observations, rewards, terminated, truncated, step_infos = zip(
-            *self._episodes.step(dialogues, actions), strict=True
+            *self._core.step(dialogues, actions), strict=True
         )
+        verdicts = [info.pop("verdict") for info in step_infos]
         infos: dict[str, Any] = {}
         for index, info in enumerate(step_infos):
             if dialogues[index].over and self.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP:
-                self._dialogues[index], first = self._episodes.start(None, self.np_random)
-                info = first | {"final_obs": observations[index], "final_info": _without_verdict(info)}
-            infos = self._add_info(infos, _without_verdict(info), index)
-        # Gymnasium would split verdicts into an array for each field, where null and 0 look alike.
-        infos["verdict"] = np.array([info["verdict"] for info in step_infos], dtype=object)
+                self._dialogues[index], first = self._core.start(None, self.np_random)
+                info = first | {"final_obs": observations[index], "final_info": info}
+            infos = self._add_info(infos, info, index)
+        # Verdicts stay whole: `_add_info` would split them into an array for each field, and turn null into 0.
+        infos["verdict"] = np.array(verdicts, dtype=object)
         infos["_verdict"] = np.ones(self.num_envs, dtype=bool)
         return self._observations(), np.array(rewards), np.array(terminated), np.array(truncated), infos
 
     def pool_metrics(self) -> dict[str, float]:
-        """`docs/pool.md` lists them. Counts are since the last call."""
-        return self._episodes.pool.metrics()
+        """Return the pool's metrics, which `docs/pool.md` lists. Counts start again at each call."""
+        return self._core.pool.metrics()
 
     def close_extras(self, **_: Any) -> None:
-        if hasattr(self, "_episodes"):  # Gymnasium also closes an environment whose arguments were refused
-            self._episodes.pool.close()
+        if hasattr(self, "_core"):  # Gymnasium also closes an environment whose arguments were refused
+            self._core.pool.close()
 
     def _observations(self) -> Texts:
         return tuple(dialogue.observation for dialogue in self._dialogues if dialogue)
@@ -85,7 +92,3 @@ class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
     def _check_length(self, what: str, values: Sequence[Any]) -> None:
         if len(values) != self.num_envs:
             raise UserError(f"Expected {self.num_envs} {what}, but got {len(values)}.")
-
-
-def _without_verdict(info: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in info.items() if key != "verdict"}

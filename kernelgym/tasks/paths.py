@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from kernelgym.errors import UserError
-from kernelgym.tasks.reporting import keep_good
+from kernelgym.tasks.reporting import read_valid
 from kernelgym.tasks.rows import from_rows
 from kernelgym.tasks.tables import READERS
 from kernelgym.tasks.task import Task
@@ -15,19 +15,20 @@ from kernelgym.text import printable
 
 
 def from_path(path: Path) -> list[Task]:
+    """Load the tasks in a Python file, a table file or a folder."""
     files = _files_below(path) if path.is_dir() else [path]
     suffix = files[0].suffix.lower()
     if suffix in READERS:
         return from_rows(chain.from_iterable(map(READERS[suffix], files)), str(path))
-    if suffix in (".csv", ".tsv"):  # it would pass for one task's source
+    if suffix in (".csv", ".tsv"):  # or the table would be read as one task's Python source
         raise UserError(f"Cannot read tasks from the table {path}. Save it as JSON Lines or Parquet.")
     if not path.is_dir():
         return [_from_file(path)]
-    return keep_good(((str(file.relative_to(path)), file) for file in files), _from_file, str(path), "file")
+    return read_valid(((str(file.relative_to(path)), file) for file in files), _from_file, str(path), "file")
 
 
 def _from_file(path: Path) -> Task:
-    """KernelBench's layout, `levelN/ID_Name.py`, gives the level and the id."""
+    """Load one Python file. A path in KernelBench's layout, `levelN/ID_Name.py`, also sets the level and the id."""
     task = replace(Task.from_file(path), name=printable(path.stem))
     if level := re.fullmatch(r"level(\d+)", path.parent.resolve().name):
         number = re.match(r"(\d+)_", path.name)
@@ -36,11 +37,11 @@ def _from_file(path: Path) -> Task:
 
 
 def _files_below(folder: Path) -> list[Path]:
-    """All of one kind."""
+    """List a folder's task files, which are all of one kind: Python, Parquet or JSON Lines."""
     # The rest of a checkout is KernelBench's own code and results.
-    if levels := _listed(folder.glob("KernelBench/level[0-9]*/*.py"), folder):
+    if levels := _visible_files(folder.glob("KernelBench/level[0-9]*/*.py"), folder):
         return levels
-    files = _listed(folder.rglob("*"), folder)
+    files = _visible_files(folder.rglob("*"), folder)
     scripts, shards, lines = ([f for f in files if f.suffix.lower() == end] for end in (".py", ".parquet", ".jsonl"))
     if scripts and shards:
         examples = printable(f"{scripts[0].relative_to(folder)} and {shards[0].relative_to(folder)}")
@@ -50,7 +51,7 @@ def _files_below(folder: Path) -> list[Path]:
     return chosen
 
 
-def _listed(files: Iterable[Path], folder: Path) -> list[Path]:
+def _visible_files(files: Iterable[Path], folder: Path) -> list[Path]:
     visible = (f for f in files if not any(part.startswith((".", "__")) for part in f.relative_to(folder).parts))
     return sorted((f for f in visible if not f.is_dir()), key=_numeric_order)
 

@@ -1,4 +1,4 @@
-"""From a row to a task: KernelBench's columns, Dr. Kernel's, or a mix of them."""
+"""Turning a data set's rows into tasks. A row may have KernelBench's columns, Dr. Kernel's, or a mix of them."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelgym.errors import UserError
 from kernelgym.files import normalise_text
-from kernelgym.tasks.reporting import keep_good
+from kernelgym.tasks.reporting import read_valid
 from kernelgym.tasks.task import Task
 from kernelgym.text import printable
 
@@ -20,8 +20,9 @@ _COLUMNS = frozenset((*_SOURCES, *_DETAILS, "prompt", "reward_model", "extra_inf
 _ROLES = ("system", "user", "assistant")
 
 
-def from_rows(rows: Iterable[tuple[str, object]], place: str) -> list[Task]:
-    return keep_good(rows, _from_row, place, "row")
+def from_rows(rows: Iterable[tuple[str, object]], origin: str) -> list[Task]:
+    """Make a task of each good row. Each row is paired with its location, for the warning about a bad one."""
+    return read_valid(rows, _from_row, origin, "row")
 
 
 def _from_row(row: object) -> Task:
@@ -40,11 +41,11 @@ def _from_row(row: object) -> Task:
         level=_level(fields),
         id=_label(fields, *_IDS),
     )
-    return task if task.name else replace(task, name=_made_up_name(task))
+    return task if task.name else replace(task, name=_default_name(task))
 
 
 def _fields(value: object, what: str, wanted: Iterable[str]) -> dict[str, Any]:
-    """The wanted fields that are filled in, whatever their letter case."""
+    """Return the wanted fields that are not empty, under lower-case keys. `value` is a dict or its JSON text."""
     while isinstance(value, str):
         value = _parse(value, what)
     if not isinstance(value, dict | None):
@@ -64,7 +65,7 @@ def _fields(value: object, what: str, wanted: Iterable[str]) -> dict[str, Any]:
 
 def _parse(text: str, what: str) -> object:
     try:
-        return json.loads(text.removeprefix("\ufeff"))  # files that were joined keep their marks
+        return json.loads(text.removeprefix("\ufeff"))  # concatenated files have byte-order marks inside
     except json.JSONDecodeError as error:
         raise UserError(f"{what} is not valid JSON ({error.msg}: character {error.pos + 1}).") from None
 
@@ -74,7 +75,7 @@ def _text(value: object, what: str) -> str:
         raise UserError(f"{what} must be text, but is a {type(value).__name__}.")
     try:
         value.encode()
-    except UnicodeEncodeError:  # JSON can spell it, but hashing and tokenizing would fail
+    except UnicodeEncodeError:  # JSON allows a lone surrogate, but hashing and tokenizing would fail on one
         raise UserError(f"{what} holds half of a Unicode character.") from None
     return normalise_text(value)
 
@@ -93,10 +94,11 @@ def _source(fields: dict[str, Any]) -> str:
 
 
 def _label(fields: dict[str, Any], *keys: str) -> str | None:
+    """Return, as text, the value of the first key that the row has."""
     for key in keys:
         if (value := fields.get(key)) is None:
             continue
-        if isinstance(value, float) and value.is_integer():  # a gap turns a column of integers into floats
+        if isinstance(value, float) and value.is_integer():  # pandas turns integers into floats if one is missing
             value = int(value)
         if isinstance(value, dict | list):
             raise UserError(f"'{key}' must be text or a number, but is a {type(value).__name__}.")
@@ -114,7 +116,7 @@ def _level(fields: dict[str, Any]) -> int | None:
 
 def _prompt(value: object) -> tuple[tuple[str, str], ...]:
     if isinstance(value, str):
-        if not re.match(r'\s*(\[\s*[{"\]]|\{\s*")', value):  # words may start with a bracket too
+        if not re.match(r'\s*(\[\s*[{"\]]|\{\s*")', value):  # plain text may start with a bracket too
             return (("user", _text(value, "'prompt'")),)
         value = _parse(value, "'prompt'")
     messages = tuple(map(_message, value if isinstance(value, list) else [value]))
@@ -131,8 +133,8 @@ def _message(value: object) -> tuple[str, str]:
     return role, _text(fields.get("content", ""), "a message's 'content'")
 
 
-def _made_up_name(task: Task) -> str:
-    """What `forward` calls first, then the hash: unlike a row's number, it survives sorting and filtering."""
+def _default_name(task: Task) -> str:
+    """Name a task by the first calls in `forward` and its hash. A row number would change with sorting or filtering."""
     forward = task.source.rpartition("def forward")[2].partition("\ndef ")[0]
     calls = list(dict.fromkeys(re.findall(r"\.([A-Za-z]\w*)\(", forward)))
     return "_".join((*(calls[:3] or [task.entry_point]), task.hash[:8]))

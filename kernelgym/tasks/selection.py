@@ -15,6 +15,8 @@ SPLIT_OPTIONS = ("split", "holdout", "seed")
 
 @dataclass(frozen=True)
 class Selection:
+    """The filters and the train/test split that follow a source's location, as in `:level=1:split=test`."""
+
     filters: Mapping[str, str]
     split: str | None
     holdout: float
@@ -33,24 +35,24 @@ class Selection:
             raise UserError(f"'seed' must be a whole number, but got '{seed}'.")
         return Selection({key: options[key] for key in FILTERS if key in options}, split, float(holdout), int(seed))
 
-    def apply(self, tasks: list[Task], place: str) -> list[Task]:
+    def apply(self, tasks: list[Task], origin: str) -> list[Task]:
         chosen = tasks
         for key, patterns in self.filters.items():
-            wanted = _wanted(tasks, key, patterns, place)
+            wanted = _matching_values(tasks, key, patterns, origin)
             chosen = [task for task in chosen if _value(task, key) in wanted]
         if not chosen:
             together = " and ".join(f"{key}={patterns}" for key, patterns in self.filters.items())
-            raise UserError(f"No task of {place} has {together} together.")
+            raise UserError(f"No task of {origin} has {together} together.")
         if self.split is None:
             return chosen
         if not (side := [task for task in chosen if self._is_held_out(task) == (self.split == "test")]):
             raise UserError(
-                f"split={self.split} gets none of the {len(chosen)} tasks from {place}. Change 'holdout' or 'seed'."
+                f"split={self.split} gets none of the {len(chosen)} tasks from {origin}. Change 'holdout' or 'seed'."
             )
         return side
 
     def _is_held_out(self, task: Task) -> bool:
-        """No other task has a say, so a task keeps its side in any order, under any filter and in any source."""
+        """Decide by the task's hash alone, so that a task keeps its side in any order, filter or source."""
         return derive_seed(self.seed, "split", task.hash) < self.holdout * 2**63
 
 
@@ -59,8 +61,8 @@ def _value(task: Task, key: str) -> str | None:
     return None if value is None else str(value)
 
 
-def _wanted(tasks: Sequence[Task], key: str, patterns: str, place: str) -> set[str]:
-    """Every pattern must match something: a misspelt one among several would otherwise go unseen."""
+def _matching_values(tasks: Sequence[Task], key: str, patterns: str, origin: str) -> set[str]:
+    """Return the values of `key` that the patterns match. Each pattern must match one, or a typo would go unseen."""
     known = {value: None for task in tasks if (value := _value(task, key)) is not None}
     wanted: set[str] = set()
     for pattern in patterns.split(","):
@@ -68,12 +70,13 @@ def _wanted(tasks: Sequence[Task], key: str, patterns: str, place: str) -> set[s
             hint = _hint(pattern, list(known)) if known else f"Its tasks have no {key}."
             if key == "name" and _matches(key, f"*{pattern}*", list(known)):
                 hint = f"For every name that holds it, write name=*{pattern}*."
-            raise UserError(f"No task of {place} has {key}={pattern}. {hint}")
+            raise UserError(f"No task of {origin} has {key}={pattern}. {hint}")
         wanted.update(matches)
     return wanted
 
 
 def _matches(key: str, pattern: str, values: Sequence[str]) -> list[str]:
+    """Return the values that match a range of numbers, a hash's prefix or a glob."""
     if key in ("level", "id") and (span := re.fullmatch(r"(?:level_?)?(\d+)(?:-(\d+))?", pattern)):
         low, high = sorted((int(span[1]), int(span[2] or span[1])))
         return [value for value in values if value.isdecimal() and low <= int(value) <= high]
@@ -87,7 +90,7 @@ def _hint(name: str, known: Sequence[str]) -> str:
 
 
 def find_task(tasks: Sequence[Task], wanted: str) -> Task:
-    """By its name, which may follow its set's, or by its hash. Copies of one task count as one."""
+    """Find one task by its name (`softmax` or `builtin/softmax`) or hash. Identical copies count as one task."""
     for name in (wanted, wanted.rpartition("/")[2]):
         found = {(task.hash, task.prompt): task for task in tasks if name in (task.name, task.hash)}
         if len(found) > 1:

@@ -1,4 +1,4 @@
-"""The integers in a task's source that may be sizes, and the source with other values in their place."""
+"""Finding the integer literals that set a task's tensor sizes, and rewriting them to resize the task."""
 
 import ast
 import operator
@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-# These say what is computed, not on how much.
+# Integers with such names change what is computed, not how large the tensors are, so they are never resized.
 _SETTING = re.compile(
     r"kernel|stride|pad|dilat|pool|window|patch|scal(e|ing)(?!_shape)|factor|ratio\b|divi[sd]|(value|weight)(?!_shape)|seed|axis",
     re.IGNORECASE,
@@ -24,37 +24,44 @@ SMALLEST = 4  # anything less is an axis, a flag or too small to matter
 
 
 @dataclass(frozen=True)
-class Knob:
+class SizeLiteral:
+    """An integer in a task's source that may be a tensor size, and its position there."""
+
     name: str  # of the variable or keyword that it is given to, if any
     value: int
     start: int  # in the source's UTF-8 bytes
     end: int
 
 
-def find_knobs(source: str) -> list[Knob]:
-    """Constants at the top level and in the two input functions. The model's own code is never changed."""
+def find_knobs(source: str) -> list[SizeLiteral]:
+    """Find the sizes at the top level and in the two input functions. The model's own code is never resized."""
     starts = [0, *(match.end() for match in re.finditer(b"\n", source.encode()))]
     with warnings.catch_warnings(action="ignore"):
         statements = ast.parse(source).body
+
+    def offset(line: int | None, column: int | None) -> int:
+        return starts[(line or 0) - 1] + (column or 0)
+
     return [
-        Knob(name, value, starts[node.lineno - 1] + node.col_offset, starts[last - 1] + end)
+        SizeLiteral(name, value, offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset))
         for statement in statements
         if isinstance(statement, ast.Assign | ast.AnnAssign)
         or (isinstance(statement, ast.FunctionDef) and statement.name in ("get_inputs", "get_init_inputs"))
         for name, value, node in named_integers(statement)
         if value >= SMALLEST and not _SETTING.search(name)
-        for last, end in [(node.end_lineno or 0, node.end_col_offset or 0)]
     ]
 
 
-def with_values(source: str, knobs: Sequence[Knob], values: Sequence[int]) -> str:
+def with_values(source: str, literals: Sequence[SizeLiteral], values: Sequence[int]) -> str:
+    """Return the source with each literal replaced by its new value."""
     text = source.encode()
-    for knob, value in sorted(zip(knobs, values, strict=True), key=lambda pair: -pair[0].start):
-        text = text[: knob.start] + str(value).encode() + text[knob.end :]
+    for literal, value in sorted(zip(literals, values, strict=True), key=lambda pair: -pair[0].start):
+        text = text[: literal.start] + str(value).encode() + text[literal.end :]
     return text.decode()
 
 
 def named_integers(node: ast.AST, name: str = "") -> Iterator[tuple[str, int, ast.expr]]:
+    """Yield each constant integer expression under `node`: the name that it is given to, its value and its node."""
     if isinstance(node, ast.expr) and (value := _fold(node)) is not None:
         yield name, value, node
         return
@@ -71,9 +78,8 @@ def _named_children(node: ast.AST, name: str) -> Sequence[tuple[str, ast.AST]]:
         case ast.keyword(str(label), value):
             return [(label, value)]
         case ast.Call(ast.Attribute(_, "randint"), args, keywords):
-            return [("randint" if _fold(child) else name, child) for child in args] + [
-                (name, child) for child in keywords
-            ]
+            positional = [("randint" if _fold(child) else name, child) for child in args]
+            return [*positional, *((name, child) for child in keywords)]
         case ast.BinOp(left, ast.Div(), right):
             return [(name, left), ("divisor", right)]
         case ast.Dict(keys, values):
@@ -82,7 +88,7 @@ def _named_children(node: ast.AST, name: str) -> Sequence[tuple[str, ast.AST]]:
 
 
 def _fold(node: ast.expr) -> int | None:
-    """The value of `4096` or `2 * 1024`."""
+    """Evaluate a constant integer expression, such as `4096` or `2 * 1024`. Return None for anything else."""
     if isinstance(node, ast.Constant):
         return node.value if type(node.value) is int else None
     if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:

@@ -1,4 +1,4 @@
-"""Where tasks come from. One string names them: a place, then any `:key=value` options."""
+"""Loading tasks from a source: a string with a location and any `:key=value` options, as in `KernelBench:level=1`."""
 
 import os
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _HUB_OPTIONS = ("hf_split", "hf_config")
 
 
 def load_tasks(source: TaskSource = "builtin") -> list[Task]:
-    """Read a source, such as `KernelBench:level=1,2`, or a list of them (`docs/tasks.md`). No task code runs."""
+    """Load the tasks of a source, or of a list of sources, without running their code. See `docs/tasks.md`."""
     if isinstance(source, Task):
         return [source]
     if isinstance(source, str):
@@ -34,9 +34,9 @@ def load_tasks(source: TaskSource = "builtin") -> list[Task]:
 
 
 def one_task(source: str, folder: Path | None = None) -> Task:
-    """A path in `source` is taken from `folder`, if that is given."""
-    named = source.startswith(_HUB) or source.replace(":", "/").partition("/")[0] in _SETS
-    if folder and not (named and not _exists(str(folder / source))):
+    """Load a source that must hold exactly one task. A relative path starts at `folder`, if that is given."""
+    is_name = source.startswith(_HUB) or source.replace(":", "/").partition("/")[0] in _SETS
+    if folder and (not is_name or _exists(str(folder / source))):
         source = str((folder / source).absolute())
     if len(tasks := load_tasks(source)) > 1:
         names = ", ".join(task.name for task in tasks[:50]) + ", ..." * (len(tasks) > 50)
@@ -45,32 +45,33 @@ def one_task(source: str, folder: Path | None = None) -> Task:
 
 
 def _from_string(source: str) -> list[Task]:
-    place = _place(source)
-    if not place:
+    origin = _origin(source)
+    if not origin:
         raise UserError("The task source is empty." if not source else f"'{source}' has nothing before its filters.")
-    on_hub = place.startswith(_HUB) and not _exists(place)
-    options = _options(source.removeprefix(place), on_hub)
+    on_hub = origin.startswith(_HUB) and not _exists(origin)
+    options = _options(source.removeprefix(origin), on_hub)
     selection = Selection.parse(options)
     if on_hub:
-        tasks = from_rows(hub_rows(place.removeprefix(_HUB), options.get("hf_config"), options.get("hf_split")), place)
-    elif place.partition("/")[0] in _SETS:
-        tasks = _from_set(place)
+        rows = hub_rows(origin.removeprefix(_HUB), options.get("hf_config"), options.get("hf_split"))
+        tasks = from_rows(rows, origin)
+    elif origin.partition("/")[0] in _SETS:
+        tasks = _from_set(origin)
     else:
-        tasks = _from_path(Path(place))
-    return selection.apply(tasks, place)
+        tasks = _from_path(Path(origin))
+    return selection.apply(tasks, origin)
 
 
-def _place(source: str) -> str:
-    """The source without its options. A path may have colons of its own, so the longest one that exists wins."""
+def _origin(source: str) -> str:
+    """Return the source without its options. A path may contain colons, so the longest prefix that exists wins."""
     parts = source.split(":")
     shortest = 2 if source.startswith(_HUB) else 1
     starts = [":".join(parts[:count]) for count in range(len(parts), shortest - 1, -1)]
     return next(filter(_exists, starts), starts[-1])
 
 
-def _exists(place: str) -> bool:
-    # Path's methods raise on a string that is no path: a long list of ids, or a name after ~.
-    return os.path.lexists(os.path.expanduser(place))  # noqa: PTH111
+def _exists(origin: str) -> bool:
+    # Not pathlib, which raises on some strings that are no paths: a long list of ids, or an unknown user after ~.
+    return os.path.lexists(os.path.expanduser(origin))  # noqa: PTH111
 
 
 def _options(text: str, on_hub: bool) -> dict[str, str]:
@@ -87,7 +88,7 @@ def _options(text: str, on_hub: bool) -> dict[str, str]:
         if key in _HUB_OPTIONS and not on_hub:
             raise UserError(f"'{key}' applies only to a Hub data set, which is named as {_HUB}OWNER/NAME.")
         options[key] = value
-    # Whoever writes this probably means the Hub's split, and would silently get nine tenths of all of them.
+    # The user probably means the Hub's own split, and would silently get nine tenths of all splits together.
     if on_hub and "split" in options and "holdout" not in options:
         raise UserError(
             f"Write hf_split={options['split']} for the data set's own split, or add holdout=0.1 for a seeded one."

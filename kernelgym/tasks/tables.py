@@ -1,4 +1,4 @@
-"""The rows of JSON, Parquet and Hub data sets. pyarrow and `datasets` are slow to import, so they wait until needed."""
+"""Reading the rows of JSON, Parquet and Hub data sets. pyarrow and `datasets` are slow, so they are imported late."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,13 +8,13 @@ from kernelgym.errors import UserError, suggest
 from kernelgym.files import read_text
 from kernelgym.text import printable
 
-Rows = Iterator[tuple[str, object]]  # each row after the words that locate it
+Rows = Iterator[tuple[str, object]]  # each row's location, such as "a.jsonl, line 3", and the row
 
 _BATCH = 1024
 
 
 def json_rows(path: Path) -> Rows:
-    """Either form goes by either suffix. A line is left as text, so that a broken one is just a bad row."""
+    """Read a JSON list or JSON Lines, whatever the suffix. Lines stay unparsed, so a broken one is only a bad row."""
     text = read_text(path, "task file")
     try:
         whole = json.loads(text)
@@ -47,7 +47,7 @@ def hub_rows(name: str, config: str | None, splits: str | None) -> Rows:
 
     try:
         found = datasets.load_dataset(name, config)
-    # It raises a RuntimeError for a data set that needs a script of its own, and does not run the script.
+    # `datasets` raises a RuntimeError for a data set that needs a loading script, and does not run the script.
     except (datasets.exceptions.DatasetsError, OSError, RuntimeError, ValueError) as error:
         raise UserError(printable(f"Cannot load the Hub data set '{name}': {_one_line(error)}")) from None
     for split in dict.fromkeys(splits.split(",") if splits else found):

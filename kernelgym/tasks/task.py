@@ -1,4 +1,4 @@
-"""A task: immutable, and known by its content."""
+"""The `Task` record."""
 
 import hashlib
 import os
@@ -11,7 +11,10 @@ from kernelgym.files import normalise_text, read_text
 
 @dataclass(frozen=True)
 class Task:
-    """Source in KernelBench's format: it defines `entry_point`, `get_inputs` and `get_init_inputs`."""
+    """A PyTorch module to speed up, as source code in KernelBench's format.
+
+    The source defines the class that `entry_point` names, `get_inputs` and `get_init_inputs`.
+    """
 
     name: str
     source: str
@@ -26,7 +29,7 @@ class Task:
 
     @cached_property
     def hash(self) -> str:
-        """It covers what a verdict depends on."""
+        """The task's identity: a hash of the source and the entry point, the only fields that affect a verdict."""
         entry = "" if self.entry_point == "Model" else f"\0{self.entry_point}"
         return hashlib.sha256((self.source + entry).encode()).hexdigest()[:16]
 

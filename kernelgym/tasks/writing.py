@@ -1,4 +1,4 @@
-"""Tasks to files that load as a source."""
+"""Writing tasks to a folder or a JSON Lines file that `load_tasks` can read."""
 
 import json
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from kernelgym.tasks.task import Task
 
 
 def check_new(path: Path) -> None:
+    """Raise unless `path` is a new `.jsonl` file, or a new or empty folder."""
     if path.suffix.lower() in (".py", ".json", ".parquet"):
         raise UserError(f"Tasks are written to a folder or a .jsonl file, not to {path}.")
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
@@ -16,7 +17,7 @@ def check_new(path: Path) -> None:
 
 
 def write_tasks(tasks: Iterable[Task], path: Path) -> None:
-    """Each is written as it comes, so an interruption loses none."""
+    """Write each task as soon as it arrives, so that an interruption loses none."""
     try:
         if path.suffix.lower() != ".jsonl":
             path.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,15 @@
 """The operators that synthesis composes. Adding one takes one entry in `CATALOGUE`.
 
-Entries may name the constants in `composition.SETTINGS`, and these fields, which describe the tensor `x`:
-{c} its channels or features, {out} a new number of them, {dim} their axis, {per_channel} a shape that broadcasts along
-it, {n} the number of spatial axes, {spatial} those axes, {shape} its shape, {positions} its shape without the channels.
+An entry may use the constants in `composition.SETTINGS`, and these placeholders, which describe its input `x`:
+
+    {c}            the number of channels or features
+    {out}          a new number of channels or features, for the output
+    {dim}          the axis of the channels
+    {per_channel}  a shape with one value for each channel, which broadcasts over `x`
+    {n}            the number of spatial axes
+    {spatial}      the spatial axes
+    {shape}        the whole shape
+    {positions}    the shape without the channels
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -11,7 +18,7 @@ from functools import partial
 
 
 class Layout(Enum):
-    """What a tensor's axes mean. Each has a batch axis first."""
+    """The meaning of a tensor's axes. Every layout has the batch axis first."""
 
     ROWS = auto()  # features
     SEQUENCE = auto()  # positions, features
@@ -22,7 +29,10 @@ class Layout(Enum):
 
 
 class Fact(Flag):
-    """What is known of a tensor's values. An operator refuses the facts that would make it, or the last, pointless."""
+    """A known property of a tensor's values.
+
+    An operator refuses inputs with a fact that would make it, or the operator before it, pointless.
+    """
 
     POSITIVE = auto()  # or rectified, so a ReLU would do nothing, or make the last rectifier pointless
     BOUNDED = auto()  # so a clamp would do nothing
@@ -45,24 +55,26 @@ CHANNELS = (*FEATURES, *SPATIAL)
 
 @dataclass(frozen=True)
 class Operator:
+    """One entry of the catalogue: an operator's code, the inputs that it suits, and its cost."""
+
     family: str
     name: str
     code: str  # a module from `nn`, or lines that end in an expression of `x`
     _: KW_ONLY
-    holds: str = ""  # an attribute that `code` uses, as `name = value`
-    takes: tuple[str, ...] = ()  # further inputs, as `name = value`, or a name alone for one like `x`
-    on: tuple[Layout, ...] = CHANNELS
-    to: Layout | None = None  # the result's, if it differs
+    attribute: str = ""  # an attribute that `code` uses, as `name = value`
+    inputs: tuple[str, ...] = ()  # further inputs, as `name = value`, or only a name for one of the shape of `x`
+    on: tuple[Layout, ...] = CHANNELS  # the input layouts that it accepts
+    to: Layout | None = None  # the result's layout, if it differs from the input's
     extent: str = "{}"  # the result's length along a spatial axis of this length
-    work: str = "0"  # multiply-adds at each position, which is also at least the size of its weights
-    inner: str = "0"  # a sample's elements in any other tensor that may be larger than `x` and the result
-    refuses: Fact = NOTHING
-    keeps: Fact = NOTHING
-    gives: Fact = NOTHING
+    work: str = "0"  # multiply-adds at each position; also used as an upper bound on the number of weights
+    inner: str = "0"  # elements for each sample in an intermediate tensor, if that may exceed `x` and the result
+    refuses: Fact = NOTHING  # it is never applied to an input with one of these facts
+    keeps: Fact = NOTHING  # the input's facts that still hold for the result
+    gives: Fact = NOTHING  # the facts that always hold for the result
 
     @property
     def projects(self) -> bool:
-        """Whether it changes the number of channels."""
+        """Whether the operator changes the number of channels."""
         return "{out}" in self.work
 
 
@@ -92,7 +104,7 @@ _attention = partial(
     refuses=EXTREME,
     gives=BOUNDED,
 )
-_loss = partial(Operator, "loss", takes=("target",), to=Layout.REDUCED, refuses=EXTREME)
+_loss = partial(Operator, "loss", inputs=("target",), to=Layout.REDUCED, refuses=EXTREME)
 
 _SAME = "kernel_size, padding=kernel_size // 2"
 _HEADS = "q, k, v = (t.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for t in (x, key, value))\n"
@@ -127,18 +139,18 @@ CATALOGUE = (
     _arithmetic(
         "bias",
         "x + self.bias",
-        holds="bias = nn.Parameter(torch.randn({per_channel}))",
+        attribute="bias = nn.Parameter(torch.randn({per_channel}))",
         keeps=NORMALISED,
         gives=SHIFTED,
     ),
-    _arithmetic("gain", "x * self.gain", holds="gain = nn.Parameter(torch.randn({per_channel}))", gives=SCALED),
-    _arithmetic("residual", "x + residual", takes=("residual",), on=ANY),
-    _arithmetic("multiply", "x * factor", takes=("factor",), on=ANY, refuses=NOTHING, keeps=EXTREME | SCALED),
-    _arithmetic("maximum", "torch.maximum(x, floor)", takes=("floor",)),
-    _arithmetic("lerp", "torch.lerp(x, end, self.blend)", takes=("end",)),
-    _arithmetic("swiglu", "F.silu(x) * up", takes=("up",)),
-    _arithmetic("sigmoid_gate", "x * torch.sigmoid(gate)", takes=("gate",), keeps=POSITIVE | BOUNDED | SCALED),
-    _arithmetic("mask", "x.masked_fill(mask, 0.0)", takes=("mask = torch.rand({shape}) < 0.3",), keeps=~NORMALISED),
+    _arithmetic("gain", "x * self.gain", attribute="gain = nn.Parameter(torch.randn({per_channel}))", gives=SCALED),
+    _arithmetic("residual", "x + residual", inputs=("residual",), on=ANY),
+    _arithmetic("multiply", "x * factor", inputs=("factor",), on=ANY, refuses=NOTHING, keeps=EXTREME | SCALED),
+    _arithmetic("maximum", "torch.maximum(x, floor)", inputs=("floor",)),
+    _arithmetic("lerp", "torch.lerp(x, end, self.blend)", inputs=("end",)),
+    _arithmetic("swiglu", "F.silu(x) * up", inputs=("up",)),
+    _arithmetic("sigmoid_gate", "x * torch.sigmoid(gate)", inputs=("gate",), keeps=POSITIVE | BOUNDED | SCALED),
+    _arithmetic("mask", "x.masked_fill(mask, 0.0)", inputs=("mask = torch.rand({shape}) < 0.3",), keeps=~NORMALISED),
     _reduction("sum", "x.sum(dim={dim})", gives=LARGE),
     _reduction("mean", "x.mean(dim={dim})", keeps=EVERYTHING, gives=SMALL),
     _reduction("logsumexp", "torch.logsumexp(x, dim={dim})", refuses=NORMALISED | BOUNDED, gives=POSITIVE | LARGE),
@@ -166,19 +178,19 @@ CATALOGUE = (
     _global("global_avg_pool", "x.mean(dim={spatial})", refuses=NORMALISED, gives=BOUNDED | SMALL),
     _global("global_max_pool", "x.amax(dim={spatial})", refuses=BOUNDED | POSITIVE, gives=POSITIVE | LARGE),
     _matmul("linear", "nn.Linear({c}, {out})"),
-    _matmul("matmul", "x @ self.weight", holds="weight = nn.Parameter(torch.randn({c}, {out}) / {c}**0.5)"),
+    _matmul("matmul", "x @ self.weight", attribute="weight = nn.Parameter(torch.randn({c}, {out}) / {c}**0.5)"),
     _matmul(
         "bmm",
         "torch.bmm(x, y)",
-        takes=("y = torch.randn(batch_size, {c}, {out}) / {c}**0.5",),
+        inputs=("y = torch.randn(batch_size, {c}, {out}) / {c}**0.5",),
         on=SEQUENCE,
         inner="{c} * {out}",
     ),
-    _matmul("matmul_transposed", "x @ other.T", takes=("other = torch.randn({out}, {c}) / {c}**0.5",)),
+    _matmul("matmul_transposed", "x @ other.T", inputs=("other = torch.randn({out}, {c}) / {c}**0.5",)),
     _matmul(
         "glu",
         "F.glu(self.proj(x))",
-        holds="proj = nn.Linear({c}, 2 * {out})",
+        attribute="proj = nn.Linear({c}, 2 * {out})",
         work="2 * {c} * {out}",
         on=ROWS,
         inner="2 * {out}",
@@ -208,27 +220,27 @@ CATALOGUE = (
     _scan("logcumsumexp", "torch.logcumsumexp(x, dim=-1)", refuses=SMALL, keeps=SHIFTED, gives=POSITIVE | LARGE),
     _running("cummax", "torch.cummax(x, dim=-1).values", gives=POSITIVE | LARGE),
     _running("cummin", "torch.cummin(x, dim=-1).values"),
-    _attention("attention", "F.scaled_dot_product_attention(x, key, value)", takes=_KEYS),
+    _attention("attention", "F.scaled_dot_product_attention(x, key, value)", inputs=_KEYS),
     _attention(
         "causal_attention",
         _HEADS + "F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)",
-        takes=_KEYS,
+        inputs=_KEYS,
     ),
     _attention(
         "biased_attention",
         _HEADS + "F.scaled_dot_product_attention(q, k, v, attn_mask=score_bias).transpose(1, 2).flatten(2)",
-        takes=(*_KEYS, "score_bias = torch.randn(seq_len, seq_len)"),
+        inputs=(*_KEYS, "score_bias = torch.randn(seq_len, seq_len)"),
     ),
     _attention(
         "self_attention",
         "self.attention(x, x, x, need_weights=False)[0]",
-        holds="attention = nn.MultiheadAttention({c}, num_heads, batch_first=True)",
+        attribute="attention = nn.MultiheadAttention({c}, num_heads, batch_first=True)",
         work="2 * seq_len * {c} + 4 * {c} * {c}",
     ),
     _attention(
         "linear_attention",
         "context = torch.softmax(key, dim=1).transpose(1, 2) @ value\ntorch.softmax(x, dim=-1) @ context",
-        takes=_KEYS,
+        inputs=_KEYS,
         work="2 * {c} * {c}",
         inner="{c} * {c}",
         refuses=EXTREME | SHIFTED,
@@ -240,12 +252,12 @@ CATALOGUE = (
     _loss(
         "binary_cross_entropy",
         "F.binary_cross_entropy_with_logits(x, target, " + _EACH,
-        takes=("target = torch.randint(2, ({shape})).float()",),
+        inputs=("target = torch.randint(2, ({shape})).float()",),
     ),
     _loss(
         "cross_entropy",
         'F.cross_entropy(x, labels, reduction="none")',
-        takes=("labels = torch.randint({c}, ({positions}))",),
+        inputs=("labels = torch.randint({c}, ({positions}))",),
         on=(*ROWS, *SPATIAL),
         refuses=EXTREME | SHIFTED,
     ),
@@ -258,7 +270,7 @@ CATALOGUE = (
     _loss(
         "triplet_loss",
         'F.triplet_margin_loss(x, positive, negative, reduction="none")',
-        takes=("positive", "negative"),
+        inputs=("positive", "negative"),
         on=FEATURES,
     ),
 )

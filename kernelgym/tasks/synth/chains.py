@@ -1,4 +1,8 @@
-"""The task sets for a tiny policy. `chains` are elementwise operators in a row, and `row-chains` are beyond it."""
+"""The task sets `chains` and `row-chains`, for the quickstart's tiny policy.
+
+A chain applies a few elementwise operators in turn. A row chain starts with an operator over whole rows, which the tiny
+policy cannot write.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -9,7 +13,7 @@ from itertools import permutations
 
 @dataclass(frozen=True)
 class Step:
-    """An operator that is one launch in PyTorch, as an expression of `x` in each language."""
+    """One operator of a chain, as an expression of `x` in each language. In PyTorch it is one kernel launch."""
 
     name: str
     torch: str
@@ -55,6 +59,8 @@ def get_init_inputs():
 
 @dataclass(frozen=True)
 class Chain:
+    """A sequence of operators, from which a task is made. Calling it applies them to one number."""
+
     steps: tuple[Step, ...]
 
     @property
@@ -72,13 +78,13 @@ class Chain:
 
 @cache
 def all_chains() -> tuple[Chain, ...]:
-    """Every chain without a repeated operator whose output varies with its input."""
+    """Return every chain of two to four different operators whose output depends on its input."""
     return _varying(Chain(steps) for length in (2, 3, 4) for steps in permutations(STEPS, length))
 
 
 @cache
 def row_chains() -> tuple[Chain, ...]:
-    """An operator over rows, and then one to three elementwise ones."""
+    """Return the chains of one operator over rows and then one to three elementwise ones."""
     rests = [steps for length in (1, 2, 3) for steps in permutations(STEPS, length)]
     return _varying(Chain((first, *rest)) for first in ROW_STEPS for rest in rests)
 

@@ -1,4 +1,7 @@
-"""Operators in a row, as the source of a task. Shapes are expressions of its constants, so they hold at any size."""
+"""Turning a sequence of operators into a task's source.
+
+Shapes are kept as expressions of the task's constants, such as `height // pool_size`, so they hold at any size.
+"""
 
 import re
 import textwrap
@@ -29,8 +32,8 @@ _EXTENTS = {
     Layout.IMAGE: ("height", "width"),
     Layout.VOLUME: ("depth", "height", "width"),
 }
-_ROLES = (("num",), ("in", "out"), ("in", "hidden", "out"))
-MAX_PROJECTIONS = len(_ROLES) - 1
+_CHANNEL_PREFIXES = (("num",), ("in", "out"), ("in", "hidden", "out"))  # by how often the channel count changes
+MAX_PROJECTIONS = len(_CHANNEL_PREFIXES) - 1
 
 _TASK = '''\
 import torch
@@ -59,6 +62,8 @@ def get_init_inputs():
 
 @dataclass(frozen=True)
 class Shape:
+    """A tensor's shape, with each axis as an expression of the task's constants. `extents` are the spatial axes."""
+
     layout: Layout
     channels: str
     extents: tuple[str, ...]
@@ -75,13 +80,14 @@ class Shape:
 
 @dataclass(frozen=True)
 class Step:
-    """An operator in its place."""
+    """One operator of a composition, with the shapes of its input and output."""
 
     operator: Operator
     before: Shape
     after: Shape
 
     def fill(self, template: str) -> str:
+        """Fill in the placeholders, such as `{c}`, that `catalogue.py` describes."""
         shape, spatial = self.before, self.before.layout in SPATIAL
         rank = len(shape.extents) if spatial else 0
         return template.format(
@@ -102,7 +108,7 @@ class Step:
     @property
     def attribute(self) -> str:
         code = self.operator.code
-        return self.fill(f"{self.name} = {code}" if code.startswith("nn.") else self.operator.holds)
+        return self.fill(f"{self.name} = {code}" if code.startswith("nn.") else self.operator.attribute)
 
     @property
     def lines(self) -> list[str]:
@@ -112,20 +118,22 @@ class Step:
 
     @property
     def inputs(self) -> list[str]:
-        return [self.fill(made if "=" in made else made + " = torch.randn({shape})") for made in self.operator.takes]
+        return [self.fill(made if "=" in made else made + " = torch.randn({shape})") for made in self.operator.inputs]
 
 
 @dataclass(frozen=True)
 class Composition:
+    """A sequence of operators and the layout of their first input: a task that has no sizes yet."""
+
     layout: Layout
     operators: Sequence[Operator]
 
     @cached_property
     def steps(self) -> list[Step]:
-        roles = iter(_ROLES[sum(operator.projects for operator in self.operators)])
+        prefixes = iter(_CHANNEL_PREFIXES[sum(operator.projects for operator in self.operators)])
 
         def channels(layout: Layout) -> str:
-            return f"{next(roles)}_{'channels' if layout in SPATIAL else 'features'}"
+            return f"{next(prefixes)}_{'channels' if layout in SPATIAL else 'features'}"
 
         steps, shape = [], Shape(self.layout, channels(self.layout), _EXTENTS[self.layout])
         for operator in self.operators:
@@ -146,16 +154,17 @@ class Composition:
         return list(dict.fromkeys((*self.steps[0].before.axes, *(step.after.channels for step in self.steps))))
 
     def source(self, constants: Mapping[str, float]) -> str:
+        """Write the task's source, with these values for its constants."""
         forward = [line for step in self.steps for line in step.lines]
         made = [f"x = torch.randn({self.steps[0].before})", *(line for step in self.steps for line in step.inputs)]
         attributes = [step.attribute for step in self.steps if step.attribute]
-        attributes += [f"{name} = {name}" for name in _named(constants, forward)]
-        arguments = ", ".join(_named(constants, attributes))
+        attributes += [f"{name} = {name}" for name in _used_names(constants, forward)]
+        arguments = ", ".join(_used_names(constants, attributes))
         body = _block(["super().__init__()", *(f"self.{line}" for line in attributes)], 8)
         summary = f"Applies {', then '.join(step.name for step in self.steps)} to x of shape ({self.steps[0].before})."
         return _TASK.format(
             functional="import torch.nn.functional as F\n" if any("F." in line for line in forward) else "",
-            constants="\n".join(f"{name} = {constants[name]}" for name in _named(constants, attributes + made)),
+            constants="\n".join(f"{name} = {constants[name]}" for name in _used_names(constants, attributes + made)),
             summary=textwrap.fill(summary, 108, subsequent_indent="    "),
             init=f"\n    def __init__(self, {arguments}):\n{body}\n" if attributes else "",
             inputs=", ".join(line.partition(" = ")[0] for line in made),
@@ -165,8 +174,8 @@ class Composition:
         )
 
 
-def _named(names: Iterable[str], lines: list[str]) -> list[str]:
-    """Those of `names` that the lines use, other than as a keyword."""
+def _used_names(names: Iterable[str], lines: list[str]) -> list[str]:
+    """Return those of `names` that the lines use, other than as the keyword of an argument."""
     words = set(re.findall(r"\w+\b(?!=)", "\n".join(lines)))
     return [name for name in names if name in words]
 

@@ -1,4 +1,4 @@
-"""New tasks, composed from the catalogue."""
+"""Generating new tasks at random from the catalogue of operators."""
 
 import random
 from collections import Counter
@@ -6,46 +6,47 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kernelgym.errors import UserError
 from kernelgym.seeds import derive_seed
-from kernelgym.tasks.similarity import Neighbourhood
+from kernelgym.tasks.similarity import DuplicateIndex
 from kernelgym.tasks.synth.catalogue import CATALOGUE, CHANNELS, NOTHING, Fact, Layout, Operator
 from kernelgym.tasks.synth.composition import MAX_PROJECTIONS, Composition
 from kernelgym.tasks.synth.scales import Scale, choose_constants
 from kernelgym.tasks.task import Task
 
-PATIENCE = 300  # candidates in a row
+MAX_REJECTED = 300  # synthesis gives up after this many rejected candidates in a row
 LENGTHS = (1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5)
-# A family's chance where it fits, if not 1. Those that fit few layouts need more to appear as often.
+# Each family's sampling weight, if not 1. A family that fits few layouts needs more weight to appear as often.
 WEIGHTS = {"activation": 2.5, "arithmetic": 1.5, "matmul": 3, "convolution": 2.5, "attention": 3, "scan": 0.5}
-EARLY_REDUCTION = 0.2
-REPEATABLE = ("activation", "arithmetic")
+EARLY_REDUCTION = 0.2  # the probability that a reduction is allowed before the last operator
+REPEATABLE = ("activation", "arithmetic")  # the families that may come twice in a row
 
 
 def synthesise(seed: int, scale: Scale, usable: Callable[[Task], bool], avoid: Sequence[Task] = ()) -> Iterator[Task]:
-    """An endless stream of usable tasks. No two have the same operators in the same order, and none is near `avoid`."""
+    """Yield usable tasks without end. No two have the same operators, and none nearly duplicates one in `avoid`."""
     rng = random.Random(derive_seed(seed, "synth"))
-    avoided = Neighbourhood(avoid)
+    avoided = DuplicateIndex(avoid)
     seen: set[str] = set()
-    refused: Counter[str] = Counter()
-    while refused.total() < PATIENCE:
+    rejected: Counter[str] = Counter()
+    while rejected.total() < MAX_REJECTED:
         composition = _compose(rng)
         if composition.name in seen:
-            refused["had been tried before"] += 1
+            rejected["had been tried before"] += 1
             continue
         seen.add(composition.name)
         if not (constants := choose_constants(composition, scale, rng)):
-            refused[f"had no sizes for the {scale} scale"] += 1
+            rejected[f"had no sizes for the {scale} scale"] += 1
         elif avoided.nearest(task := Task(composition.name, composition.source(constants))):
-            refused["were too near a task to avoid"] += 1
+            rejected["were too near a task to avoid"] += 1
         elif not usable(task):
-            refused["were unusable"] += 1
+            rejected["were unusable"] += 1
         else:
-            refused.clear()
+            rejected.clear()
             yield task
-    reasons = ", ".join(f"{count} {reason}" for reason, count in refused.most_common())
-    raise UserError(f"Synthesis found no new task in {PATIENCE} candidates: {reasons}.")
+    reasons = ", ".join(f"{count} {reason}" for reason, count in rejected.most_common())
+    raise UserError(f"Synthesis found no new task in {MAX_REJECTED} candidates: {reasons}.")
 
 
 def _compose(rng: random.Random) -> Composition:
+    """Draw a random sequence of operators, each of which can follow the ones before it."""
     length = rng.choice(LENGTHS)
     first = layout = rng.choice((*CHANNELS, Layout.SEQUENCE, Layout.IMAGE))
     chosen: list[Operator] = []
@@ -75,4 +76,4 @@ def _fits(operator: Operator, chosen: list[Operator], layout: Layout, facts: Fac
     if operator.projects and sum(earlier.projects for earlier in chosen) == MAX_PROJECTIONS:
         return False
     # The names of a task's attributes and inputs must differ.
-    return not any(earlier is operator or set(earlier.takes) & set(operator.takes) for earlier in chosen)
+    return not any(earlier is operator or set(earlier.inputs) & set(operator.inputs) for earlier in chosen)

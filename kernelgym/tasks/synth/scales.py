@@ -1,4 +1,4 @@
-"""Sizes for a composition, worked out from its shapes without running it."""
+"""Choosing a composition's tensor sizes for a CPU or a GPU, from its shapes and without running it."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from kernelgym.tasks.synth.composition import SETTINGS, Composition
 Scale = Literal["cpu", "gpu"]
 
 TRIES = 40
-# Round figures for an H100. They are not `sim`'s, so that calibrating it changes no seed's tasks.
+# Round figures for an H100. They are separate from `sim`'s, so that calibrating `sim` never changes a seed's tasks.
 ELEMENTS_PER_MS = 7e8
 MULTIPLY_ADDS_PER_MS = 2e10
 TF32_SPEEDUP = 4  # PyTorch's default for convolutions
@@ -44,7 +44,7 @@ MAX_ATTENTION_FEATURES = 2048
 
 @dataclass(frozen=True)
 class Cost:
-    """For a batch of one, in elements and milliseconds. All but `weights` grow with the batch."""
+    """A composition's memory (in elements) and time at batch size 1. All but `weights` grow with the batch."""
 
     largest: int
     inputs: int
@@ -52,16 +52,17 @@ class Cost:
     ms: float
 
     def suits(self, scale: Scale, batch: int) -> bool:
+        """Whether the task is neither too small nor too large for the scale, at this batch size."""
         largest = self.largest * batch
         if scale == "cpu":
             return 2**12 <= largest <= 2**16 and self.weights <= 2**16
-        # The estimate is a floor, since it counts one pass an operator, so there is room above it.
+        # The estimate counts one pass over memory for each operator, so real times are higher, and the limit is low.
         alive = self.inputs * batch + 3 * largest
         return 1.2 <= self.ms * batch <= 12 and largest <= 2**30 and alive <= 2**32
 
 
 def choose_constants(composition: Composition, scale: Scale, rng: random.Random) -> dict[str, float] | None:
-    """None if no sizes were found that suit the scale."""
+    """Draw sizes and operator settings that suit the scale. Return None if none are found."""
     sizes = _SIZES[scale]
     spatial = sizes["volume" if composition.layout is Layout.VOLUME else "image"]
     for _ in range(TRIES):
@@ -77,7 +78,7 @@ def choose_constants(composition: Composition, scale: Scale, rng: random.Random)
 
 
 def _cost(composition: Composition, constants: Mapping[str, float]) -> Cost | None:
-    """None if an axis has all but vanished, or attention heads are wider than any in use."""
+    """Estimate the cost. Return None if an axis shrinks below 2, or attention is unrealistically wide."""
 
     def count(expressions: Iterable[str]) -> int:
         return math.prod(int(eval(expression, {}, constants)) for expression in expressions)
@@ -93,9 +94,9 @@ def _cost(composition: Composition, constants: Mapping[str, float]) -> Cost | No
         # A strided convolution works at each of its outputs, and a transposed one at each of its inputs.
         positions = min(count(step.before.extents), count(step.after.extents))
         largest = max(largest, after, count([step.fill(operator.inner)]))
-        inputs += before * len(operator.takes)
+        inputs += before * len(operator.inputs)
         weights = max(weights, work)
         rate = MULTIPLY_ADDS_PER_MS * (TF32_SPEEDUP if operator.family == "convolution" else 1)
-        read = before * (1 + sum("=" not in made for made in operator.takes))
+        read = before * (1 + sum("=" not in made for made in operator.inputs))
         ms += max((read + after) / ELEMENTS_PER_MS, work * positions / rate)
     return Cost(largest, inputs, weights, ms)

@@ -20,12 +20,14 @@ from kernelgym.grader.correctness.reference import Reference
 from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.runner.dispatch import OperatorWatch
 from kernelgym.runner.operators import tensors_in
-from kernelgym.tasks.similarity import Neighbourhood, operators
+from kernelgym.tasks.similarity import DuplicateIndex, operators
 from kernelgym.tasks.synth.catalogue import CATALOGUE
 from kernelgym.tasks.synth.composition import Composition
-from kernelgym.tasks.synth.generate import PATIENCE, synthesise
+from kernelgym.tasks.synth.generate import MAX_REJECTED, synthesise
 from kernelgym.tasks.synth.scales import choose_constants
 from tests.support.helpers import ROOT
+
+pytestmark = pytest.mark.xdist_group("synth")
 
 
 def take(count, seed=0, scale="cpu", usable=lambda task: True, avoid=()):
@@ -38,7 +40,7 @@ def tasks():
 
 
 def run(source):
-    """The output, and the elements of the largest tensor on the way."""
+    """Run a task, and return its output and the number of elements in its largest tensor."""
     sizes, names = [], {}
 
     def watch(func, args, kwargs):
@@ -53,7 +55,7 @@ def run(source):
 
 
 def steps(task):
-    """The operators that its docstring names, as the catalogue spells them."""
+    """Return the operators that a task's docstring names, as the catalogue spells them."""
     summary = " ".join(task.source.split('"""')[1].split())
     return re.sub(r"\dd\b", "{n}d", summary.removeprefix("Applies ").partition(" to x ")[0]).split(", then ")
 
@@ -89,13 +91,13 @@ def test_tasks_are_distinct_and_named_as_files(tasks):
     assert all(re.fullmatch(r"[a-z0-9_]{3,120}", task.name) for task in tasks)
 
 
-def test_no_pointless_neighbours(tasks):
+def test_no_operator_is_pointless_after_the_one_before(tasks):
     pairs = {pair for task in tasks for pair in zip(steps(task), steps(task)[1:], strict=False)}
     pointless = {("abs", "relu"), ("sigmoid", "relu"), ("layer_norm", "mean"), ("softmax", "sum"), ("shift", "softmax")}
     assert not pairs & pointless
 
 
-def test_tasks_can_referee(tasks):
+def test_tasks_get_at_least_five_trials_under_strict(tasks):
     for task in tasks[:12]:
         reference = Reference(task, Sim(gpu_spec("h100")), 0, False, True)
         assert len(TrialSet(reference, PROTOCOLS["strict"], GraderConfig()).trials) >= 5
@@ -143,7 +145,7 @@ def test_avoided_tasks_are_left_out_before_the_audit(tasks):
 
 
 def test_a_stream_that_finds_nothing_says_why():
-    with pytest.raises(UserError, match=rf"no new task in {PATIENCE} candidates: \d+ were unusable"):
+    with pytest.raises(UserError, match=rf"no new task in {MAX_REJECTED} candidates: \d+ were unusable"):
         take(1, usable=lambda task: False)
 
 
@@ -181,9 +183,9 @@ def test_spelling_does_not_matter(task):
         ("x.relu().sin()", "x.sin().relu()", False),
     ],
 )
-def test_nearness(one, other, near):
+def test_near_duplicates(one, other, near):
     one, other = model(f"return {one}"), model(f"return {other}")
-    assert (Neighbourhood([one]).nearest(other) is one) == (Neighbourhood([other]).nearest(one) is other) == near
+    assert (DuplicateIndex([one]).nearest(other) is one) == (DuplicateIndex([other]).nearest(one) is other) == near
 
 
 def test_reading_runs_no_code_and_survives_bad_tasks():
