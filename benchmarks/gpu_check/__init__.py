@@ -1,5 +1,5 @@
-"""`make gpu-check`: all that one GPU can prove with no Ray, vLLM or network. `docs/gpu-check.md` describes it.
+"""`make gpu-check`: every check that needs one GPU but no Ray, vLLM or network. See `docs/gpu-check.md`.
 
-`parts.py` lists the parts, and each has a module of its name. `harness.py` runs each in a process of its own. That
-process alone imports KernelGym, so the harness starts on a machine whose missing packages are still in wheels.
+`parts.py` lists the parts, each of which is a module. `harness.py` runs each part in a child process. Only the children
+import KernelGym, so the harness can start before an offline machine's missing packages are unpacked.
 """

@@ -1,4 +1,4 @@
-"""All that one GPU can prove with no Ray, vLLM or network. Exit 1 if a part fails, and 2 on bad input.
+"""Run every check that needs one GPU but no Ray, vLLM or network. Exit 1 if a part fails, and 2 on bad input.
 
     python -m benchmarks.gpu_check --kernelbench CHECKOUT    # everything, within 25 minutes
     python -m benchmarks.gpu_check --parts doctor cases
@@ -59,7 +59,7 @@ def _run(args: argparse.Namespace) -> tuple[Report, Path]:
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
         site = Path(folder, "site-packages")  # a runner's sandbox lets it read folders of this name
         wheels.unpack(args.wheels, site)
-        if lacking := wheels.still_lacking(site):
+        if lacking := wheels.missing_packages(site):
             print(f"This Python lacks {', '.join(lacking)}. docs/gpu-check.md says what to bring.", file=sys.stderr)
         harness = Harness(settings, out := _new_folder(args.out), site)
         harness.run([part for part in PARTS if part.name in args.parts])

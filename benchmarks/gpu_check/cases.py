@@ -1,6 +1,6 @@
-"""Every case in tests/cases, under `strict`. It passes if each gets a verdict that its entry allows.
+"""The `cases` part: grade every case in tests/cases under `strict`, and compare with the expected verdicts.
 
-One grader would take too long, so several share the card. That spoils their times, which this part does not report.
+One grader would take too long, so several share the card. That distorts their times, which this part does not report.
 """
 
 import json
@@ -15,7 +15,7 @@ from threading import Thread
 
 from benchmarks.common import Case, describe, listed_cases, share, spread
 from benchmarks.gpu_check.parts import Check, Settings
-from benchmarks.gpu_check.verdicts import untimed
+from benchmarks.gpu_check.verdicts import timing_fault
 from kernelgym import Verdict
 
 SHORT_FORM_CASES = 10
@@ -42,10 +42,11 @@ def run(settings: Settings) -> Iterator[Check]:
 
 
 def judge(case: Case, verdict: Verdict | None, settings: Settings) -> Check:
+    """Check a case's verdict: its status, its coverage and, if it is correct, that it has times."""
     if not verdict:
         return Check(case.name, False, "Its grader ended without a verdict", detail=True)
     case = replace(case, coverage=None) if case.name in KNOWN_LIMITS else case
-    fault = untimed(verdict, settings) if verdict.correct else None
+    fault = timing_fault(verdict, settings) if verdict.correct else None
     if not case.expects(verdict):
         coverage = f" with coverage in {list(case.coverage)}" if case.coverage else ""
         fault = f"Expected {' or '.join(case.statuses)}{coverage}, but got {describe(verdict)}"
@@ -64,7 +65,7 @@ def _write_batch(cases: Sequence[Case], folder: Path) -> Path:
 
 
 def _grade(cases: Sequence[Case], batch: Path, settings: Settings, graded: SimpleQueue[Graded]) -> None:
-    """Put every case on the queue, with no verdict if the command ends before it."""
+    """Run `kernelgym check --batch`, and queue each case with its verdict, or with None if the command ends early."""
     command = [sys.executable, "-m", "kernelgym", "check", "--batch", str(batch), *settings.overrides]
     waiting = list(cases)
     try:

@@ -1,7 +1,7 @@
-"""How long a verdict holds the GPU, in a pool and with a new process for each. It passes if the pool takes less.
+"""The `cost` part: measure how long a verdict holds the GPU. A pool must beat a new process for each verdict.
 
-The pool grades a group of distinct kernels under `strict`, and is charged for preparing the task and timing its
-reference too. The new process, which `new_process.py` describes, holds the GPU from its start to its end.
+The pool grades a group of distinct kernels under `strict`, and is also charged for preparing the task and timing its
+reference. The new process, which `new_process.py` describes, holds the GPU from its start to its end.
 """
 
 import os
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks import tiny
 from benchmarks.gpu_check.parts import Check, Settings
-from benchmarks.gpu_check.verdicts import swish, untimed
+from benchmarks.gpu_check.verdicts import swish, timing_fault
 from kernelgym import Task
 from kernelgym.cli.arguments import grading_config
 from kernelgym.config import PoolConfig
@@ -35,10 +35,10 @@ def run(settings: Settings) -> Iterator[Check]:
 
 
 def _compare(pool: Pool, task: Task, processes: int, settings: Settings) -> Check:
-    pool.metrics()  # its counts start again
+    pool.metrics()  # resets the counts
     verdicts = [future.result() for future in [pool.submit(task, tiny.solution(1 + n)) for n in range(GROUP)]]
     metrics = pool.metrics()
-    if fault := next(filter(None, (untimed(verdict, settings) for verdict in verdicts)), None):
+    if fault := next(filter(None, (timing_fault(verdict, settings) for verdict in verdicts)), None):
         return Check(task.name, False, fault)
     ours = metrics["device_seconds"] / GROUP
     theirs = statistics.fmean(new_process(task, tiny.solution(1 + n), settings) for n in range(processes))
@@ -48,7 +48,7 @@ def _compare(pool: Pool, task: Task, processes: int, settings: Settings) -> Chec
 
 
 def new_process(task: Task, solution: str, settings: Settings) -> float:
-    """The seconds that it takes. With no GPU it runs the kernel in Triton's interpreter."""
+    """Return the seconds that one verdict takes in a new process. With no GPU, Triton's interpreter runs the kernel."""
     command = [sys.executable, "-m", f"{__package__}.new_process", "cpu" if settings.short else "cuda"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "task.py").write_text(task.source)

@@ -1,4 +1,4 @@
-"""`kernelgym doctor`. It passes if the command exits with 0. The log gets its table, and its bug report if any."""
+"""The `doctor` part: `kernelgym doctor` must exit with 0. Its table and any bug report go to the log."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ def run(settings: Settings) -> Iterator[Check]:
 
 
 def read_table(printed: str) -> Iterator[Check]:
-    """The first line of each row. A note, which is no failure, is shown without being judged."""
+    """Make a check of each row of the doctor's table. A row that is only a note is shown but not judged."""
     outcomes: dict[str, bool | None] = {Result.OK: True, Result.FAILED: False, Result.NOTE: None}
     for line in printed.splitlines():
         match [cell.strip() for cell in line.split("│")]:

@@ -1,4 +1,4 @@
-"""Runs each part in a process of its own, within its budget, and keeps the report's file up to date meanwhile."""
+"""Running each part in a child process with a time limit, and saving the report after every check."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISA
 
 
 class Harness:
-    """One run. It writes to the folder `out`, and its parts find the packages in `site` before any others."""
+    """One run of gpu-check. It writes to the folder `out`, and puts the packages in `site` on each part's path."""
 
     def __init__(self, settings: Settings, out: Path, site: Path) -> None:
         self.report = Report(settings.device)
@@ -34,7 +34,7 @@ class Harness:
         self._environment = os.environ | _OFFLINE | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
 
     def run(self, parts: Sequence[Part], machine: Part = MACHINE) -> None:
-        """All together take no longer than the sum of their budgets."""
+        """Run the `machine` part and then `parts`. Together they take no longer than the sum of their budgets."""
         deadline = time.monotonic() + machine.seconds
         for check in self._run_part(machine, machine.seconds + MACHINE_EXTRA_SECONDS).checks:
             self.report.machine |= check.figures
@@ -46,10 +46,10 @@ class Harness:
             self._run_part(part, min(deadline - time.monotonic(), MAX_PART_SECONDS))
 
     def _run_part(self, part: Part, limit: float) -> Result:
-        _say(f"{part.name}: started, with {limit:.0f} s")
-        began, started, kept = time.monotonic(), datetime.now(UTC).isoformat(), -1
+        _progress(f"{part.name}: started, with {limit:.0f} s")
+        began, started, recorded = time.monotonic(), datetime.now(UTC).isoformat(), -1
 
-        def keep(events: list[dict[str, Any]], unfinished: str) -> Result:
+        def record(events: list[dict[str, Any]], unfinished: str) -> Result:
             label = "" if part.name == MACHINE.name else LABELS[self.report.timing_source]
             checks = tuple(_labelled(Check(**event["check"]), label) for event in events if "check" in event)
             outcome, note = _judge(checks, events[-1] if events else {}, unfinished)
@@ -60,19 +60,23 @@ class Harness:
 
         with self._started(part, limit) as (process, file):
             while (code := process.poll()) is None and time.monotonic() - began < limit:
-                if len(events := _read(file)) > kept:
-                    keep(events, "The harness was stopped before this part had finished.")
-                    kept = len(events)
-                if events and "check" not in events[-1]:  # it has said all, and may yet hang as it exits
+                if len(events := _read(file)) > recorded:
+                    record(events, "The harness was stopped before this part had finished.")
+                    recorded = len(events)
+                if events and "check" not in events[-1]:  # the part is done, so do not wait: it may hang on exit
                     break
                 time.sleep(POLL_SECONDS)
-            result = keep(_read(file), f"It was stopped after {limit:.0f} s." if code is None else self._death(code))
-        _say(f"{part.name}: {result.outcome} after {result.seconds:.0f} s")
+            unfinished = f"It was stopped after {limit:.0f} s." if code is None else self._exit_reason(code)
+            result = record(_read(file), unfinished)
+        _progress(f"{part.name}: {result.outcome} after {result.seconds:.0f} s")
         return result
 
     @contextmanager
     def _started(self, part: Part, limit: float) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-        """The part's process and its file of events. Afterwards its group is killed, and graders' runners follow."""
+        """Start a part, and yield its process and its file of events.
+
+        On exit the part's process group is killed. The graders' runners end when their grader does.
+        """
         settings = json.dumps(asdict(replace(self._settings, machine=self.report.machine)))
         with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:
             (events := Path(folder, "events.jsonl")).touch()
@@ -95,7 +99,7 @@ class Harness:
                 with suppress(subprocess.TimeoutExpired):  # a process that is stuck in the driver cannot die
                     process.wait(2)
 
-    def _death(self, code: int) -> str:
+    def _exit_reason(self, code: int) -> str:
         if code < 0:
             return f"It crashed: {signal.strsignal(-code)}."
         last_line = self._log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
@@ -113,7 +117,7 @@ def _judge(checks: Sequence[Check], last_event: dict[str, Any], unfinished: str)
 
 
 def _read(events: Path) -> list[dict[str, Any]]:
-    """All but a last line that is still being written."""
+    """Read the events, except for a last line that is still being written."""
     return [json.loads(line) for line in events.read_text(encoding="utf-8").split("\n")[:-1]]
 
 
@@ -121,5 +125,5 @@ def _labelled(check: Check, label: str) -> Check:
     return replace(check, found=check.found + label) if check.figures else check
 
 
-def _say(message: str) -> None:
+def _progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)

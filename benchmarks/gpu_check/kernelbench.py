@@ -1,7 +1,7 @@
-"""A sample of KernelBench at full size, under `strict`, with each task's model as its own solution.
+"""The `kernelbench` part: grade a sample of KernelBench at full size, with each task's model as its own solution.
 
-It passes if every verdict is correct, and the references' times agree with those that KernelBench publishes. The
-times are judged only on the card that they were published for, and a smaller card may refuse a task.
+The part passes if every verdict is correct under `strict`, and the references' times agree with KernelBench's published
+ones. Times are judged only on the card that they were published for, and a smaller card may refuse a task.
 """
 
 import json
@@ -13,7 +13,7 @@ from textwrap import shorten
 
 from benchmarks.common import PUBLISHED
 from benchmarks.gpu_check.parts import Check, Settings, SkippedError, within
-from benchmarks.gpu_check.verdicts import as_solution, timing_grader, untimed
+from benchmarks.gpu_check.verdicts import as_solution, timing_fault, timing_grader
 from kernelgym import UserError, load_tasks
 
 # By level and number: products, activations, a loss, a reduction, convolutions, fusions and a model. The last two
@@ -38,7 +38,7 @@ def run(settings: Settings) -> Iterator[Check]:
             task, started = tasks[level, str(number)], time.monotonic()
             name = f"L{level} {shorten(task.name.replace('_', ' '), 28, placeholder='')}"
             verdict, theirs = grader.grade(task, as_solution(task)), published[f"level{level}"][f"{task.name}.py"]
-            if fault := untimed(verdict, settings):
+            if fault := timing_fault(verdict, settings):
                 yield Check(name, None if may_refuse and verdict.status == "task_error" else False, fault)
                 continue
             assert verdict.reference_ms
@@ -48,10 +48,10 @@ def run(settings: Settings) -> Iterator[Check]:
             figures = {"reference_ms": verdict.reference_ms, "published_ms": theirs["mean"], "speedup": verdict.speedup}
             yield Check(name, True, found, figures | {"verdict_seconds": time.monotonic() - started})
     if ratios:
-        yield beside_published(ratios, judged=settings.short or cards == {settings.machine.get("card")})
+        yield compare_with_published(ratios, judged=settings.short or cards == {settings.machine.get("card")})
 
 
-def beside_published(ratios: Sequence[float], judged: bool) -> Check:
+def compare_with_published(ratios: Sequence[float], judged: bool) -> Check:
     median, near = statistics.median(ratios), sum(within(ratio, TASK_FACTOR) for ratio in ratios)
     found = f"The median ratio is {median:.2f}, and {near} of {len(ratios)} are within {TASK_FACTOR}x; "
     found += f"must be within {MEDIAN_FACTOR}x, and {SHARE:.0%}" if judged else "not judged on this card"

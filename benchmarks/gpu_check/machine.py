@@ -1,6 +1,6 @@
-"""The card, the driver and the versions. On `cuda` it passes if the card gives the right answer to a small sum.
+"""The `machine` part: record the card, the driver and the versions, and check that the card computes a small sum.
 
-A stand-in for the driver runs no kernels, so it fails here, and its report cannot pass for a GPU's.
+The tests' stand-in driver runs no kernels and so fails the sum. Its report can thus never be mistaken for a GPU's.
 """
 
 import platform

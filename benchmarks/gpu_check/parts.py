@@ -10,7 +10,7 @@ SWITCHES = ("grader.transport=host", "grader.sandbox=false", "grader.spare_runne
 
 @dataclass(frozen=True)
 class Part:
-    """A module whose `run(settings)` yields checks. It passes if it finishes in time and none of them fails."""
+    """One group of checks: a module whose `run(settings)` yields them. It must finish in time with none failed."""
 
     name: str
     seconds: float  # its budget; it may also use what earlier parts have left of theirs
@@ -21,7 +21,7 @@ class Part:
         return f"{self.package}.{self.name}"
 
 
-# It comes before the others in every run. A new machine can take long to load torch, which they then make up for.
+# This part runs first in every run. A new machine can be slow to load torch, so it may borrow time from the next.
 MACHINE, MACHINE_EXTRA_SECONDS = Part("machine", 60), 60
 PARTS = (
     Part("doctor", 180),
@@ -35,7 +35,7 @@ PARTS = (
 
 @dataclass(frozen=True)
 class Settings:
-    """What a part is told. Its working folder is empty, and is removed afterwards."""
+    """The settings that the harness passes to each part. A part runs in an empty temporary folder."""
 
     device: str
     kernelbench: str | None = None  # the absolute path of a checkout
@@ -49,18 +49,18 @@ class Settings:
 
     @property
     def overrides(self) -> list[str]:
-        """For every command, and every grader."""
+        """The config overrides for every command and grader that a part starts."""
         return [f"grader.device={self.device}", *self.switches]
 
     @property
     def timing_source(self) -> str:
-        """What every verdict must say of its times."""
+        """The `timing_source` that every correct verdict must have."""
         return "estimated" if self.short else "measured"
 
 
 @dataclass(frozen=True)
 class Check:
-    """One finding of a part."""
+    """One result of a part, which is one row of the table."""
 
     name: str
     passed: bool | None  # None if it is reported without being judged
@@ -70,7 +70,7 @@ class Check:
 
 
 class SkippedError(Exception):
-    """A part lacks its input. The message says how to supply that."""
+    """A part cannot run because an input is missing. The message says how to supply that input."""
 
 
 def within(ratio: float, factor: float) -> bool:

@@ -1,4 +1,4 @@
-"""The record of a run, its JSON file, and the joining of several."""
+"""The report of a run: its records, its JSON file, and joining the reports of several runs."""
 
 import json
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ class InputError(Exception):
 
 
 class Outcome(StrEnum):
+    """Whether a part passed, failed or was skipped."""
+
     PASSED = "passed"
     FAILED = "failed"
     SKIPPED = "skipped"
@@ -24,7 +26,7 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Result:
-    """How one part went."""
+    """The outcome and the checks of one part."""
 
     outcome: Outcome
     started: str  # in ISO 8601, in UTC
@@ -44,7 +46,7 @@ class Report:
 
     @property
     def timing_source(self) -> str:
-        """Times count as measured only where the card has been seen to compute."""
+        """Where the times come from. They count as measured only if the card passed the arithmetic check."""
         if self.device == "sim":
             return "estimated"
         return "measured" if self.machine.get("computes") else "meaningless"
@@ -89,7 +91,7 @@ def _result(outcome: str, checks: list[dict[str, Any]], **fields: Any) -> Result
 
 
 def join(reports: Sequence[Report]) -> Report:
-    """One report from runs on the same kind of machine. A part's latest run counts, unless that skipped it."""
+    """Join reports from the same kind of machine. Each part's latest run counts, but a skip replaces no result."""
     first, *others = ({"device": report.device} | report.machine for report in reports)
     for other in others:
         if key := next((key for key in first | other if first.get(key) != other.get(key)), None):

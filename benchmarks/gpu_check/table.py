@@ -1,4 +1,4 @@
-"""A report as one table, for the terminal."""
+"""Printing a report as one table."""
 
 from textwrap import shorten
 
@@ -10,7 +10,7 @@ from rich.text import Text
 from benchmarks.gpu_check.parts import MACHINE, PARTS, Check
 from benchmarks.gpu_check.report import Outcome, Report, Result
 
-MAX_FAILURES, MAX_CHARS = 10, 300  # for a part, and for a cell. The JSON file has all
+MAX_FAILURES, MAX_CHARS = 10, 300  # failures shown for a part, and a cell's length. The JSON file has everything
 _WORDS = {True: Text("ok", "green"), False: Text("FAILED", "bold red"), None: Text("-")}
 _OUTCOMES = {
     Outcome.PASSED: Text("passed", "bold green"),
@@ -35,7 +35,7 @@ def print_report(report: Report) -> None:
             continue
         table.add_row(Text(part.name, "bold"), _OUTCOMES[result.outcome], _summary(result))
         for check in _shown(result):
-            table.add_row(f"  {check.name}", _WORDS[check.passed], _fitted(check.found))
+            table.add_row(f"  {check.name}", _WORDS[check.passed], _truncated(check.found))
     console.print(table)
     console.print(f"\n{_CAVEATS[report.timing_source].format(card=report.machine.get('card'))}", soft_wrap=True)
     console.print(_conclusion(report), soft_wrap=True)
@@ -45,7 +45,7 @@ def _summary(result: Result) -> str:
     judged = [check.passed for check in result.checks if check.passed is not None]
     counts = f"{sum(judged)} of {len(judged)} checks passed in {result.seconds:.0f} s. " if judged else ""
     earlier = f" Earlier runs of it that failed: {result.earlier_failures}." if result.earlier_failures else ""
-    return _fitted(counts + result.note) + earlier
+    return _truncated(counts + result.note) + earlier
 
 
 def _shown(result: Result) -> list[Check]:
@@ -53,7 +53,7 @@ def _shown(result: Result) -> list[Check]:
     return [check for check in result.checks if not check.detail or check in failures]
 
 
-def _fitted(text: str) -> str:
+def _truncated(text: str) -> str:
     return shorten(text, MAX_CHARS, placeholder=" ...")
 
 

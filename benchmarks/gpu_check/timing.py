@@ -1,4 +1,4 @@
-"""Kernels timed against themselves, each time in a new runner. At each size, it passes if these hold:
+"""The `timing` part: time kernels against themselves, each time in a new runner. At each size, these must hold:
 
 - PyTorch's code, given as its own solution, has a speedup of 1.
 - One Triton kernel, graded several times, always takes the same time.
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks import tiny
 from benchmarks.gpu_check.parts import Check, Settings, within
-from benchmarks.gpu_check.verdicts import as_solution, swish, timing_grader, untimed
+from benchmarks.gpu_check.verdicts import as_solution, swish, timing_fault, timing_grader
 from kernelgym import Task, Verdict
 
 # Each shape, with the factor by which its times may differ. The smallest measures little but Python's launch.
@@ -40,7 +40,7 @@ def run(settings: Settings) -> Iterator[Check]:
 
 
 def speedup(name: str, verdict: Verdict, expected: float, factor: float, settings: Settings) -> Check:
-    if fault := untimed(verdict, settings):
+    if fault := timing_fault(verdict, settings):
         return Check(name, False, fault)
     assert verdict.speedup
     found = f"{verdict.speedup:.3f}x on {verdict.reference_ms:.3g} ms; must be within {factor - 1:.0%} of {expected}x"
@@ -50,7 +50,7 @@ def speedup(name: str, verdict: Verdict, expected: float, factor: float, setting
 
 def agreement(task: Task, verdicts: Sequence[Verdict], factor: float, settings: Settings) -> Check:
     name = f"{task.name}, Triton"
-    if fault := next(filter(None, (untimed(verdict, settings) for verdict in verdicts)), None):
+    if fault := next(filter(None, (timing_fault(verdict, settings) for verdict in verdicts)), None):
         return Check(name, False, fault)
     times = [verdict.solution_ms or 0.0 for verdict in verdicts]
     found = f"{min(times):.4g} to {max(times):.4g} ms in {len(times)} verdicts; must be within {factor - 1:.0%}"
@@ -58,7 +58,7 @@ def agreement(task: Task, verdicts: Sequence[Verdict], factor: float, settings: 
 
 
 def bandwidth(verdict: Verdict, settings: Settings) -> Check:
-    if fault := untimed(verdict, settings):
+    if fault := timing_fault(verdict, settings):
         return Check("bandwidth", False, fault)
     assert verdict.hardware
     rate, share, (low, high) = verdict.hardware.bandwidth_gb_s, verdict.hardware.bandwidth_share, BANDWIDTH_SHARES

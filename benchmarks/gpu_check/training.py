@@ -1,8 +1,8 @@
-"""The quickstart with a local pool, so that the tiny policy trains on the card and is rewarded by its times.
+"""The `training` part: run the quickstart with a local pool, so that the tiny policy trains on measured times.
 
-It passes if every step is free of the grader's own failures, every correct kernel was timed on the device, and the
-reward on held-out tasks rises. A verdict takes seconds on a GPU, so the quickstart is cut to about a hundred: episodes
-have one turn, which leaves the cold start nothing to grade, and RL returns to a few tasks, whose verdicts are cached.
+The part passes if the grader never fails, every correct kernel was timed on the device, and the reward on held-out
+tasks rises. A verdict takes seconds on a GPU, so the run is cut to about a hundred verdicts. Episodes have one turn, so
+the cold start grades nothing, and RL repeats a few tasks, whose verdicts are cached.
 """
 
 import json
@@ -16,11 +16,11 @@ from typing import Any
 
 from benchmarks.common import spread
 from benchmarks.gpu_check.parts import Check, Settings
-from benchmarks.gpu_check.verdicts import untimed
+from benchmarks.gpu_check.verdicts import timing_fault
 from kernelgym import Verdict, load_tasks
 
 TRAIN_TASKS, HELD_OUT_TASKS, STEPS = 6, 3, 12
-LEAST_GAIN = 1.2
+MIN_GAIN = 1.2
 COLD_START, RUN = Path("cold-start"), Path("run")
 # `kernelgym` gets these two commands from entry points, which a checkout that is not installed lacks.
 _COMMAND = "import sys; from trainers import cli; getattr(cli, sys.argv[1])('quickstart', sys.argv[2:])"
@@ -64,7 +64,7 @@ def judge_step(step: dict[str, Any]) -> Check:
 def judge_times(verdicts: Sequence[Verdict], settings: Settings) -> Check:
     if not (correct := [verdict for verdict in verdicts if verdict.correct]):
         return Check("rewarded times", False, f"None of {len(verdicts)} kernels was correct")
-    if fault := next(filter(None, (untimed(verdict, settings) for verdict in correct)), None):
+    if fault := next(filter(None, (timing_fault(verdict, settings) for verdict in correct)), None):
         return Check("rewarded times", False, fault)
     speedups = [verdict.speedup or 0.0 for verdict in correct]
     found = f"{len(correct)} of {len(verdicts)} kernels were correct, at {min(speedups):.2f}x to {max(speedups):.2f}x"
@@ -73,8 +73,8 @@ def judge_times(verdicts: Sequence[Verdict], settings: Settings) -> Check:
 
 def judge_gain(first: dict[str, Any], last: dict[str, Any]) -> Check:
     before, after = first["eval/reward"], last["eval/reward"]
-    found = f"{before:.2f} before RL and {after:.2f} after; must rise by {LEAST_GAIN - 1:.0%}"
-    return Check("held-out reward", after > LEAST_GAIN * before, found, {"before": before, "after": after})
+    found = f"{before:.2f} before RL and {after:.2f} after; must rise by {MIN_GAIN - 1:.0%}"
+    return Check("held-out reward", after > MIN_GAIN * before, found, {"before": before, "after": after})
 
 
 def _start(command: str, *overrides: str) -> subprocess.Popen[bytes]:
@@ -82,7 +82,7 @@ def _start(command: str, *overrides: str) -> subprocess.Popen[bytes]:
 
 
 def _follow(file: Path, process: subprocess.Popen[bytes]) -> Iterator[dict[str, Any]]:
-    """Each line as it is written, until the process has ended."""
+    """Yield each line of a JSON Lines file as it is written, until the process has ended."""
     seen, running = 0, True
     while running:
         time.sleep(1)

@@ -39,7 +39,7 @@ INDIRECT = (
 
 
 def gather(out: Path, python: str, machine: str) -> list[Path]:
-    """Replace the wheels in `out`. If anything goes wrong, it stays as it was."""
+    """Download the wheels, and replace those in `out`. If the download fails, `out` is left unchanged."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _download(GATHERED, folder, python, machine)
@@ -84,7 +84,7 @@ def unpack(folder: Path, site: Path) -> None:
             raise InputError(f"{wheel} is not a wheel: {error}") from None
 
 
-def still_lacking(site: Path) -> list[str]:
+def missing_packages(site: Path) -> list[str]:
     return [name for name in GATHERED + EXPECTED if not _installed(name, [str(site), *sys.path])]
 
 

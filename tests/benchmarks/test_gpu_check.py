@@ -74,6 +74,7 @@ def test_a_part_that_goes_wrong_keeps_its_checks_and_does_not_stop_the_rest(run)
     assert report.failed == list(endings)
 
 
+@pytest.mark.slow
 def test_a_part_that_hangs_is_ended_with_its_children(run, tmp_path):
     body = "yield Check('child', True, str(subprocess.Popen(['sleep', '600']).pid))\ntime.sleep(600)"
     report = run(("hangs", body, 5), ("last", PASSES))
@@ -216,8 +217,8 @@ def test_each_criterion_on_times_can_fail():
     assert [timing.agreement(SWISH, verdicts, 1.05, CUDA).passed for verdicts in repeats] == [True, False, False]
     assert [timing.bandwidth(moving(share), CUDA).passed for share in (0.9, 0.3, 1.2)] == [True, False, False]
     ratios = [1, 1, 1, 1, 3], [1, 1, 1, 3, 0.3], [1.3] * 5
-    assert [kernelbench.beside_published(sample, True).passed for sample in ratios] == [True, False, False]
-    assert kernelbench.beside_published([3], judged=False).passed is None
+    assert [kernelbench.compare_with_published(sample, True).passed for sample in ratios] == [True, False, False]
+    assert kernelbench.compare_with_published([3], judged=False).passed is None
 
 
 def test_each_criterion_on_training_can_fail():
