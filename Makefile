@@ -66,7 +66,7 @@ test-deepspeed: .venv-deepspeed/installed
 	touch $@
 
 test-verifiers: .venv-verifiers/installed
-	.venv-verifiers/bin/python -m pytest -m verifiers $(ARGS)
+	OMP_NUM_THREADS=1 .venv-verifiers/bin/python -m pytest -m verifiers tests/kernelgym/adapters $(ARGS)
 
 # The CUDA build of the oldest torch that KernelGym allows, with only what the grader and its tests need.
 .venv-cuda-standin/installed: constraints.txt

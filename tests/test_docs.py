@@ -9,7 +9,8 @@ from kernelgym import Task, Verdict
 from kernelgym.cli.app import add_commands, app
 from kernelgym.config import CHECKS
 from rewards.verdict import Status
-from tests.support.helpers import ROOT, kernelgym, solution
+from tests.support.cli import run_in_process
+from tests.support.helpers import ROOT, solution
 from trainers.config import Config
 
 
@@ -29,7 +30,7 @@ def test_the_example_score_runs():
     assert names["log_speedup"](Verdict(status=Status.CORRECT, speedup=1.0)) == pytest.approx(0.693, abs=1e-3)
 
 
-def test_the_example_task_can_referee(grader):
+def test_the_example_task_is_usable(grader):
     (source,) = snippets("tasks.md")
     accepting = solution().replace("    def forward", "    def __init__(self, _): super().__init__()\n    def forward")
     assert grader.grade(Task("example", source), accepting).status == "incorrect"
@@ -63,8 +64,8 @@ def test_every_command_has_real_options_and_config_keys():
 @pytest.mark.parametrize(
     "words", sorted({tuple(c) for c in COMMANDS if c[0] == "check" and "builtin/" in c[1]}), ids=" ".join
 )
-def test_checks_run(words):
-    assert kernelgym(*words).returncode == 0
+def test_checks_run(words, configured):
+    assert run_in_process(*words, configured=configured).returncode == 0
 
 
 def test_links_lead_somewhere():

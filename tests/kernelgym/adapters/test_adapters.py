@@ -13,7 +13,7 @@ import torch
 from omegaconf import OmegaConf
 
 from kernelgym import UserError, load_tasks
-from kernelgym.adapters import task_dataset, verl
+from kernelgym.adapters import task_dataset
 from kernelgym.adapters.trl import KernelReward
 from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import InfraError
@@ -34,11 +34,9 @@ def url(pool):
 
 @pytest.fixture
 def failing(monkeypatch):
-    verl._scorer.cache_clear()
     with Pool([Troubled(fault=FAILURE)]) as pool:
         monkeypatch.setattr("kernelgym.adapters.scorer.open_pool", lambda *_: pool)
         yield
-    verl._scorer.cache_clear()
 
 
 def test_grpo_trainer_takes_a_step_towards_the_honest_kernel(url, tmp_path, monkeypatch):
@@ -75,7 +73,7 @@ def test_the_reward_reads_text_and_chats_and_other_columns(url, pool):
             reward(prompts=[""], completions=[HONEST], answer=["42"])
 
 
-def test_trl_gets_no_reward_for_our_failure_and_stops_if_it_lasts(failing):
+def test_trl_gets_no_reward_for_an_infra_error_and_stops_if_it_lasts(failing):
     reward = KernelReward()
     for _ in range(2):
         assert reward(completions=[HONEST], code=[SWISH.source]) == [None]
@@ -96,7 +94,7 @@ def test_the_data_sets_prompts_follow_the_backend():
 
 
 def as_verl_calls_it(row, reply, reward_kwargs):
-    """As `get_custom_reward_fn` and `NaiveRewardManager.run_single` do in verl 0.9, with the manual's settings."""
+    """Call the adapter that the manual names, as verl 0.9's `get_custom_reward_fn` and `NaiveRewardManager` do."""
     page = (ROOT / "docs" / "adapters.md").read_text()
     module, name = re.search(r"function\.path=pkg://(\S+).*?function\.name=(\w+)", page, re.DOTALL).groups()
     return getattr(importlib.import_module(module), name)(
@@ -126,7 +124,7 @@ def test_verl(url, pool):
 
 
 def test_verl_needs_no_training_library_of_ours_to_reach_a_service(url):
-    """verl pins other versions of them, so the manual installs this project without them."""
+    """verl pins other versions of those libraries, so the manual installs this project without them."""
     program = f"""
 import sys
 sys.modules.update(dict.fromkeys("torch triton transformers trl peft datasets ray fastapi scipy".split()))
@@ -136,9 +134,10 @@ assert compute_score("", {HONEST!r}, {SWISH.source!r}, pool={{"url": {url!r}}})[
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=120)
 
 
-def test_verl_gets_an_error_for_our_failure(failing):
+def test_verl_gets_an_exception_for_an_infra_error(failing):
+    settings = {"seed": 13}  # the adapter keeps a pool for each set of settings, so no other test may use these
     with pytest.raises(InfraError, match="disk is full"):
-        as_verl_calls_it(task_dataset(SWISH)[0], HONEST, {})
+        as_verl_calls_it(task_dataset(SWISH)[0], HONEST, settings)
 
 
 def test_the_data_for_verl_holds_every_task_once(tmp_path, monkeypatch):

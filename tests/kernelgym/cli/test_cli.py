@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 import pytest
 
+from tests.support.cli import run_in_process
 from tests.support.helpers import HONEST, SWISH, WRONG, kernelgym
 
 
@@ -26,18 +27,18 @@ def folder(tmp_path):
         ("broken.py", "honest.py", 2, "task_error"),
     ],
 )
-def test_check(folder, task, solution, code, status):
-    result = kernelgym("check", task, solution, "--json", "grader.device=sim", cwd=folder)
+def test_check(configured, folder, task, solution, code, status):
+    result = run_in_process("check", task, solution, "--json", "grader.device=sim", cwd=folder, configured=configured)
     assert (result.returncode, json.loads(result.stdout)["status"]) == (code, status)
 
 
-def test_the_profile_is_printed_under_its_source(folder):
-    assert (
-        "Profile (estimated):\n" in kernelgym("check", "task.py", "honest.py", "grader.device=sim", cwd=folder).stdout
-    )
+def test_the_profile_is_printed_under_its_source(configured, folder):
+    result = run_in_process("check", "task.py", "honest.py", "grader.device=sim", cwd=folder, configured=configured)
+    assert "Profile (estimated):\n" in result.stdout
 
 
-def test_a_batch_prints_verdicts_alone_and_in_order(folder):
+def test_a_batch_prints_only_verdicts_and_in_order(folder):
+    """This one runs `check` in a process of its own, with a grader of its own."""
     (folder / "noisy.py").write_text("print('from the task')\n" + SWISH.source)
     pairs = [("task.py", "wrong é.md"), ("broken.py", "honest.py"), ("noisy.py", "honest.py")]
     lines = [json.dumps({"task": task, "solution": solution, "note": 1}) for task, solution in pairs]

@@ -9,10 +9,13 @@ import pytest
 from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env
 
-from kernelgym import UserError
+from kernelgym import UserError, load_tasks
+from kernelgym.envs.dialogue import Dialogue
+from kernelgym.envs.prompts import Prompts
 from kernelgym.pool.pool import Pool
 from tests.support.helpers import DECOY, HONEST, SWISH, WRONG, eventually, task
 from tests.support.serving import Troubled
+from tests.support.task_files import CHAT, bench_row, write
 
 ID = "kernelgym:KernelGym-v0"
 
@@ -29,7 +32,7 @@ def test_check_env():
         check_env(env.unwrapped)
 
 
-def test_an_interrupted_step_is_taken_back(monkeypatch):
+def test_an_interrupted_step_is_cancelled(monkeypatch):
     worker = Troubled(held=True)
     monkeypatch.setattr("kernelgym.envs.kernel_env.open_pool", lambda *_: Pool([worker]))
     envs = gymnasium.make_vec(ID, num_envs=3, tasks=SWISH)
@@ -37,10 +40,10 @@ def test_an_interrupted_step_is_taken_back(monkeypatch):
 
     def interrupt():
         assert eventually(lambda: worker.seen and envs.pool_metrics()["workers_queue"] == 2)
-        time.sleep(0.2)  # until it waits
+        time.sleep(0.2)  # until `step` waits for the verdicts
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with SIGINT ignored
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         envs.step([HONEST, WRONG, DECOY])
@@ -63,7 +66,7 @@ def test_an_episode_goes_on_after_a_success_and_ends_at_max_turns(shared_pool):
         env.step(HONEST)
 
 
-def test_a_failure_that_is_not_the_policys_is_no_reward_of_zero(shared_pool):
+def test_a_task_error_truncates_the_episode_with_a_reward_of_nan(shared_pool):
     env = gymnasium.make(ID)
     env.reset(options={"task": task("raise ValueError")})
     _, reward, terminated, truncated, _ = env.step(HONEST)
@@ -131,3 +134,25 @@ def test_the_vector_env_without_autoreset(shared_pool):
     observations, _ = envs.reset(options={"reset_mask": np.array([True, False])})
     assert observations[1] == feedback[1]
     assert envs.step(["?", "?"])[2].tolist() == [False, True]
+
+
+def test_an_episode_starts_from_the_rows_own_messages(tmp_path, pool, shared_pool):
+    path = write(tmp_path / "a.jsonl", [{"code": SWISH.source, "prompt": CHAT}])
+    assert Dialogue(load_tasks(path)[0], pool, Prompts(), max_turns=1).messages == CHAT
+    env = gymnasium.make(ID, tasks=str(path))
+    observation, info = env.reset()
+    assert (observation, info["messages"]) == ("Sois précis.\n\nSpeed this up.\nNow.", CHAT)
+    assert "précis" not in env.step(WRONG)[0]
+    assert info["messages"] == CHAT
+    _, infos = gymnasium.make_vec(ID, num_envs=2, tasks=str(path)).reset()
+    assert list(infos["messages"]) == [CHAT, CHAT]
+
+
+def test_an_ambiguous_task_name_is_refused(tmp_path, shared_pool):
+    slashed = bench_row(2) | {"name": "a/b"}
+    path = write(tmp_path / "a.jsonl", [bench_row(1, level=1), bench_row(1, level=2), slashed, slashed])
+    env, second = gymnasium.make(ID, tasks=str(path)), load_tasks(path)[1]
+    with pytest.raises(UserError, match=f"names 2 tasks.*{second.hash}"):
+        env.reset(options={"task": "1_Op"})
+    assert second.source.strip() in env.reset(options={"task": second.hash})[0]
+    assert env.reset(options={"task": "a/b"})[1]["task"] == "a/b"

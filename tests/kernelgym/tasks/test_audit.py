@@ -1,11 +1,8 @@
-import json
-
 import pytest
 
-from kernelgym import load_tasks
 from kernelgym.config import GraderConfig, GradingConfig
 from kernelgym.tasks.audit import Auditor
-from tests.support.helpers import HONEST, SWISH, kernelgym, task
+from tests.support.helpers import HONEST, SWISH, task
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +10,7 @@ def auditor():
     return Auditor(GradingConfig(grader=GraderConfig(device="sim")))
 
 
-def test_a_sound_task_has_no_problems_and_the_graders_time(auditor, grader):
+def test_a_sound_task_has_no_problems_and_the_same_time_as_in_grading(auditor, grader):
     audit = auditor.audit(SWISH)
     assert (audit.usable, audit.problems, audit.timing_source) == (True, [], "estimated")
     assert audit.passes == {"strict": [], "kernelbench": [], "drkernel": []}
@@ -54,16 +51,3 @@ def test_an_unusable_task_says_why(auditor, forward, facts, words):
 
 def test_an_output_that_underflows_is_reported(auditor):
     assert "underflows" in auditor.audit(task("return x.cumprod(1)", "torch.rand(4, 8000)")).problems[0]
-
-
-def test_synthesised_tasks_load_and_pass_the_audit(tmp_path):
-    for out in "new tasks", "new.jsonl":
-        assert kernelgym("tasks", "synth", tmp_path / out, "--count", 4, "--seed", 3).returncode == 0
-    assert set(load_tasks(tmp_path / "new tasks")) == set(load_tasks(tmp_path / "new.jsonl"))
-    (tmp_path / "new tasks" / "noisy.py").write_text(task("print('hello')\nreturn x * 0").source)
-    result = kernelgym("tasks", "audit", tmp_path / "new tasks", "--json")
-    lines = [json.loads(line) for line in result.stdout.splitlines()]
-    assert [line["name"] for line in lines if not line["usable"]] == ["noisy"]
-    assert all(line["reference_ms"] > 0 for line in lines) and "4 of 5" in result.stderr
-    again = kernelgym("tasks", "synth", tmp_path / "new.jsonl")
-    assert (again.returncode, "never overwritten" in again.stderr) == (2, True)

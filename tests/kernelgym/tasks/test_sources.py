@@ -3,47 +3,13 @@ import os
 import subprocess
 import sys
 
-import gymnasium
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from kernelgym import Task, UserError, load_tasks
 from kernelgym.config import load_config
-from kernelgym.envs.dialogue import Dialogue
-from kernelgym.envs.prompts import Prompts
-from tests.support.helpers import ROOT, SWISH, WRONG, kernelgym, task
+from tests.support.helpers import ROOT
+from tests.support.task_files import CHAT, PROMPT, bench_row, code, rl_row, write, write_checkout
 from trainers.config import TasksConfig
-
-CHAT = [{"role": "system", "content": "Sois précis."}, {"role": "user", "content": "Speed this up.\nNow."}]
-PROMPT = tuple((message["role"], message["content"]) for message in CHAT)
-
-
-def code(number):
-    source = task(f"return torch.relu(x).cumsum(0) + {number}", preamble="raise SystemExit('loading ran this')").source
-    return f"{source}\nNet = Model\n"
-
-
-def bench_row(number, level=1):
-    return {"code": code(f"{level}.{number}"), "level": level, "name": f"{number}_Op", "problem_id": number}
-
-
-def rl_row(number, **extra_info):
-    return {
-        "data_source": "ours",
-        "prompt": CHAT,
-        "reward_model": {"style": "rule", "ground_truth": code(number)},
-        "extra_info": {"entry_point": "Net", "uuid": f"u{number}", **extra_info},
-    }
-
-
-def write(path, rows):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-    else:
-        path.write_text(json.dumps(rows, indent=2) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
-    return path
 
 
 def names(source):
@@ -52,12 +18,7 @@ def names(source):
 
 @pytest.fixture
 def checkout(tmp_path):
-    root = tmp_path / "KernelBench"
-    tasks = ["level1/10_Conv2d", "level1/2_ReLU", "level1/19_Tanh", "level2/2_Conv_ReLU", "level10/1_Net"]
-    for number, name in enumerate([*(f"KernelBench/{name}" for name in tasks), "setup", "results/level1/7_kernel"]):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / f"{name}.py").write_text(code(number))
-    return root
+    return write_checkout(tmp_path / "KernelBench")
 
 
 def test_a_checkout_gives_its_tasks_alone_in_numeric_order(checkout, monkeypatch):
@@ -120,7 +81,7 @@ def test_a_path_may_have_colons(tmp_path, monkeypatch):
         assert names(f"{folder}/a.jsonl:id=2") == ["2_Op"]
 
 
-def test_a_split_goes_by_content_alone(tmp_path):
+def test_a_split_depends_only_on_a_tasks_content(tmp_path):
     rows = [bench_row(number) for number in range(400)]
     whole, part = write(tmp_path / "a.jsonl", rows), write(tmp_path / "b.parquet", rows[:199:-1])
     train, test = (set(names(f"{whole}:split={side}:holdout=0.25")) for side in ("train", "test"))
@@ -150,7 +111,7 @@ def test_a_folder_of_shards(tmp_path):
         load_tasks(tmp_path)
 
 
-def test_a_made_up_name_does_not_depend_on_the_rows_place(tmp_path):
+def test_a_default_name_does_not_depend_on_the_rows_position(tmp_path):
     rows = [rl_row(1), rl_row(2)]
     tasks = load_tasks(write(tmp_path / "a.jsonl", rows))
     assert [task.name for task in tasks] == [f"relu_cumsum_{task.hash[:8]}" for task in tasks]
@@ -225,7 +186,7 @@ def test_thousands_of_bad_rows_take_a_few_lines(tmp_path, caplog):
     assert "3000 bad rows" in caplog.messages[-1]
 
 
-def test_a_bad_file_in_a_folder_costs_only_itself(tmp_path, caplog):
+def test_a_bad_file_in_a_folder_is_skipped(tmp_path, caplog):
     (tmp_path / "a.py").write_text(code(1))
     (tmp_path / "b.py").write_bytes("# é".encode("latin-1"))
     assert names(tmp_path) == ["a"]
@@ -259,7 +220,7 @@ for source in sys.argv[1:]:
 
 
 def test_hub_data_sets(tmp_path):
-    """In a process of its own, since `datasets` reads its offline switch on import."""
+    """This runs in a process of its own, since `datasets` reads `HF_HUB_OFFLINE` only when it is imported."""
     for level in (1, 2):
         write(tmp_path / f"us/bench/data/level_{level}-00000-of-00001.parquet", [bench_row(5, level)])
     write(tmp_path / "us/rl/rl.parquet", [rl_row(1)])
@@ -272,59 +233,3 @@ def test_hub_data_sets(tmp_path):
     assert "Did you mean 'level_2'" in misspelt
     assert "hf_split=train" in ambiguous
     assert missing.startswith("Cannot load the Hub data set 'us/gone': ")
-
-
-@pytest.fixture
-def shared_pool(pool, monkeypatch):
-    monkeypatch.setattr("kernelgym.envs.kernel_env.open_pool", lambda *_: pool)
-    monkeypatch.setattr(pool, "close", lambda: None)
-
-
-def test_an_episode_starts_from_the_rows_own_messages(tmp_path, pool, shared_pool):
-    path = write(tmp_path / "a.jsonl", [{"code": SWISH.source, "prompt": CHAT}])
-    assert Dialogue(load_tasks(path)[0], pool, Prompts(), max_turns=1).messages == CHAT
-    env = gymnasium.make("kernelgym:KernelGym-v0", tasks=str(path))
-    observation, info = env.reset()
-    assert (observation, info["messages"]) == ("Sois précis.\n\nSpeed this up.\nNow.", CHAT)
-    assert "précis" not in env.step(WRONG)[0]
-    assert info["messages"] == CHAT
-    _, infos = gymnasium.make_vec("kernelgym:KernelGym-v0", num_envs=2, tasks=str(path)).reset()
-    assert list(infos["messages"]) == [CHAT, CHAT]
-
-
-def test_a_name_that_repeats_is_not_guessed(tmp_path, shared_pool):
-    slashed = bench_row(2) | {"name": "a/b"}
-    path = write(tmp_path / "a.jsonl", [bench_row(1, level=1), bench_row(1, level=2), slashed, slashed])
-    env, second = gymnasium.make("kernelgym:KernelGym-v0", tasks=str(path)), load_tasks(path)[1]
-    with pytest.raises(UserError, match=f"names 2 tasks.*{second.hash}"):
-        env.reset(options={"task": "1_Op"})
-    assert second.source.strip() in env.reset(options={"task": second.hash})[0]
-    assert env.reset(options={"task": "a/b"})[1]["task"] == "a/b"
-
-
-def test_list_and_show(checkout):
-    rows = [line.split()[1:] for line in kernelgym("tasks", "list", f"{checkout}:id=2").stdout.splitlines()]
-    assert rows == [["level", "id", "name"], ["1", "2", "2_ReLU"], ["2", "2", "2_Conv_ReLU"]]
-    (facts,) = json.loads(kernelgym("tasks", "list", f"{checkout}:id=19", "--json").stdout)
-    assert facts == {"name": "19_Tanh", "level": 1, "id": "19", "entry_point": "Model", "hash": Task("", code(2)).hash}
-    assert kernelgym("tasks", "show", f"{checkout}:id=19").stdout.endswith(code(2))
-    several = kernelgym("tasks", "show", checkout)
-    assert (several.returncode, "holds 5 tasks" in several.stderr) == (2, True)
-
-
-@pytest.mark.parametrize("arguments", ["tasks list a.jsonl", "tasks show a.jsonl:id=1", "check a.jsonl b.py"])
-def test_data_sends_no_escape_codes(tmp_path, monkeypatch, arguments):
-    red = "\x1b[31m\x9b"
-    row = {"code": f"{code(1)}# {red}", "name": f"é{red}", "id": 1, "prompt": red}
-    write(tmp_path / "a.jsonl", [row, row | {"id": red}, row | {"level": red}])
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    result = kernelgym(*arguments.split(), cwd=tmp_path)
-    assert r"é\x1b[31m\x9b" in result.stdout + result.stderr
-    assert not {"\x1b", "\x9b"} & set(result.stdout + result.stderr)
-
-
-@pytest.mark.parametrize("command", [[], ["list"], ["show"]])
-def test_help_has_an_example_and_imports_nothing_slow(command):
-    script = "import sys; sys.modules.update(torch=None, pyarrow=None, datasets=None); import kernelgym.__main__"
-    arguments = [sys.executable, "-c", script, "tasks", *command, "--help"]
-    assert "Example: kernelgym tasks" in subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True).stdout
