@@ -17,7 +17,7 @@ from kernelgym.errors import TaskError
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
-from kernelgym.tasks.size_literals import find_knobs, with_values
+from kernelgym.tasks.size_literals import find_size_literals, with_values
 
 FLOORS = (128, 64, 32, 16, 8, 4, 2)  # no size goes under one of these while another can still be halved
 # The length that one size keeps, and the limit for the rest, in order of preference.
@@ -48,8 +48,8 @@ class Sizes:
     def __init__(self, full: MetaTask, config: GraderConfig, seed: int, long_rows: bool = False) -> None:
         self._first = (Role.BATCH, Role.ROWS) if long_rows else (Role.BATCH,)
         self._full, self._config, self._seed = full, config, seed
-        self._knobs = find_knobs(full.task.source)
-        self._start = tuple(knob.value for knob in self._knobs)
+        self._literals = find_size_literals(full.task.source)
+        self._start = tuple(literal.value for literal in self._literals)
         self._meta_tasks: dict[Values, MetaTask | None] = {self._start: full}
         self._found: dict[tuple[int, Values, int], Values] = {}
 
@@ -90,7 +90,7 @@ class Sizes:
         return list(found.values())
 
     def _shrink(self, limit: int, kept: Values = (), length: int = 0) -> Values:
-        """The knobs in `kept` do not go under `length`."""
+        """The literals in `kept` do not go under `length`."""
         if (limit, kept, length) not in self._found:
             values, ties = self._start, self._ties(kept)
             for floor in FLOORS:
@@ -166,7 +166,7 @@ class Sizes:
 
     @cached_property
     def _roles(self) -> dict[int, Role]:
-        """By knob, for those that change a shape."""
+        """By literal, for those that change a shape."""
         roles, full = {}, self._full
         multiplies = full.forward and full.forward.multiplies_matrices
         grouping = {groups for groups, _ in self._named_groupings}
@@ -184,11 +184,11 @@ class Sizes:
         # One that shapes nothing follows its equal, since it bounds an index, or a solution checks that they agree.
         features = {self._start[at] for at, role in roles.items() if role is Role.FEATURES}
         unused = (at for at, value in enumerate(self._start) if value in features and at not in grouping)
-        return dict.fromkeys((at for at in unused if _FOLLOWS.search(self._knobs[at].name)), Role.FEATURES) | roles
+        return dict.fromkeys((at for at in unused if _FOLLOWS.search(self._literals[at].name)), Role.FEATURES) | roles
 
     @cached_property
     def _named_groupings(self) -> list[tuple[int, int]]:
-        named = [at for at, knob in enumerate(self._knobs) if _COUNTS_GROUPS.search(knob.name)]
+        named = [at for at, literal in enumerate(self._literals) if _COUNTS_GROUPS.search(literal.name)]
         return [(g, m) for g in named for m, value in enumerate(self._start) if m != g and not value % self._start[g]]
 
     @cached_property
@@ -210,7 +210,7 @@ class Sizes:
     def _meta_task(self, values: Values) -> MetaTask | None:
         if values not in self._meta_tasks:
             task = self._full.task
-            source = with_values(task.source, self._knobs, values)
+            source = with_values(task.source, self._literals, values)
             try:
                 resized = Task(task.name, source, entry_point=task.entry_point)
                 self._meta_tasks[values] = MetaTask(resized, self._config, self._seed)

@@ -33,7 +33,7 @@ class SizeLiteral:
     end: int
 
 
-def find_knobs(source: str) -> list[SizeLiteral]:
+def find_size_literals(source: str) -> list[SizeLiteral]:
     """Find the sizes at the top level and in the two input functions. The model's own code is never resized."""
     starts = [0, *(match.end() for match in re.finditer(b"\n", source.encode()))]
     with warnings.catch_warnings(action="ignore"):

@@ -8,7 +8,7 @@ from kernelgym import Task
 from kernelgym.config import GraderConfig
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.sizes import Sizes
-from kernelgym.tasks.size_literals import find_knobs, with_values
+from kernelgym.tasks.size_literals import find_size_literals, with_values
 
 
 def sizes(constants, layers, inputs, forward="self.net(x)"):
@@ -34,13 +34,13 @@ def get_init_inputs():
     return Sizes(MetaTask(Task("test", source), GraderConfig(), 0), GraderConfig(), 0)
 
 
-def test_knobs_are_sizes_and_not_settings():
+def test_literals_are_sizes_and_not_settings():
     source = (
         "é = 'é'; M, kernel_size = 2 * 1024, 11\ndim = 1\nclass Model: n = 64\ndef get_inputs(): return f(99, stride=8)"
     )
-    knobs = find_knobs(source)
-    assert [(knob.name, knob.value) for knob in knobs] == [("M", 2048), ("", 99)]
-    assert with_values(source, knobs, [7, 100]) == source.replace("2 * 1024", "7").replace("99", "100")
+    literals = find_size_literals(source)
+    assert [(literal.name, literal.value) for literal in literals] == [("M", 2048), ("", 99)]
+    assert with_values(source, literals, [7, 100]) == source.replace("2 * 1024", "7").replace("99", "100")
 
 
 @pytest.mark.parametrize("limit", [2**18, 2**15, 2**12])
