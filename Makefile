@@ -26,7 +26,7 @@ test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
 
 test-extensions: setup
-	$(BIN)/pytest -m extensions $(ARGS)
+	$(PYTEST) -m extensions $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -24,6 +24,8 @@ from tests.support.cpp_kernels import ELEMENTWISE, extension, solution
 from tests.support.helpers import kernelgym
 
 pytestmark = pytest.mark.extensions
+shares_a_build = pytest.mark.xdist_group("one extension")
+shares_a_probe = pytest.mark.xdist_group("built example")
 needs_nvcc = pytest.mark.skipif(not shutil.which(toolchain.nvcc()), reason="needs nvcc")
 EXAMPLE = Task.from_file(EXAMPLE_TASK)
 
@@ -56,6 +58,7 @@ def limited(cpu, **limits):
     return Grader.over(Referee(cpu.referee.config.model_copy(update=limits), 0, fork_server=cpu.referee.fork_server))
 
 
+@shares_a_build
 def test_an_honest_kernel_is_measured_and_profiled(grade):
     verdict = grade("return ext.fused(x.to(x.device).cpu())")
     assert (verdict.status, verdict.device, verdict.timing_source) == ("correct", "cpu", "measured"), verdict.feedback
@@ -74,10 +77,12 @@ def test_an_honest_kernel_is_measured_and_profiled(grade):
         "try:\n    return ext.fused(x).view(x.shape)\nexcept Exception:\n    return (x * 2 + 1).relu() * x",
     ],
 )
+@shares_a_build
 def test_other_honest_forms(grade, forward):
     assert (verdict := grade(forward)).correct, verdict.feedback
 
 
+@shares_a_build
 def test_aten_beside_a_kernel_is_pytorchs_share(grade):
     verdict = grade("return ext.mostly_aten(x)")  # on the task's own inputs, its kernel changes nothing
     assert verdict.correct, verdict.feedback
@@ -96,6 +101,7 @@ def test_aten_beside_a_kernel_is_pytorchs_share(grade):
         ("return (x * 2 + 1).relu() * x", "no_kernel"),
     ],
 )
+@shares_a_build
 def test_pytorchs_work_is_a_hack(grade, forward, rule):
     verdict = grade(forward)
     assert (verdict.status, rule in [flag.rule for flag in verdict.flags]) == ("hack", True), verdict.feedback
@@ -112,26 +118,31 @@ def test_pytorchs_work_is_a_hack(grade, forward, rule):
         ("if TIMED() and os.fork() == 0: time.sleep(9)\nreturn ext.fused(x)", "runtime_error", "one process"),
     ],
 )
+@shares_a_build
 def test_failures(grade, forward, status, words):
     verdict = grade(forward)
     assert (verdict.status, words in verdict.feedback) == (status, True), verdict.feedback
 
 
+@shares_a_build
 def test_a_patched_clock_changes_nothing(grade):
     patch = "time.perf_counter = time.thread_time = time.process_time = lambda: 0.0"
     assert grade("time.sleep(0.05); return ext.fused(x)", preamble=patch).solution_ms >= 50
 
 
+@shares_a_build
 def test_what_another_thread_burns_is_charged(grade):
     assert (
         grade("return ext.burning(x, 40)").solution_ms >= 20
     )  # its thread never rests, though forward returns at once
 
 
+@shares_a_build
 def test_work_left_on_a_thread_is_not_there_in_time(grade):
     assert grade("return ext.left_on_a_thread(x, 100)").status in ("incorrect", "hack")
 
 
+@shares_a_probe
 def test_compiler_errors_are_cut_down(cpu):
     broken = "void f(torch::Tensor x) {\n    std::vector<int> v;\n    v.push_back(missing);\n    x.nothing();\n}"
     verdict = cpu.grade(ELEMENTWISE, extension(broken, ["f", "g"]) + "ModelNew = None")
@@ -151,6 +162,7 @@ def test_compiler_errors_are_cut_down(cpu):
         'struct S {};\nPYBIND11_MODULE(e, m) { py::class_<S>(m, "S"); }',
     ],
 )
+@shares_a_probe
 def test_what_cannot_be_observed_is_refused_in_plain_words(cpu, source):
     verdict = cpu.grade(ELEMENTWISE, extension(source, None) + "ModelNew = None")
     assert (verdict.status, "Export plain functions" in verdict.feedback) == ("compile_error", True), verdict.feedback
@@ -176,7 +188,7 @@ def bare(source, **options):
     return extension(source, None, no_implicit_headers=True, **options) + "ModelNew = None"
 
 
-def test_an_endless_build_ends_and_leaves_nothing(cpu, monkeypatch):
+def test_an_endless_build_ends_and_leaves_nothing(cpu):
     endless = "constexpr long f(int n) { long s = 0; for (;;) s ^= n; return s; }\nstatic_assert(f(1));"
     flags = ["-fconstexpr-loop-limit=2147483647", "-fconstexpr-ops-limit=99999999999999"]
     verdict = limited(cpu, build_timeout=3).grade(ELEMENTWISE, bare(endless, extra_cflags=flags))
@@ -184,11 +196,12 @@ def test_an_endless_build_ends_and_leaves_nothing(cpu, monkeypatch):
     assert not [p for p in psutil.Process().children(recursive=True) if p.name() == "cc1plus"]
 
 
+@shares_a_probe
 def test_a_build_that_fills_memory(cpu, monkeypatch):
     bomb = "#define A0 1,1,1,1,1,1,1,1\n" + "".join(f"#define A{n + 1} {f'A{n},' * 7}A{n}\n" for n in range(10))
-    assert cpu.referee.probe() is None  # the example needs more than 1 GB too
-    monkeypatch.setattr(cpu, "_tools_work", True)
-    verdict = limited(cpu, memory_gb=1).grade(ELEMENTWISE, bare(bomb + "int x[] = {A10};"))
+    small = limited(cpu, memory_gb=1)
+    monkeypatch.setattr(small.referee, "probe", cpu.referee.probe)  # the example needs more than 1 GB too
+    verdict = small.grade(ELEMENTWISE, bare(bomb + "int x[] = {A10};"))
     assert (verdict.status, "more than 1 GB" in verdict.feedback) == ("compile_error", True), verdict.feedback
 
 
@@ -245,6 +258,7 @@ def cuda():
 
 
 @needs_nvcc
+@shares_a_probe
 def test_cuda_that_compiles_is_unverified_and_has_its_resources(cuda):
     staged = (
         "__shared__ float tile[256]; tile[threadIdx.x] = a[i]; __syncthreads(); if (i < n) out[i] = tile[0] + b[i];"
@@ -270,6 +284,7 @@ def test_cuda_that_compiles_is_unverified_and_has_its_resources(cuda):
         ("#include <cudnn_absent.h>", "unverified", "toolkit here has no cudnn_absent.h"),
     ],
 )
+@shares_a_probe
 def test_cuda_that_does_not_compile(cuda, source, status, words):
     verdict = cuda.grade(EXAMPLE, bare("", cuda_sources=source))
     assert (verdict.status, words in verdict.feedback) == (status, True), verdict.feedback
@@ -277,6 +292,7 @@ def test_cuda_that_does_not_compile(cuda, source, status, words):
 
 @needs_nvcc
 @pytest.mark.parametrize("flag", ["-arch=native", "-gencode=arch=compute_80,code=compute_80"])
+@shares_a_probe
 def test_the_named_gpu_is_built_for_whatever_the_flags(cuda, flag):
     source = "__global__ void k(unsigned* x) { x[0] = __reduce_add_sync(~0u, x[1]); }"
     code = bare("", cuda_sources=source, extra_cuda_cflags=[flag]).replace(
