@@ -22,9 +22,9 @@ from triton.runtime import JITFunction
 
 from kernelgym import Task
 from kernelgym.backends.base import OutOfBoundsError
+from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.interpreter import Interpreter
 from kernelgym.backends.triton.memory import Memory
-from kernelgym.backends.triton.meter import Meter
 
 MARGIN = 10  # times the worst error of an honest computation on the same input
 ILL_CONDITIONED = 0.1  # a draw that would need a higher threshold is replaced
@@ -68,9 +68,9 @@ def interpreting(interpreter: Interpreter) -> Iterator[None]:
 
     def run(kernel: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> None:
         x, y, z = (*grid, 1, 1)[:3]
-        arguments, meter = kernel.signature.bind(*args, **kwargs).arguments, Meter((x, y, z))
+        arguments, counter = kernel.signature.bind(*args, **kwargs).arguments, WorkCounter((x, y, z))
         tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-        interpreter.run(kernel, arguments, meter, Memory(tensors, list, meter, checks_bounds=True))
+        interpreter.run(kernel, arguments, counter, Memory(tensors, list, counter, checks_bounds=True))
 
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)

@@ -108,7 +108,7 @@ class _Stopwatch:
     def time(self, call: Callable[[], object]) -> float:
         if self._others is None:
             self._others = self._others_seconds()
-        self._stir_heap()
+        self._randomise_heap()
         self._block.max()  # flushes the caches
         own, started = self._own(), self._clock()
         call()
@@ -116,7 +116,7 @@ class _Stopwatch:
         self._slack = max(wall - (self._own() - own), 0)  # a thread that waits for another is not charged twice
         return wall * 1000
 
-    def _stir_heap(self) -> None:
+    def _randomise_heap(self) -> None:
         """Where a process's buffers happen to lie makes it a tenth faster or slower, so each call gets other places."""
         self._spacers.clear()
         sizes = self._draws.integers(1, SPACER_BYTES, SPACERS)

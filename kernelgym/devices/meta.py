@@ -18,7 +18,7 @@ MAX_GUESSED_ELEMENTS = 2**20
 MAX_GUESSES = 500
 
 
-class Guesser(OperatorWatch):
+class ValueGuesser(OperatorWatch):
     """Where code asks for values, it is told that they are all 1, so that it can go on."""
 
     def __init__(self, each_operator: Callable[[], None] = lambda: None) -> None:

@@ -43,14 +43,14 @@ def examine(config: GradingConfig, train: bool = False, overrides: tuple[str, ..
 
 def _checks(config: GradingConfig, stack: ExitStack, train: bool, overrides: tuple[str, ...]) -> Iterator[Check]:
     yield from machine.checks(config.grader)
-    clinics: list[KernelProbes] = []
+    opened: list[KernelProbes] = []
 
     def open_device() -> Finding:
-        clinics.append(stack.enter_context(closing(KernelProbes(config))))
+        opened.append(stack.enter_context(closing(KernelProbes(config))))
         return Finding(Result.OK, "It opens")
 
     yield "device", open_device
-    for probes in clinics:
+    for probes in opened:
         yield from probes.checks()
     if train:
         yield "two training steps", lambda: training.two_steps(overrides)

@@ -62,7 +62,7 @@ def _arch(config: GraderConfig) -> int:
 
 def _compiler(program: str, arch: int | None, needed: bool) -> Finding:
     try:
-        toolchain.prove(arch)
+        toolchain.check_compilers(arch)
     except InfraError as error:
         return Finding(Result.FAILED if needed else Result.NOTE, str(error))
     printed = toolchain.run([program, "--version"])[1]

@@ -10,7 +10,7 @@ from kernelgym.config import GraderConfig
 from kernelgym.devices.arena import TensorSpec
 from kernelgym.devices.base import DTYPES
 from kernelgym.devices.gpus import gpu_spec
-from kernelgym.devices.meta import Guesser, Meta
+from kernelgym.devices.meta import Meta, ValueGuesser
 from kernelgym.errors import TaskError
 from kernelgym.grader.correctness.reference import Reference
 from kernelgym.runner.dispatch import OperatorWatch
@@ -21,7 +21,7 @@ from rewards.verdict import Shapes
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardShapes:
     results: Shapes  # of each operator
     outputs: tuple[TensorSpec, ...]
     multiplies_matrices: bool
@@ -33,14 +33,14 @@ class MetaTask:
 
     def __init__(self, task: Task, config: GraderConfig, seed: int) -> None:
         self.task = task
-        with Guesser():
+        with ValueGuesser():
             self.reference = Reference(task, Meta(gpu_spec(config.gpu)), seed, config.tf32, False, DTYPES[config.dtype])
             self.inputs = self.reference.inputs(0, "plain")
         self.input_shapes = self.reference.input_shapes
         self.weight_shapes: Shapes = tuple(tuple(weight.tensor.shape) for weight in self.reference.weights)
 
     @cached_property
-    def forward(self) -> Forward | None:
+    def forward(self) -> ForwardShapes | None:
         """None if it fails, as it does where shapes depend on values."""
         results: list[tuple[int, ...]] = []
         operators, slack = set(), list[int]()
@@ -55,15 +55,17 @@ class MetaTask:
             return result
 
         try:
-            with Guesser():
+            with ValueGuesser():
                 outputs = self.reference.outputs(self.inputs, 0, OperatorWatch(note))
         except TaskError:
             return None
-        return Forward(tuple(results), tuple(map(TensorSpec.of, outputs)), any(map(is_matmul, operators)), tuple(slack))
+        return ForwardShapes(
+            tuple(results), tuple(map(TensorSpec.of, outputs)), any(map(is_matmul, operators)), tuple(slack)
+        )
 
     @cached_property
     def trace(self) -> Trace | None:
-        with Guesser():
+        with ValueGuesser():
             return self.reference.trace if self.forward else None
 
     @cached_property

@@ -14,7 +14,7 @@ from kernelgym.devices.base import Device
 from kernelgym.errors import InfraError, KilledError, RunnerFaultError, RunnerFullError, SolutionError
 from kernelgym.runner.commands import Command, PackedCommand, pack
 from kernelgym.runner.scratch import remove
-from kernelgym.runner.wire import CAP, HEADER, MAX_REPLY_BYTES, Ending, Reply, Setup, frame, parse_reply
+from kernelgym.runner.wire import CAP, HEADER, MAX_REPLY_BYTES, ExitStatus, Reply, Setup, frame, parse_reply
 from rewards.verdict import Status
 
 START_SECONDS = 300
@@ -45,13 +45,13 @@ class Budget:
 
 
 class Runner:
-    def __init__(self, channel: socket.socket, lifeline: socket.socket, device: Device, folder: Path) -> None:
+    def __init__(self, channel: socket.socket, supervisor: socket.socket, device: Device, folder: Path) -> None:
         self.folder = folder
         self.arena: Arena | None = None
         self.wall_ms = 0.0  # how long the last command took by the referee's clock
-        self._channel, self._lifeline, self.device = channel, lifeline, device
+        self._channel, self._supervisor, self.device = channel, supervisor, device
         self.ready = False
-        self._ending: Ending | None = None
+        self._exit_status: ExitStatus | None = None
 
     def wait_until_ready(self) -> None:
         if not self.ready:
@@ -61,7 +61,7 @@ class Runner:
     def start(self, setup: Setup, arena: Arena | None, budget: Budget) -> None:
         self.arena, self._budget = arena, budget
         self.wait_until_ready()
-        self._lifeline.sendall(CAP.pack(setup.memory_bytes, arena.size if arena else 0))
+        self._supervisor.sendall(CAP.pack(setup.memory_bytes, arena.size if arena else 0))
         socket.send_fds(self._channel, [b"!"], [arena.fd] if arena else [])
         self._channel.sendall(frame(pickle.dumps(setup)))
         self._handshake()
@@ -87,23 +87,23 @@ class Runner:
     def interrupt(self) -> None:
         """Have it ended, without waiting. Any thread may call this."""
         with suppress(OSError):  # the supervisor may be gone already, with its last words still to read
-            self._lifeline.shutdown(socket.SHUT_WR)
+            self._supervisor.shutdown(socket.SHUT_WR)
 
-    def stop(self) -> Ending:
+    def stop(self) -> ExitStatus:
         """End the runner, and say how it ended."""
-        if self._ending is None:
-            self._lifeline.settimeout(STOP_SECONDS)
+        if self._exit_status is None:
+            self._supervisor.settimeout(STOP_SECONDS)
             self.interrupt()
             try:
-                self._ending = Ending(*json.loads(self._lifeline.recv(4096)))
+                self._exit_status = ExitStatus(*json.loads(self._supervisor.recv(4096)))
             except (OSError, ValueError):
-                self._ending = Ending("", None)
-        return self._ending
+                self._exit_status = ExitStatus("", None)
+        return self._exit_status
 
     def close(self) -> None:
         self.stop()
         self._channel.close()
-        self._lifeline.close()
+        self._supervisor.close()
         remove(self.folder)
 
     def _handshake(self) -> None:

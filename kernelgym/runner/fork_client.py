@@ -52,7 +52,7 @@ class ForkServer:
         self.close = weakref.finalize(self, stack.close)
         stack.callback(os.close, _start_sweeper(self.folder))
         stack.callback(remove, self.folder)
-        stack.callback(_dismiss, self.spares, 0)
+        stack.callback(_close_spares, self.spares, 0)
         stack.callback(_interrupt, self._running)
         self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -101,7 +101,7 @@ class ForkServer:
             guarded = spec.sandbox and not {"signals", "write_files"}.intersection(gaps)
             if setup.spare and guarded:  # or this runner could get at the next
                 self.spares[spec] = self._fork(spec)
-                _dismiss(self.spares, MAX_SPARES)
+                _close_spares(self.spares, MAX_SPARES)
             yield runner
             runner.stop()
             bundle.collect(runner.folder)
@@ -125,11 +125,11 @@ class ForkServer:
 
     def _fork(self, spec: RunnerSpec) -> Runner:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        (lifeline, their_lifeline), (channel, their_channel) = socket.socketpair(), socket.socketpair()
-        with their_lifeline, their_channel:
-            fds = [their_lifeline.fileno(), their_channel.fileno()]
+        (supervisor, their_supervisor), (channel, their_channel) = socket.socketpair(), socket.socketpair()
+        with their_supervisor, their_channel:
+            fds = [their_supervisor.fileno(), their_channel.fileno()]
             socket.send_fds(self._control, [pickle.dumps((spec, folder))], fds)
-        return Runner(channel, lifeline, spec.device, folder)
+        return Runner(channel, supervisor, spec.device, folder)
 
     def _output(self) -> str:
         if self._log.closed:
@@ -177,7 +177,7 @@ def _interrupt(runners: set[Runner]) -> None:
         runner.interrupt()
 
 
-def _dismiss(spares: dict[RunnerSpec, Runner], keep: int) -> None:
+def _close_spares(spares: dict[RunnerSpec, Runner], keep: int) -> None:
     for spec in list(spares)[::-1][keep:]:
         if spare := spares.pop(spec, None):
             spare.close()

@@ -52,9 +52,9 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
 
 
 def _start_runner(spec: RunnerSpec, scratch: Path, fds: list[int], box: sandbox.Sandbox, backend: Backend) -> None:
-    lifeline, channel = fds
+    referee_fd, channel = fds
     box = box if spec.sandbox else sandbox.OFF
-    supervise(lifeline, channel, scratch, box, lambda: session.serve(channel, spec, scratch, box, backend))
+    supervise(referee_fd, channel, scratch, box, lambda: session.serve(channel, spec, scratch, box, backend))
 
 
 if __name__ == "__main__":

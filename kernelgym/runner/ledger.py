@@ -17,7 +17,7 @@ def checksum(storage: torch.UntypedStorage) -> Checksum:
     return size, *torch.cat((sums, rest)).tolist()
 
 
-class Ledger:
+class ChecksumTable:
     def __init__(self) -> None:
         self._checksums: WeakKeyDictionary[torch.UntypedStorage, Checksum] = WeakKeyDictionary()
 

@@ -27,6 +27,6 @@ class OpaqueCall:
         reads, traffic = tuple({*self._buffers, buffer}), sum(self._buffers.values())
         return Op(self.name, OpKind.KERNEL, reads, (buffer,), traffic, only_copies=values in self._values)
 
-    def handed_back(self, buffers: tuple[int, ...]) -> Op:
+    def returned(self, buffers: tuple[int, ...]) -> Op:
         """A kernel may have rewritten these with the values that were there. Only other inputs can tell."""
         return Op(self.name, OpKind.KERNEL, buffers, buffers, sum(self._buffers.values()), only_copies=True)

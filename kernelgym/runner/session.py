@@ -21,7 +21,7 @@ from kernelgym.backends.base import Backend, InterpreterLimitError, Launching, O
 from kernelgym.devices.arena import TensorSpec, memory_order, space_for
 from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
-from kernelgym.devices.meta import META, Guesser, Meta
+from kernelgym.devices.meta import META, Meta, ValueGuesser
 from kernelgym.devices.torch_errors import blames_meta, comes_from_cuda
 from kernelgym.errors import InfraError
 from kernelgym.runner.commands import DryRun, LoadModel, PackedCommand, TimedCall, TracedCall
@@ -150,7 +150,7 @@ class Session:
     def _dry_run(self, command: DryRun) -> Reply:
         """Compile every kernel that a forward pass on meta tensors launches. If launches are sampled, trace it too."""
         workload, inputs, shrunk = command.workload, command.inputs, command.shrunk
-        guesser, meta, fields = Guesser(self._check_deadline), Meta(self._device.gpu), dict[str, Any]()
+        guesser, meta, fields = ValueGuesser(self._check_deadline), Meta(self._device.gpu), dict[str, Any]()
         self._tracer.checks_bounds = self._setup.checks_bounds and not shrunk
         self._tracer.on_device = meta.active
         try:
@@ -165,7 +165,7 @@ class Session:
         except Exception as error:
             if not shrunk and not guesser.guesses and self._is_certain(error):
                 raise
-            fields = {"obstacle": self._explain(error)}
+            fields = {"dry_run_error": self._explain(error)}
         fields["binary"] = self._backend.binary()
         precompiled = {k: v for k, v in self._backend.precompiled().items() if is_name(k) and is_name(v)}
         return Reply(
@@ -206,7 +206,7 @@ class Session:
         with self._workload.conditions(self._device, command.seed):
             result, trace = self._tracer.trace(lambda: self._workload.call(self._model, inputs), inputs)
         self._device.release_memory()  # a guarded allocation leaves as much again in the cache
-        return self._answer(result, trace=trace, binary=self._backend.binary())
+        return self._reply_with(result, trace=trace, binary=self._backend.binary())
 
     def _time(self, command: TimedCall) -> Reply:
         assert isinstance(self._device, MeasuringDevice)
@@ -226,7 +226,7 @@ class Session:
             self._fill_inputs()
             self._last_inputs = command.inputs
             measured = {"profile": self._device.profile(call)} if command.profile else {"ms": self._device.time(call)}
-        reply = self._answer(results[0], launches=self._tracer.launches, **measured)
+        reply = self._reply_with(results[0], launches=self._tracer.launches, **measured)
         reply.ms += self._device.uncharged_ms()
         return reply
 
@@ -277,7 +277,7 @@ class Session:
             self._arriving.append((buffer, values))
         return [buffer for buffer, _ in self._arriving]
 
-    def _answer(self, result: object, **fields: Any) -> Reply:
+    def _reply_with(self, result: object, **fields: Any) -> Reply:
         assert self._arena is not None
         self._device.synchronize()
         outputs = self._workload.outputs(result)

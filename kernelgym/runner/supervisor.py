@@ -14,26 +14,26 @@ import psutil
 from kernelgym.runner import linux
 from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import is_overfull
-from kernelgym.runner.wire import CAP, Ending
+from kernelgym.runner.wire import CAP, ExitStatus
 
 POLL_SECONDS = 0.1
 MAX_PROCESSES = 64
-_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
+LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
-def supervise(lifeline: int, channel: int, scratch: Path, box: Sandbox, serve: Callable[[], None]) -> None:
-    """Run `serve` in a child until it ends, passes a cap, or the referee closes `lifeline`; then say how it ended."""
+def supervise(referee_fd: int, channel: int, scratch: Path, box: Sandbox, serve: Callable[[], None]) -> None:
+    """Run `serve` in a child until it ends, passes a cap, or the referee closes `referee_fd`; then say how it ended."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     linux.adopt_orphans()
-    for fd in (lifeline, channel):
+    for fd in (referee_fd, channel):
         os.set_inheritable(fd, False)
     init = box.unshare()
     runner = os.fork()
     if runner == 0:
         try:
             os.setsid()  # a signal to its own group would reach us, whatever the namespace
-            os.close(lifeline)
+            os.close(referee_fd)
             if init:
                 os.close(init.keepalive)
             linux.die_with_parent()
@@ -41,7 +41,7 @@ def supervise(lifeline: int, channel: int, scratch: Path, box: Sandbox, serve: C
         finally:
             os._exit(1)
     os.close(channel)
-    excess = _watch(lifeline, runner, scratch)
+    excess = _watch(referee_fd, runner, scratch)
     os.kill(runner, signal.SIGKILL)
     if init:
         os.kill(init.pid, signal.SIGKILL)  # the kernel ends the whole namespace with it
@@ -49,13 +49,13 @@ def supervise(lifeline: int, channel: int, scratch: Path, box: Sandbox, serve: C
     _end_descendants(scan=not init)
     how = f"exited with code {code}" if code >= 0 else f"crashed ({signal.strsignal(-code)})"
     with suppress(OSError):
-        os.write(lifeline, json.dumps(Ending(excess, None) if excess else Ending(how, code)).encode())
+        os.write(referee_fd, json.dumps(ExitStatus(excess, None) if excess else ExitStatus(how, code)).encode())
 
 
-def _watch(lifeline: int, runner: int, scratch: Path) -> str | None:
+def _watch(referee_fd: int, runner: int, scratch: Path) -> str | None:
     """The memory cap comes with the solution. Until then this sleeps, and so disturbs no other runner's timing."""
-    cap, excess = os.read(lifeline, CAP.size), None
-    while cap and not (excess or select.select([lifeline], [], [], POLL_SECONDS)[0]):
+    cap, excess = os.read(referee_fd, CAP.size), None
+    while cap and not (excess or select.select([referee_fd], [], [], POLL_SECONDS)[0]):
         if os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             break
         excess = _excess(scratch, *CAP.unpack(cap))
@@ -77,7 +77,7 @@ def _excess(scratch: Path, memory_bytes: float, arena_bytes: int) -> str | None:
 
 def descendants() -> list[int]:
     """psutil would read every process on the machine, which on a large one takes longer than a poll lasts."""
-    if not _LISTS_CHILDREN:
+    if not LISTS_CHILDREN:
         return [process.pid for process in psutil.Process().children(recursive=True)]
     family = [os.getpid()]
     for pid in islice(family, MAX_PROCESSES + 1):  # or a fork bomb could keep it going

@@ -14,7 +14,7 @@ from kernelgym.runner import operators
 from kernelgym.runner.categories import categorised
 from kernelgym.runner.dispatch import HostWatch, OperatorWatch, look_inside, unobserved
 from kernelgym.runner.guards import Guards
-from kernelgym.runner.ledger import Ledger
+from kernelgym.runner.ledger import ChecksumTable
 from kernelgym.runner.opaque import OpaqueCall
 from kernelgym.runner.operators import tensors_in, touched_bytes
 from rewards.evidence import Op, OpKind, Trace
@@ -35,7 +35,7 @@ class Tracer:
         self.on_device: Callable[[], AbstractContextManager[object]] = nullcontext
         self._tf32 = tf32
         self._guards = guards
-        self._ledger = Ledger()
+        self._checksums = ChecksumTable()
         self._from_setup: WeakSet[Storage] = WeakSet()
         self.recording = self._tuning = self._returned = False
         self._call: OpaqueCall | None = None
@@ -66,7 +66,7 @@ class Tracer:
     def trace(self, call: Callable[[], Any], inputs: object) -> tuple[Any, Trace]:
         self._start_trace()
         sources = _storages(inputs)
-        numbers, before = self._wrote(sources), list(map(self._ledger.last, sources))
+        numbers, before = self._wrote(sources), list(map(self._checksums.last, sources))
         self.recording = True
         try:
             with self.forward(), self.watching():
@@ -75,7 +75,7 @@ class Tracer:
             self.recording = False
         outputs = self._read(_storages(result))
         if self._guards:
-            changed = before != list(map(self._ledger.note, sources))
+            changed = before != list(map(self._checksums.note, sources))
         else:
             changed = any(buffer in numbers for op in self._ops for buffer in op.writes)
         return result, Trace(tuple(self._ops), numbers, outputs, tuple(self._sizes), tuple(self.launches), changed)
@@ -95,7 +95,7 @@ class Tracer:
             self._tuning = before
 
     def storages(self) -> list[Storage]:
-        return [*self._ledger.storages(), *self._from_setup]
+        return [*self._checksums.storages(), *self._from_setup]
 
     def launch(self, name: str, grid: object, tensors: Iterable[torch.Tensor], run: Callable[[], Work | None]) -> None:
         if not self._tuning:
@@ -106,14 +106,14 @@ class Tracer:
         with unobserved():
             passed = self._reachable(list(tensors))
             self._read(passed)
-            before = {storage: self._ledger.last(storage) for storage in passed}
+            before = {storage: self._checksums.last(storage) for storage in passed}
         work = run()
         with unobserved():
             work = work or self._infer_work(before)
             self._check_bounds(name, {*passed, *work.stored})
             writes = self._wrote(work.stored)
             reads = (*self._read(work.loaded.keys() - before.keys()), *map(self._number, work.loaded), *writes)
-            copies = all(self._ledger.last(storage) in before.values() for storage in work.stored)
+            copies = all(self._checksums.last(storage) in before.values() for storage in work.stored)
         self._ops.append(replace(work.as_op(name), reads=reads, writes=writes, only_copies=copies))
 
     def call(self, name: str, arguments: object, run: Callable[[], Any]) -> Any:
@@ -131,14 +131,14 @@ class Tracer:
             with unobserved():
                 self._check_bounds(name, call.storages)
                 self._read((*sorted(call.storages, key=self._number), *_storages(result)))
-                self._ops.append(call.handed_back(tuple(map(self._number, _storages(result) or passed))))
+                self._ops.append(call.returned(tuple(map(self._number, _storages(result) or passed))))
         finally:
             self._call = None
         return result
 
     def _reach(self, storages: Iterable[Storage]) -> None:
         for storage in storages:
-            if self._call and (values := self._ledger.last(storage)):
+            if self._call and (values := self._checksums.last(storage)):
                 self._call.reach(storage, self._number(storage), values)
 
     def _check_bounds(self, name: str, storages: Iterable[Storage]) -> None:
@@ -155,7 +155,7 @@ class Tracer:
 
     def _infer_work(self, before: dict[Storage, Any]) -> Work:
         """A GPU does not say what a kernel touched. It may have rewritten a buffer with the values that were there."""
-        stored = [s for s in before if self._number(s) in self._blank or self._ledger.note(s) != before[s]]
+        stored = [s for s in before if self._number(s) in self._blank or self._checksums.note(s) != before[s]]
         return Work({s: s.nbytes() for s in before}, dict.fromkeys(stored or before, 0))
 
     def _left_device(self, name: str, tensor: torch.Tensor) -> None:
@@ -209,7 +209,7 @@ class Tracer:
         """Buffer numbers, after recording any values that got there unseen."""
         storages = list(storages)
         for storage in storages if self._guards else ():
-            last, current = self._ledger.last(storage), self._ledger.note(storage)
+            last, current = self._checksums.last(storage), self._checksums.note(storage)
             buffer = self._number(storage)
             changed = last != current and not (last is None and storage in self._from_setup)
             # Memory that PyTorch allocated out of our sight holds PyTorch's work. An extension's own has a fixed size.
@@ -224,7 +224,7 @@ class Tracer:
     def _wrote(self, storages: Iterable[Storage], blank: bool = False) -> tuple[int, ...]:
         storages = list(storages)
         for storage in storages if self._guards else ():
-            self._ledger.note(storage)
+            self._checksums.note(storage)
         self._reach(storages)
         numbers = tuple(map(self._number, storages))
         (self._blank.update if blank else self._blank.difference_update)(numbers)

@@ -42,10 +42,10 @@ class Setup:
     spare: bool  # whether the next runner starts meanwhile
 
 
-class Ending(NamedTuple):
+class ExitStatus(NamedTuple):
     """How a runner ended, from its supervisor."""
 
-    words: str
+    description: str
     exit_code: int | None  # None if it was ended for passing a cap
 
 
@@ -76,7 +76,7 @@ class Reply(BaseModel):
     guessed_weights: bool = False
     precompiled: dict[Name, Name] = Field({}, max_length=MAX_PRECOMPILED)
     guessed_values: bool = False  # a dry run asked for values
-    obstacle: Failure | None = None  # what stopped a dry run, and might not stop a real one
+    dry_run_error: Failure | None = None  # what stopped a dry run, and might not stop a real one
 
     @model_validator(mode="after")
     def _orders_are_sound(self) -> Self:

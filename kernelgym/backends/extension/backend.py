@@ -47,7 +47,7 @@ class CppBackend(Backend):
         self._runs, self._arch = mode.launching is Launching.NATIVE, gpu.arch
         self._observer, self._building = observer, building
         if not self._runs:
-            toolchain.prove(gpu.arch if self.takes_cuda else None)
+            toolchain.check_compilers(gpu.arch if self.takes_cuda else None)
         vars(cpp_extension).update(load_inline=self._load_inline, load=_refuse_files)
 
     def binary(self) -> Binary:

@@ -90,7 +90,7 @@ def _run_once(command: Sequence[str | Path], folder: Path | None) -> tuple[int, 
         return ended.returncode, log.read(MAX_OUTPUT_BYTES).decode(errors="replace")
 
 
-def prove(arch: int | None) -> None:
+def check_compilers(arch: int | None) -> None:
     """Build trifles, so that a compiler which is missing or unfit is our failure. With `arch`, nvcc must work too."""
     trials = [([*cxx_command(cuda=False), "-c", "trifle.cpp"], _GET_CXX), ([*NM, "trifle.o"], _GET_CXX)]
     if arch:

@@ -27,10 +27,10 @@ from kernelgym.backends.base import (
     UnsupportedError,
     Work,
 )
+from kernelgym.backends.triton.counter import Grid, SamplingCounter, WorkCounter
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, MetaMemory
-from kernelgym.backends.triton.meter import Grid, Meter, Sampler
 from kernelgym.backends.triton.resources import resources
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
@@ -88,8 +88,8 @@ class TritonBackend(Backend):
         resources(kernel.run(x, BLOCK=16, grid=(1,), warmup=True))
         driver.set_active(None)
         fitted()  # a runner may not be able to read the file
-        meter = Meter((1, 1, 1))
-        self._interpreter.run(kernel, {"x_ptr": x, "BLOCK": 16}, meter, Memory({"x": x}, list, meter, True))
+        counter = WorkCounter((1, 1, 1))
+        self._interpreter.run(kernel, {"x_ptr": x, "BLOCK": 16}, counter, Memory({"x": x}, list, counter, True))
 
     def install(
         self, mode: Mode, gpu: Gpu, observer: Observer, building: Callable[[], AbstractContextManager[None]]
@@ -192,20 +192,20 @@ class TritonBackend(Backend):
         started, checks_bounds = time.monotonic(), self._observer.checks_bounds
         try:
             if self._launching is Launching.INTERPRET:
-                meter = Meter(grid, started + self._interpreter_seconds)
-                memory = Memory(tensors, self._observer.storages, meter, checks_bounds)
-                self._interpreter.run(kernel, arguments, meter, memory)
-                return meter.work(launch)
-            meter = Sampler(grid, started + self._interpreter_seconds, roughly=self._tuning)
+                counter = WorkCounter(grid, started + self._interpreter_seconds)
+                memory = Memory(tensors, self._observer.storages, counter, checks_bounds)
+                self._interpreter.run(kernel, arguments, counter, memory)
+                return counter.work(launch)
+            counter = SamplingCounter(grid, started + self._interpreter_seconds, roughly=self._tuning)
             if any(tensor is not arguments[name] for name, tensor in tensors.items()):
                 return Work()  # pointers in tuples and descriptors have no made-up addresses
             try:
-                self._interpreter.run(kernel, arguments, meter, MetaMemory(tensors, meter, checks_bounds))
+                self._interpreter.run(kernel, arguments, counter, MetaMemory(tensors, counter, checks_bounds))
             except (OutOfBoundsError, InterpreterLimitError):
                 raise
             except Exception:  # noqa: BLE001 - on made-up values a sound kernel may fail in any way
                 return Work()
-            return meter.work(launch)
+            return counter.work(launch)
         finally:
             self._interpreter_seconds -= time.monotonic() - started
 

@@ -10,8 +10,8 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 
 from kernelgym.backends.base import UnsupportedError
+from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
-from kernelgym.backends.triton.meter import Meter
 from kernelgym.runner.dispatch import unobserved
 
 Handle = Any  # the interpreter's TensorHandle: a NumPy array and a Triton type
@@ -87,12 +87,12 @@ def in_float32(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
-    meter: Meter
+    counter: WorkCounter
     memory: Memory
 
     def _allowed(self, pointers: Handle, mask: Handle, *, store: bool) -> Handle:
         size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-        self.meter.follows_values |= not (store or pointers.get_element_ty().is_floating())
+        self.counter.follows_values |= not (store or pointers.get_element_ty().is_floating())
         lanes = np.ones(pointers.data.shape, bool) if mask is None else mask.data
         return stock.TensorHandle(self.memory.access(pointers.data, lanes, size, store=store), tl.int1)
 
@@ -115,21 +115,21 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
 
     def binary_op(self, lhs: Handle, rhs: Handle, op: Any) -> Handle:
         if lhs.data.dtype == bool or not lhs.dtype.scalar.is_floating():
-            self.meter.step(lhs.data.size, integer_ops=_distinct_lanes(lhs.data, rhs.data))
+            self.counter.step(lhs.data.size, integer_ops=_distinct_lanes(lhs.data, rhs.data))
             return super().binary_op(lhs, rhs, op)
-        self.meter.step(lhs.data.size, flops=lhs.data.size)
+        self.counter.step(lhs.data.size, flops=lhs.data.size)
         return _narrow(super().binary_op(_widen(lhs), _widen(rhs), op), lhs.dtype)
 
     def unary_op(self, value: Handle, op: Any) -> Handle:
-        self.meter.step(value.data.size, flops=SPECIAL_FUNCTION_FLOPS * value.data.size)
+        self.counter.step(value.data.size, flops=SPECIAL_FUNCTION_FLOPS * value.data.size)
         return _narrow(super().unary_op(_widen(value), op), value.dtype)
 
     def create_fma(self, x: Handle, y: Handle, z: Handle) -> Handle:
-        self.meter.step(z.data.size, flops=2 * z.data.size)
+        self.counter.step(z.data.size, flops=2 * z.data.size)
         return _narrow(super().create_fma(_widen(x), _widen(y), _widen(z)), z.dtype)
 
     def create_idiv(self, lhs: Handle, rhs: Handle) -> Handle:
-        self.meter.step(lhs.data.size, integer_ops=DIVISION_OPS * lhs.data.size)
+        self.counter.step(lhs.data.size, integer_ops=DIVISION_OPS * lhs.data.size)
         return super().create_idiv(lhs, rhs)
 
     def create_maxnumf(self, lhs: Handle, rhs: Handle) -> Handle:
@@ -145,7 +145,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return _narrow(self.get_fp32(value), tl.bfloat16)
 
     def cast_impl(self, source: Handle, dtype: Any) -> Handle:
-        self.meter.follows_values |= source.dtype.scalar.is_floating() and dtype.scalar.is_int()
+        self.counter.follows_values |= source.dtype.scalar.is_floating() and dtype.scalar.is_int()
         return (
             _narrow(_widen(source), dtype) if dtype.scalar == tl.bfloat16 else super().cast_impl(_widen(source), dtype)
         )
@@ -154,11 +154,11 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         flops = 2 * a.data.size * b.data.shape[-1]
         bits = a.dtype.scalar.primitive_bitwidth
         if bits < 32:
-            self.meter.step(a.data.size, tensor_flops=flops * bits // 32)
+            self.counter.step(a.data.size, tensor_flops=flops * bits // 32)
         elif bits == 32 and precision.name != "IEEE":
-            self.meter.step(a.data.size, tensor_flops=flops * (1 if precision.name == "TF32" else 3))
+            self.counter.step(a.data.size, tensor_flops=flops * (1 if precision.name == "TF32" else 3))
         else:
-            self.meter.step(a.data.size, flops=flops)
+            self.counter.step(a.data.size, flops=flops)
         return super().create_dot(_widen(a), _widen(b), accumulator, precision, *args)
 
     def create_extern_elementwise(
@@ -167,7 +167,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         # These tensors are the simulator's, not the solution's: no tracer may see them.
         with unobserved():
             result = _libdevice_function(symbol)(*(torch.from_numpy(np.array(arg.data)) for arg in args)).numpy()
-        self.meter.step(result.size, flops=SPECIAL_FUNCTION_FLOPS * result.size)
+        self.counter.step(result.size, flops=SPECIAL_FUNCTION_FLOPS * result.size)
         return stock.TensorHandle(result.astype(stock._get_np_dtype(dtype.scalar)), dtype.scalar)
 
     def create_inline_asm(self, *_: Any) -> Handle:

@@ -16,8 +16,8 @@ from triton.runtime import JITFunction
 from triton.runtime import interpreter as stock
 
 from kernelgym.backends.triton.builder import Builder, in_float32
+from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
-from kernelgym.backends.triton.meter import Meter
 from kernelgym.backends.triton.rewrite import rewrite, static_range, tensor_range
 from kernelgym.backends.triton.shortcuts import shortcuts
 from kernelgym.runner.dispatch import tree_leaves
@@ -44,16 +44,16 @@ class Interpreter:
         # For `from triton.language import load`, which no patch of a module can reach.
         self._replacements = {id(old): new for (*_, old), (*_, new) in zip(self._originals, self._patches, strict=True)}
 
-    def run(self, kernel: Any, arguments: dict[str, Any], meter: Meter, memory: Memory) -> None:
+    def run(self, kernel: Any, arguments: dict[str, Any], counter: WorkCounter, memory: Memory) -> None:
         with self._lock, self._patched(), np.errstate(all="ignore"):
-            self._builder.meter, self._builder.memory = meter, memory
+            self._builder.counter, self._builder.memory = counter, memory
             function = self._function(kernel)
             values = {
                 parameter.name: value if parameter.is_constexpr else _runtime_value(value, memory)
                 for parameter, value in zip(kernel.params, arguments.values(), strict=True)
             }
-            self._builder.set_grid_dim(*meter.grid)
-            for program in meter.programs():
+            self._builder.set_grid_dim(*counter.grid)
+            for program in counter.programs():
                 self._builder.set_grid_idx(*program)
                 function(**values)
 

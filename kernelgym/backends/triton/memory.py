@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from kernelgym.backends.base import OutOfBoundsError, UnsupportedError
-from kernelgym.backends.triton.meter import Meter
+from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.devices.arena import ZONE
 
 SECTOR = 32  # the bytes that a GPU moves at a time
@@ -23,12 +23,12 @@ class Memory:
         self,
         tensors: dict[str, torch.Tensor],
         other_storages: Callable[[], list[torch.UntypedStorage]],
-        meter: Meter,
+        counter: WorkCounter,
         checks_bounds: bool,
     ) -> None:
         self._spans = {name: self._span(tensor.untyped_storage()) for name, tensor in tensors.items()}
         self._other_storages = other_storages
-        self._meter = meter
+        self._counter = counter
         self._checks_bounds = checks_bounds
 
     def address(self, tensor: torch.Tensor) -> int:
@@ -40,28 +40,28 @@ class Memory:
         """Count an access of `size` bytes a lane, and return the mask of the lanes that may go ahead."""
         mask = np.broadcast_to(mask, addresses.shape).astype(bool, copy=False)
         active = addresses[mask]
-        self._meter.ragged |= active.size < mask.size
+        self._counter.ragged |= active.size < mask.size
         if not active.size:
-            self._meter.step(addresses.size)
+            self._counter.step(addresses.size)
             return mask
         low, high = int(active.min()), int(active.max())
         reach = high + size - low
-        self._meter.access(
+        self._counter.access(
             addresses.size, reach if reach <= active.size * size else _sector_bytes(addresses, mask), store
         )
         for storage, start, end in self._spans.values():
             if start <= low and high + size <= end:
-                self._meter.touch(storage, min(active.size * size, reach), store)
+                self._counter.touch(storage, min(active.size * size, reach), store)
                 return mask
         # Lanes may point into several tensors, and through a table of pointers into ones that are no argument.
         stray = mask.copy()
         for storage, start, end in (*self._spans.values(), *map(self._span, self._other_storages())):
             inside = stray & (addresses >= start) & (addresses <= max(end - size, 0))
             if count := int(inside.sum()):
-                self._meter.touch(storage, count * size, store)
+                self._counter.touch(storage, count * size, store)
                 stray &= ~inside
         if stray.any():
-            self._meter.overruns = True
+            self._counter.overruns = True
             self._on_stray(int(addresses[stray][0]), int(stray.sum()), size, store)
         return mask & ~stray  # it must not reach the process's own memory
 
@@ -87,9 +87,9 @@ class MetaMemory(Memory):
 
     _near = math.inf
 
-    def __init__(self, tensors: dict[str, torch.Tensor], meter: Meter, checks_bounds: bool) -> None:
+    def __init__(self, tensors: dict[str, torch.Tensor], counter: WorkCounter, checks_bounds: bool) -> None:
         self._starts: dict[torch.UntypedStorage, int] = {}
-        super().__init__(tensors, list, meter, checks_bounds)
+        super().__init__(tensors, list, counter, checks_bounds)
 
     def access(
         self, addresses: NDArray[np.uint64], mask: NDArray[np.bool_], size: int, *, store: bool
@@ -97,7 +97,7 @@ class MetaMemory(Memory):
         return np.zeros_like(super().access(addresses, mask, size, store=store))
 
     def _on_stray(self, address: int, lanes: int, size: int, store: bool) -> None:
-        if self._meter.follows_values:
+        if self._counter.follows_values:
             raise UnsupportedError("its addresses may depend on values")
         if self._checks_bounds or all(_distance(address, span) > FAR for span in self._spans.values()):
             raise self._error(address, lanes, size, store)

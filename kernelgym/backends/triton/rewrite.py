@@ -53,14 +53,14 @@ def tensor_range(arg1: Any, arg2: Any = None, step: Any = None, **_hints: Any) -
     wide = any(isinstance(bound, tl.tensor) and bound.dtype.primitive_bitwidth == 64 for bound in bounds)
     dtype, numpy_dtype = (tl.int64, np.int64) if wide else (tl.int32, np.int32)
     indices = range(bounds[0], bounds[1], 1 if step is None else step)
-    for index in stock.interpreter_builder.meter.iterations(indices, sys._getframe(1).f_lineno):
+    for index in stock.interpreter_builder.counter.iterations(indices, sys._getframe(1).f_lineno):
         yield tl.tensor(stock.TensorHandle(np.array([index], dtype=numpy_dtype), dtype), dtype)
 
 
 def static_range(arg1: Any, arg2: Any = None, step: Any = None) -> Any:
     start, end = (0, arg1) if arg2 is None else (arg1, arg2)
     indices = range(start, end, 1 if step is None else step)
-    return stock.interpreter_builder.meter.iterations(indices, sys._getframe(1).f_lineno)
+    return stock.interpreter_builder.counter.iterations(indices, sys._getframe(1).f_lineno)
 
 
 def _while(test: Callable[[], Any], *sides: Callable[[], Any]) -> Any:
@@ -71,7 +71,7 @@ def _while(test: Callable[[], Any], *sides: Callable[[], Any]) -> Any:
         ]
         return float(np.max(scalars[1]) - np.max(scalars[0])) if scalars else None
 
-    return stock.interpreter_builder.meter.repetitions(test, gap, sys._getframe(1).f_lineno)
+    return stock.interpreter_builder.counter.repetitions(test, gap, sys._getframe(1).f_lineno)
 
 
 _HELPERS = {helper.__name__ + "__": helper for helper in (_assigned, _unpacked, _logical, _not, _while)}

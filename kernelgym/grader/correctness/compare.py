@@ -70,7 +70,7 @@ def value_mismatch(
     """Where and by how much the first wrong output differs, or None if all are right."""
     for index, (got, wanted, tolerance) in enumerate(zip(actual, expected, tolerances, strict=True)):
         wrong, worst, place = 0, 0.0, 0
-        for starts, excess in _doubtful_rows(got, wanted, tolerance):
+        for starts, excess in suspect_rows(got, wanted, tolerance):
             wrong += int((excess > 1).sum())
             if (largest := float(excess.max())) > worst:
                 row, column = divmod(int(excess.argmax()), excess.shape[1])
@@ -89,13 +89,13 @@ def value_mismatch(
 def agree(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerances: Sequence[Tolerance]) -> bool:
     """As `value_mismatch`, but it stops as soon as it knows."""
     for got, wanted, tolerance in zip(actual, expected, tolerances, strict=True):
-        wrong = accumulate(int((excess > 1).sum()) for _, excess in _doubtful_rows(got, wanted, tolerance))
+        wrong = accumulate(int((excess > 1).sum()) for _, excess in suspect_rows(got, wanted, tolerance))
         if any(count > tolerance.outliers for count in wrong):
             return False
     return True
 
 
-def _doubtful_rows(
+def suspect_rows(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Where each row that may hold a wrong element starts, and the `excesses` of those rows.

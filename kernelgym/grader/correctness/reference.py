@@ -67,7 +67,7 @@ class Reference:
         inputs = self.inputs(0, "plain")
         self._keeps_inputs = _share_memory(inputs, self.inputs(0, "plain"))  # as with a tensor at its top level
         self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inputs))
-        self.blank_inputs = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), inputs)
+        self.meta_inputs = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), inputs)
         self.workload = self._resized_from(original)
         try:
             pack(DryRun("", self.workload, inputs, shrunk=False))
@@ -98,7 +98,7 @@ class Reference:
 
     def dry_run(self, original: "Reference | None" = None, shrunk: bool = False) -> PackedCommand:
         """The command that makes a runner call a solution on meta tensors of this task's shapes."""
-        return pack(DryRun(self.task.solution_class, self._resized_from(original), self.blank_inputs, shrunk))[0]
+        return pack(DryRun(self.task.solution_class, self._resized_from(original), self.meta_inputs, shrunk))[0]
 
     @property
     def constants(self) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def nudged(x: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass
-class OwnError:
+class ReferenceNoise:
     """How far other runs of the reference fall from one of its outputs."""
 
     expected: torch.Tensor

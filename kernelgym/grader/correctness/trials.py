@@ -16,7 +16,7 @@ from kernelgym.grader.correctness.compare import Tolerance, blocks, layout_misma
 from kernelgym.grader.correctness.inputs import NEEDLE_VARIATIONS, VARIATIONS, is_continuous
 from kernelgym.grader.correctness.protocols import Protocol
 from kernelgym.grader.correctness.reference import Reference
-from kernelgym.grader.correctness.tolerance import OwnError, nudged, root_mean_square, tf32_operands
+from kernelgym.grader.correctness.tolerance import ReferenceNoise, nudged, root_mean_square, tf32_operands
 from kernelgym.runner.dispatch import OperatorWatch, tree_map_only
 from kernelgym.runner.operators import name_of, tensors_in
 
@@ -24,7 +24,7 @@ from kernelgym.runner.operators import name_of, tensors_in
 SCALE_FLOOR = 0.01
 FEW_OUTPUTS = 16
 
-_SPARES = 10**6  # times the number of a series of trials, which keeps their numbers apart
+_EXTRA_NUMBERS = 10**6  # times the number of a series of trials, which keeps their numbers apart
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,10 @@ class TrialSet:
             for trial in self._timed.values():
                 self.with_own_tolerances(trial)
 
-    def with_spares(self, trials: list[Trial], kept: int, count: int) -> list[Trial]:
+    def with_extra_trials(self, trials: list[Trial], kept: int, count: int) -> list[Trial]:
         """`count` more with new values. They are not verified, so after the first `kept` the order is hidden."""
-        spares = (Trial(_SPARES * trials[0].number + n, "plain", ()) for n in range(count))
-        mixed = [*trials[kept:], *spares]
+        extra = (Trial(_EXTRA_NUMBERS * trials[0].number + n, "plain", ()) for n in range(count))
+        mixed = [*trials[kept:], *extra]
         random.Random(self.reference.seed("spares", trials[0].number)).shuffle(mixed)
         return [*trials[:kept], *mixed]
 
@@ -135,7 +135,7 @@ class TrialSet:
             atol, rtol = self._config.atol, self._config.rtol
             return Trial(number, variation, tuple(self._protocol.fixed_tolerance(out, atol, rtol) for out in expected))
         errors = [
-            OwnError(output, max(root_mean_square(output), SCALE_FLOOR * usual))
+            ReferenceNoise(output, max(root_mean_square(output), SCALE_FLOOR * usual))
             for output, usual in zip(expected, self._scales, strict=True)
         ]
         for outputs in self._other_runs(inputs, number):

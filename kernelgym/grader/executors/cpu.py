@@ -4,7 +4,7 @@ from functools import cache
 
 from kernelgym.grader.correctness.trials import Trial
 from kernelgym.grader.executors.measuring import MeasuringExecutor
-from kernelgym.grader.performance.timing import FEWEST_TIMED_CALLS, SPARES_PER_CALL, WARM_UP_CALLS, Call, while_quick
+from kernelgym.grader.performance.timing import EXTRA_PER_CALL, FEWEST_TIMED_CALLS, WARM_UP_CALLS, Call, while_quick
 from kernelgym.grader.retry import as_our_failure
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.runner import linux
@@ -17,8 +17,8 @@ class CpuExecutor(MeasuringExecutor):
     def time_both(self, session: RunnerSession, trials: list[Trial], reference: Timing) -> list[Timing]:
         verify, compiled = self.protocol.verifies_timed_calls, self.config.baseline == "compile"
         core = cache(lambda _: linux.current_core())  # the same for both sides of a trial, since cores differ too
-        spares = SPARES_PER_CALL * self.config.timed_calls
-        mixed = session.trial_set.with_spares(trials, WARM_UP_CALLS + FEWEST_TIMED_CALLS, spares)
+        extra = EXTRA_PER_CALL * self.config.timed_calls
+        mixed = session.trial_set.with_extra_trials(trials, WARM_UP_CALLS + FEWEST_TIMED_CALLS, extra)
         with self.reference_session(session.trial_set, compiled) as other:
             if not compiled:
                 with as_our_failure():  # so that its heap has the same past as the solution's
@@ -31,4 +31,4 @@ class CpuExecutor(MeasuringExecutor):
             def time_solution(trial: Trial) -> Call:
                 return session.time(trial, verify, core(trial.number))
 
-            return self.take_turns(while_quick(mixed, len(trials)), time_reference, time_solution)
+            return self.time_interleaved(while_quick(mixed, len(trials)), time_reference, time_solution)

@@ -27,7 +27,10 @@ class CudaExecutor(MeasuringExecutor):
         return Mode(Launching.COMPILE_ONLY, for_gpu=not self.device.interprets)
 
     def time_both(self, session: RunnerSession, trials: list[Trial], reference: Timing) -> list[Timing]:
-        return [reference, *self.take_turns(trials, partial(session.time, verify=self.protocol.verifies_timed_calls))]
+        return [
+            reference,
+            *self.time_interleaved(trials, partial(session.time, verify=self.protocol.verifies_timed_calls)),
+        ]
 
     def attempt(self, task: PreparedTask, stages: Callable[[], Verdict]) -> Verdict:
         """Nothing caps a solution's share of a GPU, so if memory runs out, the task is run alone to see who took it."""

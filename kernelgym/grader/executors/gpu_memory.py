@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelgym.devices.arena import space_for
 from kernelgym.devices.base import Device
-from kernelgym.devices.meta import Guesser
+from kernelgym.devices.meta import ValueGuesser
 from kernelgym.errors import TaskError
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.runner.dispatch import OperatorWatch
@@ -56,6 +56,6 @@ def _forward_peak(meta: MetaTask) -> int:
         peak = max(peak, held)
         return result
 
-    with suppress(TaskError), Guesser():  # where shapes depend on values, this is the peak up to there
+    with suppress(TaskError), ValueGuesser():  # where shapes depend on values, this is the peak up to there
         meta.reference.outputs(meta.inputs, 0, OperatorWatch(count))
     return peak

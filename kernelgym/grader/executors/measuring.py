@@ -11,7 +11,7 @@ from functools import cache, partial
 from kernelgym.grader.correctness.trials import Trial, TrialSet
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.performance.profile import measured_profile
-from kernelgym.grader.performance.timing import WARM_UP_CALLS, Timer, take_turns
+from kernelgym.grader.performance.timing import WARM_UP_CALLS, Timer, time_interleaved
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.retry import as_our_failure, failing_at
 from kernelgym.grader.runner_session import RunnerSession
@@ -80,9 +80,9 @@ class MeasuringExecutor(Executor):
         self.timed_trials(task.trial_sets[0], series=1)
         task.trial_sets[0].settle_own_tolerances()
 
-    def take_turns(self, trials: Iterable[Trial], *timers: Timer) -> list[Timing]:
+    def time_interleaved(self, trials: Iterable[Trial], *timers: Timer) -> list[Timing]:
         self.runners.fork_server.wait_for_spares()
-        return take_turns(timers, trials, self.config.timing_error)
+        return time_interleaved(timers, trials, self.config.timing_error)
 
     def timed_trials(self, trial_set: TrialSet, series: int = 0) -> list[Trial]:
         """The first call makes the trials. It must come before a runner starts, whose arena needs room for each."""
@@ -94,7 +94,9 @@ class MeasuringExecutor(Executor):
             trials = self.timed_trials(trial_set)
             self.timer.counts["reference_timings"] += 1
             with self.reference_session(trial_set, compiled) as session, as_our_failure():
-                (timing,) = self.take_turns(trials, partial(session.time, verify=self.protocol.verifies_timed_calls))
+                (timing,) = self.time_interleaved(
+                    trials, partial(session.time, verify=self.protocol.verifies_timed_calls)
+                )
                 # If the profiler or the tracer cannot work here, that must show before a solution gets the blame.
                 session.profile(trial_set.trials[0])
                 if not compiled:

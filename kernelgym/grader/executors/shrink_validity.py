@@ -16,7 +16,7 @@ _LIGHT = ("copy", "elementwise", "broadcast")
 
 def other_path(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
     """Why right outputs at the small size would prove nothing. Each pair is (full, small)."""
-    if any(run.obstacle for run in runs):
+    if any(run.dry_run_error for run in runs):
         return None
     full, small = (run.trace for run in runs)
     if only := _kernels(full) ^ _kernels(small):
@@ -35,9 +35,9 @@ def other_path(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> st
 def needs_full_size(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
     """Why a solution that is right at the full size might fail at the small one."""
     full, small = runs
-    if full.obstacle:
+    if full.dry_run_error:
         return None
-    if small.obstacle or is_sampled(full.trace) > is_sampled(small.trace):
+    if small.dry_run_error or is_sampled(full.trace) > is_sampled(small.trace):
         return "this solution cannot run on the smaller one"
     if overruns(small.trace) and not overruns(full.trace):
         return "this solution stays inside its tensors only at the full size"

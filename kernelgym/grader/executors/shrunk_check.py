@@ -109,13 +109,15 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
                 break
             except SolutionError as error:
                 if not (main.ragged and whole and error.status is Status.INCORRECT):
-                    doubt = main.needs_full_size or validity.hard_coded(plan.bundle.source, task.full, main.size)
-                    raise _unless_in_doubt(error, doubt or main.difference) from None
+                    size_reliance = main.needs_full_size or validity.hard_coded(
+                        plan.bundle.source, task.full, main.size
+                    )
+                    raise _unverified_if(error, size_reliance or main.difference) from None
                 stack.close()
         _check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
         passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops)
-        sampled = not full.obstacle and validity.is_sampled(full.trace)
+        sampled = not full.dry_run_error and validity.is_sampled(full.trace)
         at_full_size = (full.trace,) if sampled else tuple(task.scaled(trace, main.size) for trace in traces[1:])
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
 
@@ -133,7 +135,7 @@ def _check_stretches(
             loops = loops - long.loops
         except SolutionError as error:
             if not long.needs_full_size and error.status is not Status.UNVERIFIED:
-                raise _unless_in_doubt(error, long.difference) from None
+                raise _unverified_if(error, long.difference) from None
     if loops:
         reason = "The simulator must shrink this task, and at no size that it can afford does this loop repeat."
         raise SolutionError(Status.UNVERIFIED, reason, min(loops))
@@ -141,14 +143,14 @@ def _check_stretches(
 
 
 def _check_layout(task: MetaTask, run: Reply) -> None:
-    known = not (run.obstacle or run.guessed_values)
+    known = not (run.dry_run_error or run.guessed_values)
     if known and task.forward and (mismatch := layout_mismatch(run.outputs, task.forward.outputs)):
         raise SolutionError(Status.INCORRECT, f"On the task's inputs, {mismatch}.")
 
 
 def _candidate(task: MetaTask, full: Reply, size: MetaTask, run: Reply) -> Candidate:
     pairs = (task, size), (full, run)
-    ragged = not full.obstacle and bool(validity.ragged(run.trace) - validity.ragged(full.trace))
+    ragged = not full.dry_run_error and bool(validity.ragged(run.trace) - validity.ragged(full.trace))
     return Candidate(size, run, validity.other_path(*pairs), validity.needs_full_size(*pairs), ragged)
 
 
@@ -178,10 +180,10 @@ def _choose_stretches(
     chosen, slow, unchecked = [], [], loops - main.loops
     for options in islice(task.sizes.stretched(main.size), MAX_STRETCHES):
         for stretch in options:
-            if stretch.of_rows and not unchecked and not main.run.obstacle:
+            if stretch.of_rows and not unchecked and not main.run.dry_run_error:
                 break
             long = replace(dry_run(stretch.size), untied=stretch.untied)
-            runs = not (long.other_path or (long.run.obstacle and not main.run.obstacle))
+            runs = not (long.other_path or (long.run.dry_run_error and not main.run.dry_run_error))
             if runs and long.steps <= 2 * COMFORTABLE_STEPS and task.at(long.size):
                 chosen.append(long)
                 unchecked -= long.loops
@@ -195,7 +197,7 @@ def _choose_stretches(
 
 
 def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> None:
-    if (failure := full.obstacle) and not candidate.run.obstacle:  # so the size is what stopped it
+    if (failure := full.dry_run_error) and not candidate.run.dry_run_error:  # so the size is what stopped it
         error = SolutionError(Status(failure.status), failure.message, failure.line)
         if full.guessed_values or failure.blames_meta:
             message = f"The simulator has no values at the full size, where it got {failure.message}"
@@ -207,9 +209,11 @@ def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> 
         raise SolutionError(Status.UNVERIFIED, "It has too many programs for the simulator, even on a shrunk task.")
 
 
-def _unless_in_doubt(error: SolutionError, doubt: str | None) -> SolutionError:
+def _unverified_if(error: SolutionError, size_reliance: str | None) -> SolutionError:
     """Return the error, or `unverified` if shrinking may have caused it."""
-    if not doubt or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
+    if not size_reliance or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
         return error
-    reason = f"The simulator must shrink this task, and {doubt}. Take sizes from the tensors. When shrunk: {error}"
+    reason = (
+        f"The simulator must shrink this task, and {size_reliance}. Take sizes from the tensors. When shrunk: {error}"
+    )
     return SolutionError(Status.UNVERIFIED, reason, error.line)

@@ -67,8 +67,8 @@ class CompileOnlyExecutor(SimExecutor):
         language = self.config.backend_spec.language
         if kernels := feedback.kernels_of(reply.binary):
             reason = "\n".join((f"It compiles for {self.device.gpu.name}.", *map(str, kernels)))
-        elif reply.obstacle:
-            reason = f"Before it built a {language} kernel: {reply.obstacle.message}"
+        elif reply.dry_run_error:
+            reason = f"Before it built a {language} kernel: {reply.dry_run_error.message}"
         else:
             reason = f"It builds no {language} kernel."
         raise SolutionError(Status.UNVERIFIED, reason)

@@ -11,12 +11,12 @@ from rewards.evidence import Timing
 
 WARM_UP_CALLS = 3
 FEWEST_TIMED_CALLS = 8
-SPARES_PER_CALL, SPARE_SECONDS = 6, 8  # on a shared CPU, one call differs from the next by a fifth
+EXTRA_PER_CALL, EXTRA_SECONDS = 6, 8  # on a shared CPU, one call differs from the next by a fifth
 Call = tuple[Reply, float]  # with its milliseconds by the referee's clock, less those allowed for warm calls
 Timer = Callable[[Trial], Call]
 
 
-def take_turns(timers: Sequence[Timer], trials: Iterable[Trial], error: float) -> list[Timing]:
+def time_interleaved(timers: Sequence[Timer], trials: Iterable[Trial], error: float) -> list[Timing]:
     """Call each on each trial, so that all see the same drift, until every median's relative error is below `error`."""
     sides: list[tuple[Timer, list[Call]]] = [(timer, []) for timer in timers]
     for number, trial in enumerate(trials):
@@ -33,7 +33,7 @@ def while_quick(trials: Sequence[Trial], fewest: int) -> Iterator[Trial]:
     """Beyond `fewest`, only for as long as they cost little."""
     started = time.monotonic()
     for number, trial in enumerate(trials):
-        if number >= fewest and time.monotonic() - started > SPARE_SECONDS:
+        if number >= fewest and time.monotonic() - started > EXTRA_SECONDS:
             return
         yield trial
 

@@ -18,7 +18,7 @@ SHAPES = ((), (0, 3), (1,), (37,), (5, 41), (3, 4, 70))
 
 
 def every_element(actual, expected, tolerance):
-    """In place of `_doubtful_rows`: the exact test on all of it, as one row."""
+    """In place of `suspect_rows`: the exact test on all of it, as one row."""
     if expected.numel():
         yield [0], torch.cat(list(excesses(actual, expected, tolerance)))[None]
 
@@ -27,7 +27,7 @@ def assert_as_exact(actual, expected, tolerance, row):
     arguments = [actual], [expected], [tolerance]
     with patch.multiple(compare, ROW=row, CPU_CHUNK=100):
         quick = value_mismatch(*arguments), agree(*arguments)
-    with patch.object(compare, "_doubtful_rows", every_element):
+    with patch.object(compare, "suspect_rows", every_element):
         assert quick == (value_mismatch(*arguments), agree(*arguments))
 
 

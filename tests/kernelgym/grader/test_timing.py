@@ -18,7 +18,7 @@ from kernelgym.grader.correctness.reference import Reference
 from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.grader.executors import measuring as measuring_executor
 from kernelgym.grader.messages import GradeRequest
-from kernelgym.grader.performance.timing import WARM_UP_CALLS, speedup_interval, take_turns, while_quick
+from kernelgym.grader.performance.timing import WARM_UP_CALLS, speedup_interval, time_interleaved, while_quick
 from kernelgym.grader.reuse import ValueCache
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.pool.pool import Pool
@@ -185,12 +185,12 @@ def test_timing_cheats(measuring, code, rule):
 
 
 def test_a_surprising_speedup_is_measured_again_and_the_lower_figure_stands(measuring, monkeypatch):
-    times, time = iter([100, 10, 100, 50]), take_turns
+    times, time = iter([100, 10, 100, 50]), time_interleaved
 
     def scripted(*args):
         return [replace(timing, ms=next(times)) for timing in time(*args)]
 
-    monkeypatch.setattr(measuring_executor, "take_turns", scripted)
+    monkeypatch.setattr(measuring_executor, "time_interleaved", scripted)
     assert measuring.grade(task(), HONEST).speedup == 2
     assert next(times, None) is None
 
@@ -203,13 +203,13 @@ def test_timing_stops_once_it_is_tight(noise, error, calls):
         made.append(1)
         return Reply(ms=1 + noise * (len(made) % 2)), 2.0
 
-    assert take_turns([timer], [None] * (WARM_UP_CALLS + 12), error)[0].ms == pytest.approx(1 + noise / 2)
+    assert time_interleaved([timer], [None] * (WARM_UP_CALLS + 12), error)[0].ms == pytest.approx(1 + noise / 2)
     assert len(made) == WARM_UP_CALLS + calls
 
 
 def test_sides_that_take_turns_see_the_same_drift():
     clock = iter(range(100, 1000))
-    first, second = take_turns([lambda _: (Reply(ms=next(clock)), 0)] * 2, [None] * (WARM_UP_CALLS + 12), 0)
+    first, second = time_interleaved([lambda _: (Reply(ms=next(clock)), 0)] * 2, [None] * (WARM_UP_CALLS + 12), 0)
     assert first.ms == second.ms
 
 
@@ -217,7 +217,7 @@ def test_the_interval_holds_the_true_speedup_about_95_times_in_100():
     noise, held = random.Random(0), 0
     timers = [lambda _, ms=ms: (Reply(ms=ms * noise.lognormvariate(0, 0.1)), 0) for ms in (2, 1)]
     for _ in range(400):
-        low, high = speedup_interval(*take_turns(timers, [None] * (WARM_UP_CALLS + 20), 0))
+        low, high = speedup_interval(*time_interleaved(timers, [None] * (WARM_UP_CALLS + 20), 0))
         held += low <= 2 <= high
     assert 0.92 <= held / 400 <= 0.99
 
@@ -326,10 +326,10 @@ def test_a_ping_shows_a_context_that_an_earlier_job_ruined(measuring, monkeypatc
 def test_spare_trials_are_new_and_hide_the_verified_ones(measuring, monkeypatch):
     trial_set = trials_of(measuring, SWISH)
     first, second = (list(trial_set.timed_trials(8, series)) for series in (0, 1))
-    mixed = trial_set.with_spares(first, 3, 40)
+    mixed = trial_set.with_extra_trials(first, 3, 40)
     assert (mixed[:3], len([trial for trial in mixed if trial.tolerances])) == (first[:3], 8)
     assert any(trial.tolerances for trial in mixed[20:])
-    assert len({trial.number for trial in (*mixed, *trial_set.with_spares(second, 3, 40))}) == 96
+    assert len({trial.number for trial in (*mixed, *trial_set.with_extra_trials(second, 3, 40))}) == 96
     assert list(while_quick(mixed, 8)) == mixed
-    monkeypatch.setattr("kernelgym.grader.performance.timing.SPARE_SECONDS", -1)
+    monkeypatch.setattr("kernelgym.grader.performance.timing.EXTRA_SECONDS", -1)
     assert list(while_quick(mixed, 8)) == mixed[:8]

@@ -100,9 +100,9 @@ def test_caps(configured, action, words):
     assert (verdict.status, words in verdict.feedback) == ("runtime_error", True), verdict.feedback
 
 
-@pytest.mark.parametrize("lists_children", {supervisor._LISTS_CHILDREN, False})
+@pytest.mark.parametrize("lists_children", {supervisor.LISTS_CHILDREN, False})
 def test_a_supervisor_sees_grandchildren_and_the_children_of_threads(monkeypatch, lists_children):
-    monkeypatch.setattr(supervisor, "_LISTS_CHILDREN", lists_children)
+    monkeypatch.setattr(supervisor, "LISTS_CHILDREN", lists_children)
     command = ["sh", "-c", "exec 3<&0; cat <&3 & echo $!; wait"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with ThreadPoolExecutor() as threads, threads.submit(subprocess.Popen, command, **pipes).result() as sh:

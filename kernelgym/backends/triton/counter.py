@@ -19,7 +19,7 @@ MAX_SAMPLED_STEPS = 50_000
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples are spread evenly, and fall in step with no tiling
 
 
-class Meter:
+class WorkCounter:
     """It runs everything."""
 
     def __init__(self, grid: Grid, deadline: float = math.inf) -> None:
@@ -85,7 +85,7 @@ class Meter:
         return ((number, 1.0) for number in range(programs))
 
 
-class Sampler(Meter):
+class SamplingCounter(WorkCounter):
     """It runs the first and the last of everything, where overruns are, and a few between that stand for the rest."""
 
     def __init__(self, grid: Grid, deadline: float, roughly: bool) -> None:
