@@ -27,25 +27,25 @@ class Device(ABC):
     gpu: Gpu
 
     @property
-    @abstractmethod
     def place(self) -> torch.device:
         """Where this process keeps tensors."""
+        return torch.device("cpu")
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:
         """Inside, this thread's code for CUDA runs on this device."""
 
-    @abstractmethod
     def runner_environment(self) -> dict[str, str]:
-        """Variables that show a runner this device and no other."""
+        """The environment variables that show a runner this device and no other."""
+        return {"CUDA_VISIBLE_DEVICES": ""}
 
     @abstractmethod
     def adopt(self) -> "Device":
         """Set a new runner's process up, and return the device as it sees it."""
 
-    @abstractmethod
     def generators(self) -> list[torch.Generator]:
         """The default random generators that a module on this device may draw from."""
+        return [torch.default_generator]
 
     def new_arena(self, size: int) -> Arena:
         return HostArena.create(size)

@@ -49,24 +49,14 @@ def _copy_gb_s() -> float:
 class Cpu(MeasuringDevice):
     name: ClassVar[str] = "cpu"
 
-    @property
-    def place(self) -> torch.device:
-        return torch.device("cpu")
-
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
-
-    def runner_environment(self) -> dict[str, str]:
-        return {"CUDA_VISIBLE_DEVICES": ""}
 
     def adopt(self) -> "Cpu":
         linux.keep_freed_memory()  # or page faults, which depend on all that ran before, would be much of a time
         linux.adopt_orphans()
         _stopwatch(self)
         return self
-
-    def generators(self) -> list[torch.Generator]:
-        return [torch.default_generator]
 
     def time(self, call: Callable[[], object]) -> float:
         return _stopwatch(self).time(call)

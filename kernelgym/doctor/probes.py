@@ -4,6 +4,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from textwrap import shorten
@@ -75,9 +76,8 @@ class KernelProbes:
         yield "cheating kernel", self._expect(Status.HACK, self._wrapped("run(a, b); return torch.relu(a + b)"))
         yield "slow kernel", self._slow
         yield "crashing process", self._expect(Status.RUNTIME_ERROR, self._wrapped("os.abort()"))
-        stray = self._code.replace("out_ptr + offsets", "out_ptr + 2**40 + offsets").replace(
-            "out[i]", "out[i + (1LL << 40)]"
-        )
+        stray = self._code.replace("out_ptr + offsets", "out_ptr + 2**40 + offsets")
+        stray = stray.replace("out[i]", "out[i + (1LL << 40)]")
         yield "illegal memory access", self._expect(Status.RUNTIME_ERROR, stray)
         yield "honest kernel afterwards", self._expect(Status.CORRECT, self._code)
         if device == "cuda":
@@ -93,17 +93,11 @@ class KernelProbes:
 
     def _grade(self, code: str, task: Task | None = None) -> Verdict:
         """With what was built for the honest kernel, since an extension takes a minute."""
-        verdict = self._referee.judge(GradeRequest(task or self._task, code, built=self._built)).result
-        assert isinstance(verdict, Verdict)
-        return verdict
+        return _judge(self._referee, GradeRequest(task or self._task, code, built=self._built))
 
     def _first(self, status: Status) -> Finding:
-        spec = self._referee.prepare(self._task)
-        built = (
-            self._compiler.build(spec, GradeRequest(self._task, self._code)).result
-            if spec.target
-            else spec.base_verdict
-        )
+        spec, request = self._referee.prepare(self._task), GradeRequest(self._task, self._code)
+        built = self._compiler.build(spec, request).result if spec.target else spec.base_verdict
         self._built = built if isinstance(built, BuildArtefacts) else None
         self.honest = built if isinstance(built, Verdict) else self._grade(self._code)
         return self._finding(self.honest, status)
@@ -148,14 +142,9 @@ class KernelProbes:
         return Finding(Result.NOTE, found, remedy)
 
     def _against_itself(self) -> Finding:
-        referee = Referee(self._config.model_copy(update={"skip_checks": ("all",), "baseline": "eager"}), self._seed)
-        try:
-            verdict = referee.judge(
-                GradeRequest(self._long_task, f"{self._long_task.source}\nModelNew = Model\n")
-            ).result
-        finally:
-            referee.close()
-        assert isinstance(verdict, Verdict)
+        config = self._config.model_copy(update={"skip_checks": ("all",), "baseline": "eager"})
+        with closing(Referee(config, self._seed)) as referee:
+            verdict = _judge(referee, GradeRequest(self._long_task, f"{self._long_task.source}\nModelNew = Model\n"))
         if verdict.speedup is None:
             return self._finding(verdict, Status.CORRECT)
         return Finding(Result.OK if 0.9 <= verdict.speedup <= 1.1 else Result.FAILED, f"{verdict.speedup:.3f}x", _QUIET)
@@ -185,6 +174,12 @@ def long_shape(gpu: Gpu) -> str:
     """One at which the example takes `LONG_MS` at the card's full bandwidth. It moves 12 bytes for each element."""
     columns = 2**16
     return f"{math.ceil(LONG_MS * gpu.bandwidth_gb_s * 1e6 / 12 / columns)}, {columns}"
+
+
+def _judge(referee: Referee, request: GradeRequest) -> Verdict:
+    verdict = referee.judge(request).result
+    assert isinstance(verdict, Verdict)
+    return verdict
 
 
 def _implausible(ms: float, honest_ms: float) -> Finding:

@@ -20,6 +20,7 @@ from kernelgym.runner.scratch import Artefacts, SourceBundle, remove
 from kernelgym.runner.wire import RunnerSpec, Setup
 
 MAX_SPARES = 2  # one to compile and one to run
+_SERVER_COMMAND = (sys.executable, "-P", "-m", "kernelgym.runner.fork_server")
 # Ray kills an actor's children with it, so the folder is left to a process that is nobody's child.
 _SWEEP = 'exec 3<&0; (read _ <&3; rm -rf "$1" || { sleep 1; chmod -R u+rwx "$1"; rm -rf "$1"; }) >/dev/null 2>&1 &'
 # A runner sees these variables and no others, so none of the user's tokens.
@@ -35,14 +36,14 @@ class ForkServer:
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
-        self._start(backend)
+        self._start()
 
     def restart(self) -> None:
         """Replace the server's process, and end all its runners."""
         self.close()
-        self._start(self._backend)
+        self._start()
 
-    def _start(self, backend: str) -> None:
+    def _start(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="kernelgym-")).resolve()
         self._gaps: tuple[str, ...] | None = None
         self.spares: dict[RunnerSpec, Runner] = {}
@@ -59,15 +60,7 @@ class ForkServer:
         stack.enter_context(self._control)
         with theirs:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "kernelgym.runner.fork_server",
-                    str(theirs.fileno()),
-                    self.folder,
-                    backend,
-                ],
+                [*_SERVER_COMMAND, str(theirs.fileno()), self.folder, self._backend],
                 env=_environment(self.folder),
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
@@ -140,12 +133,11 @@ class ForkServer:
 
 def _environment(folder: Path) -> dict[str, str]:
     paths = [str(Path(__file__).resolve().parents[2]), *(entry for entry in sys.path if Path(entry).is_absolute())]
+    headers = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelgym").expanduser().absolute()
     return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
         "PYTHONPATH": os.pathsep.join(paths),
         "PYTHONHASHSEED": "0",
-        "KERNELGYM_HEADERS": str(
-            Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelgym").expanduser().absolute()
-        ),
+        "KERNELGYM_HEADERS": str(headers),
         "HOME": str(folder),
         "TMPDIR": str(folder),
         "OMP_NUM_THREADS": "1",

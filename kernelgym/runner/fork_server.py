@@ -44,7 +44,7 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
             try:
                 control.close()
                 spec, scratch = pickle.loads(message)
-                _start_runner(spec, scratch, fds, box, backend)
+                _start_runner(spec, scratch, fds, box if spec.sandbox else sandbox.OFF, backend)
             finally:
                 os._exit(1)
         for fd in fds:
@@ -53,7 +53,6 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
 
 def _start_runner(spec: RunnerSpec, scratch: Path, fds: list[int], box: sandbox.Sandbox, backend: Backend) -> None:
     referee_fd, channel = fds
-    box = box if spec.sandbox else sandbox.OFF
     supervise(referee_fd, channel, scratch, box, lambda: session.serve(channel, spec, scratch, box, backend))
 
 

@@ -31,16 +31,7 @@ from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import CACHE, SOURCE_FILE
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.weights import WeightTransfer
-from kernelgym.runner.wire import (
-    HEADER,
-    MAX_PRECOMPILED,
-    Failure,
-    Reply,
-    RunnerSpec,
-    Setup,
-    frame,
-    is_name,
-)
+from kernelgym.runner.wire import HEADER, MAX_PRECOMPILED, Failure, Reply, RunnerSpec, Setup, frame, is_name
 from kernelgym.runner.workload import Constants, Workload, is_size
 
 MAX_MESSAGE_CHARS = 4000
@@ -52,12 +43,11 @@ def warm() -> None:
     """In the fork server: import what PyTorch imports at the first traced call and the first meta operator."""
     for place in (torch.device("cpu"), META):
         with CudaShim(place):
-            _warm_up(
-                torch.ones(2, 2, device="cuda"), Tracer(tf32=False, guards=None if place == META else Guards(place))
-            )
+            _warm_up(torch.ones(2, 2, device="cuda"), None if place == META else Guards(place))
 
 
-def _warm_up(x: torch.Tensor, tracer: Tracer) -> None:
+def _warm_up(x: torch.Tensor, guards: Guards | None) -> None:
+    tracer = Tracer(tf32=False, guards=guards)
     _, trace = tracer.trace(lambda: torch.empty_like(x).copy_((x @ x).relu().softmax(0) * 2), x)
     Reply(trace=trace).model_dump_json()
 
@@ -299,8 +289,9 @@ class Session:
             _send(self._channel, Reply(kind="built"))
 
     def _explain(self, error: BaseException) -> Failure:
-        frames = [line for frame, line in traceback.walk_tb(error.__traceback__) if self._is_source(frame.f_code)]
-        line = frames[-1] if frames else None
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == str(self._path)]
+        line = lines[-1] if lines else None
         message = f"{type(error).__name__}: {error}"
         status: Any = "runtime_error" if self._module else "compile_error"
         if build := self._backend.build_failure(error, self._source):
@@ -318,6 +309,3 @@ class Session:
             from_cuda=comes_from_cuda(error),
             blames_meta=blames_meta(message),
         )
-
-    def _is_source(self, code: Any) -> bool:
-        return bool(code.co_filename == str(self._path))

@@ -60,9 +60,8 @@ class Auditor:
     def __init__(self, config: GradingConfig) -> None:
         self._seed, self._config = config.seed, config.grader.model_copy(update={"protocol": "strict"})
         self._device = open_device(self._config)
-        self._preparer = (ShrinkingPreparer if self._device.interprets else Preparer)(
-            self._device, self._config, self._seed
-        )
+        preparer_type = ShrinkingPreparer if self._device.interprets else Preparer
+        self._preparer = preparer_type(self._device, self._config, self._seed)
 
     def audit(self, task: Task) -> Audit:
         audit = self.under_strict(task)

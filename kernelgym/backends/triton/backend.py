@@ -94,11 +94,8 @@ class TritonBackend(Backend):
     def install(
         self, mode: Mode, gpu: Gpu, observer: Observer, building: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._launching, self._interpreter_seconds, self._precompiled = (
-            mode.launching,
-            mode.interpreter_seconds,
-            mode.precompiled,
-        )
+        self._launching, self._precompiled = mode.launching, mode.precompiled
+        self._interpreter_seconds = mode.interpreter_seconds
         self._gpu, self._observer = gpu, observer
         only_compiles = mode.launching is Launching.COMPILE_ONLY
 

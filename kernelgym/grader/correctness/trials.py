@@ -45,14 +45,11 @@ class TrialSet:
         if not any(output.numel() for output in usual):
             raise TaskError("forward returns no values")
         self.output_bytes = space_for(usual)
-        sent = (
-            inputs,
-            (reference.workload.args, reference.workload.kwargs, [weight.tensor for weight in reference.weights]),
-        )
-        self.arena_bytes = max(self.output_bytes, *(space_for(tensors_in(part)) for part in sent))
+        model = reference.workload.args, reference.workload.kwargs, [weight.tensor for weight in reference.weights]
+        self.arena_bytes = max(self.output_bytes, space_for(tensors_in(inputs)), space_for(tensors_in(model)))
         self._scales = [root_mean_square(output) for output in usual]
         self._not_finite = _count_not_finite(usual)
-        del inputs, sent
+        del inputs
 
         self._variations = protocol.variations
         if protocol.plants_needles and _selects_few(reference, usual):

@@ -37,9 +37,8 @@ class MeasuringExecutor(Executor):
         (trial_set,), wanted = task.trial_sets, self.config.baseline
         self.timed_trials(trial_set)
         timing = self.reference_timing(trial_set, wanted == "compile", anew)
-        return Baseline(
-            timing.ms, self.reference_timing(trial_set, True, anew).ms if wanted == "both" else None, timing
-        )
+        compiled_ms = self.reference_timing(trial_set, True, anew).ms if wanted == "both" else None
+        return Baseline(timing.ms, compiled_ms, timing)
 
     def time(self, check: Check, baseline: Baseline) -> Times:
         assert baseline.timing

@@ -42,11 +42,9 @@ def needs_full_size(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) 
     if overruns(small.trace) and not overruns(full.trace):
         return "this solution stays inside its tensors only at the full size"
     right = [meta.forward and meta.forward.outputs == run.outputs for meta, run in zip(task, runs, strict=True)]
-    return (
-        "this solution relies on the full size"
-        if right == [True, False] or _neglects(small.trace, full.trace)
-        else None
-    )
+    if right == [True, False] or _neglects(small.trace, full.trace):
+        return "this solution relies on the full size"
+    return None
 
 
 def hard_coded(code: str, full: MetaTask, small: MetaTask) -> str | None:

@@ -109,10 +109,8 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
                 break
             except SolutionError as error:
                 if not (main.ragged and whole and error.status is Status.INCORRECT):
-                    size_reliance = main.needs_full_size or validity.hard_coded(
-                        plan.bundle.source, task.full, main.size
-                    )
-                    raise _unverified_if(error, size_reliance or main.difference) from None
+                    reliance = main.needs_full_size or validity.hard_coded(plan.bundle.source, task.full, main.size)
+                    raise _unverified_if(error, reliance or main.difference) from None
                 stack.close()
         _check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
@@ -209,11 +207,9 @@ def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> 
         raise SolutionError(Status.UNVERIFIED, "It has too many programs for the simulator, even on a shrunk task.")
 
 
-def _unverified_if(error: SolutionError, size_reliance: str | None) -> SolutionError:
+def _unverified_if(error: SolutionError, reliance: str | None) -> SolutionError:
     """Return the error, or `unverified` if shrinking may have caused it."""
-    if not size_reliance or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
+    if not reliance or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
         return error
-    reason = (
-        f"The simulator must shrink this task, and {size_reliance}. Take sizes from the tensors. When shrunk: {error}"
-    )
+    reason = f"The simulator must shrink this task, and {reliance}. Take sizes from the tensors. When shrunk: {error}"
     return SolutionError(Status.UNVERIFIED, reason, error.line)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.errors import SolutionError
@@ -27,10 +26,9 @@ class SimExecutor(Executor):
     preparer_type = ShrinkingPreparer
 
     def compile_mode(self, task: PreparedTask) -> Mode:
-        mode = Mode(Launching.COMPILE_ONLY)
         if isinstance(task, ShrunkTask):
-            return replace(mode, interpreter_seconds=shrunk_check.interpreter_seconds(self.config))
-        return mode
+            return Mode(Launching.COMPILE_ONLY, shrunk_check.interpreter_seconds(self.config))
+        return super().compile_mode(task)
 
     def compile(self, task: PreparedTask, request: GradeRequest) -> Build:
         if not isinstance(task, ShrunkTask):
