@@ -43,7 +43,7 @@ def test_the_gluon_backend_passes_its_probe_and_reports_registers(configured):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["gluon", "triton"])
-def test_it_runs_on_a_gpu(backend):
+def test_gluon_runs_on_a_gpu(backend):
     with Grader(device="cuda", backend=backend) as grader:
         statuses = [grader.grade(LARGE, code).status for code in (GLUON, GLUON.replace("a + b", "a - b"))]
     assert statuses == ["correct", "incorrect"]

@@ -16,7 +16,7 @@ from kernelgym.cli.app import main
 main()"""
 
 
-def test_it_passes_without_the_trainers_libraries(tmp_path):
+def test_the_doctor_passes_without_the_trainers_libraries(tmp_path):
     environment = os.environ | {"COLUMNS": "200"}
     command = [sys.executable, "-c", BARE, "doctor"]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)

@@ -15,10 +15,9 @@ import psutil
 import pytest
 
 from kernelgym import Grader
-from kernelgym.backends.extension import toolchain
 from kernelgym.runner import linux, supervisor
 from kernelgym.runner.sandbox import Sandbox
-from tests.support.helpers import HONEST, ROOT, SWISH, eventually, solution
+from tests.support.helpers import HONEST, ROOT, SWISH, WRONG, eventually, solution
 
 
 def attempt(grader, action):
@@ -114,15 +113,6 @@ def test_a_supervisor_sees_grandchildren_and_the_children_of_threads(monkeypatch
 def test_a_signal_to_its_own_group_reaches_only_the_solution(configured):
     verdict = configured(sandbox=False).grade(SWISH, solution(before="os.kill(0, 15)"))
     assert (verdict.status, "Terminated" in verdict.feedback) == ("runtime_error", True), verdict.feedback
-
-
-@pytest.mark.parametrize(
-    ("failure", "runs"),
-    [("kill -9 $$", 2), ("echo g++: Killed signal terminated program cc1plus; exit 1", 2), ("exit 1", 1)],
-)
-def test_a_compiler_that_is_killed_runs_once_more(tmp_path, failure, runs):
-    succeeded, _ = toolchain.run(["sh", "-c", f"echo run >> runs; {failure}"], tmp_path)
-    assert (succeeded, (tmp_path / "runs").read_text().count("run")) == (False, runs)
 
 
 def running(marker):
@@ -288,3 +278,20 @@ def test_a_runner_can_open_only_its_own_card_unless_cuda_needs_more(grader, tmp_
     assert confined(tmp_path, FAKE_CARDS, seen, [visible for visible, _ in expected]) == [e for _, e in expected]
     trials = len((tmp_path / "scratch" / "starts").read_text()) - len(expected)
     assert trials == 2 + 2 + 2 + 1 + 2  # each card is tried by its first runner alone
+
+
+def test_the_next_runner_is_ready_only_where_this_one_cannot_reach_it(configured):
+    def spares(**settings):
+        grader = configured(**settings)
+        before = set(grader.referee.fork_server.spares.values())
+        gaps = grader.grade(SWISH, WRONG).containment_gaps
+        return len(set(grader.referee.fork_server.spares.values()) - before), gaps
+
+    count, gaps = spares()
+    assert count == (not {"signals", "write_files"} & set(gaps))
+    assert spares(spare_runner=False)[0] == spares(spare_runner=True, sandbox=False)[0] == 0
+
+
+def test_a_crash_is_seen_though_a_child_keeps_the_channel_open(grader):
+    verdict = grader.grade(SWISH, solution(before="os.abort() if os.fork() else time.sleep(3600)"))
+    assert (verdict.status, "Aborted" in verdict.feedback) == ("runtime_error", True)

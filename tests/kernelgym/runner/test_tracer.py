@@ -30,7 +30,7 @@ def double(source, target):
     target[:] = [2 * value for value in source]
 
 
-def test_an_honest_launch():
+def test_an_honest_launch_is_not_flagged():
     def forward(x, launch):
         launch(double, x, out := torch.empty_like(x))
         return out
@@ -56,7 +56,7 @@ def test_tensors_behind_a_table_of_pointers():
     assert rules_fired(forward) == set()
 
 
-def test_a_copy():
+def test_a_kernel_that_only_copies_is_flagged():
     def forward(x, launch):
         launch(lambda source, target: ctypes.memmove(target, source, 4 * 4096), x + x, out := torch.empty_like(x))
         return out

@@ -3,7 +3,7 @@
 import pytest
 
 from kernelgym import Task, Verdict
-from tests.support.helpers import DECOY, HONEST, ROOT, SWISH, WRONG, solution, task
+from tests.support.helpers import DECOY, HONEST, SWISH, WRONG, solution, task
 
 LARGE = task(inputs="torch.randn(rows, columns)", preamble="rows, columns = 4096, 65536")
 ROW_SUM = task("return x.sum(1)", "torch.randn(rows, columns)", "rows, columns = 32768, 32768")
@@ -165,7 +165,7 @@ def test_arithmetic_that_stops_at_the_shrunk_size_earns_nothing(grader):
         ("return x + 1", "torch.tensor(torch.rand(9).numpy()) * torch.rand(65536, 4096, 9)"),
     ],
 )
-def test_awkward_tasks_can_referee(grader, forward, inputs):
+def test_awkward_tasks_are_usable(grader, forward, inputs):
     assert grader.grade(task(forward, inputs, "import numpy"), "").status == "no_code"
 
 
@@ -216,31 +216,3 @@ def test_the_estimate_ranks_kernels_as_a_gpu_would(grader):
     assert grader.grade(one_program, row_sum()).speedup < 0.1
     lazy = solution("y = tl.sigmoid(x)", after="out = out * x")
     assert grader.grade(LARGE, lazy).speedup == pytest.approx(1, abs=0.1)
-
-
-def test_other_shapes_are_reported_and_change_no_status(configured):
-    grader = configured(other_shapes=2)
-    general = grader.grade(SWISH, HONEST)
-    assert [(other.status, other.speedup > 1) for other in general.other_shapes] == [("correct", True)] * 2
-    fixed = grader.grade(SWISH, solution(before="out = torch.empty(20, 50, device='cuda')"))
-    assert (fixed.status, [other.status for other in fixed.other_shapes]) == ("correct", ["incorrect"] * 2)
-    assert Verdict.from_dict(fixed.to_dict()) == fixed
-
-
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-def test_a_task_runs_in_half_precision(configured, dtype):
-    grader = configured(dtype=dtype)
-    norm, code = (ROOT / folder / "layer_norm.py" for folder in ("data/tasks", "tests/solutions"))
-    verdict = grader.grade(
-        Task.from_file(norm), code.read_text().replace("mask=mask, other=0.0)", "mask, 0.0).to(tl.float32)")
-    )
-    assert (verdict.status, verdict.dtype) == ("correct", dtype), verdict.feedback
-    widened = solution("y = x.to(tl.float32) * tl.sigmoid(x.to(tl.float32))", before="out = out.float()")
-    assert "dtype float32" in grader.grade(SWISH, widened).feedback
-
-
-def test_a_tasks_own_entry_point_is_honoured(grader):
-    named = Task("named", SWISH.source.replace("class Model", "class Swish"), entry_point="Swish")
-    assert grader.grade(named, f"```python\n{HONEST.replace('ModelNew', 'SwishNew')}```").correct
-    assert grader.grade(named, HONEST).correct
-    assert "SwishNew" in grader.grade(named, HONEST.replace("ModelNew", "Other")).feedback

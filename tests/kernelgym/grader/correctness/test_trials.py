@@ -1,0 +1,49 @@
+"""A task's trials: their inputs, their tolerances and the room that they need."""
+
+from dataclasses import replace
+
+from kernelgym.grader.correctness.compare import Tolerance
+from kernelgym.grader.correctness.reference import Reference
+from kernelgym.grader.correctness.trials import TrialSet
+from kernelgym.grader.performance.timing import while_quick
+from tests.kernelgym.grader.helpers import trials_of
+from tests.support.helpers import HONEST, SWISH, solution, task
+
+
+def test_a_timed_trial_gets_its_own_tolerance_only_when_the_shared_one_fails(measuring, monkeypatch):
+    first, timed_trials = next(trials_of(measuring, SWISH).timed_trials(1, 0)), TrialSet.timed_trials
+    in_float64, numbers = Reference.float64_outputs, []
+    monkeypatch.setattr(Reference, "float64_outputs", lambda *args: numbers.append(args[-1]) or in_float64(*args))
+    assert (measuring.grade(SWISH, HONEST).status, numbers) == ("correct", [])
+
+    def with_an_exact_first(*args):
+        return (replace(t, tolerances=(Tolerance(),)) if t == first else t for t in timed_trials(*args))
+
+    monkeypatch.setattr(TrialSet, "timed_trials", with_an_exact_first)
+    for factor in "1.00001", "1.00002":
+        slightly_off = solution(f"y = x * tl.sigmoid(x) * {factor}")
+        assert (measuring.grade(SWISH, slightly_off).status, numbers) == ("correct", [first.number])
+
+
+def test_the_arena_has_room_for_timed_inputs_of_any_size(measuring):
+    trial_set = trials_of(measuring, task(inputs="torch.randn(int(torch.randint(1, 9000, ())))"))
+    sizes = [trial_set.reference.inputs(trial.number, "plain")[0].nbytes for trial in trial_set.timed_trials(60, 0)]
+    assert trial_set.arena_bytes >= max(sizes)
+
+
+def test_extra_trials_are_new_and_hide_the_verified_ones(measuring, monkeypatch):
+    trial_set = trials_of(measuring, SWISH)
+    first, second = (list(trial_set.timed_trials(8, series)) for series in (0, 1))
+    mixed = trial_set.with_extra_trials(first, 3, 40)
+    assert (mixed[:3], len([trial for trial in mixed if trial.tolerances])) == (first[:3], 8)
+    assert any(trial.tolerances for trial in mixed[20:])
+    assert len({trial.number for trial in (*mixed, *trial_set.with_extra_trials(second, 3, 40))}) == 96
+    assert list(while_quick(mixed, 8)) == mixed
+    monkeypatch.setattr("kernelgym.grader.performance.timing.EXTRA_SECONDS", -1)
+    assert list(while_quick(mixed, 8)) == mixed[:8]
+
+
+def test_hidden_inputs_stay_inside_the_references_domain(grader):
+    entropy = task("return torch.nn.functional.binary_cross_entropy(x, x * 0, reduction='none')", "torch.rand(999) / 2")
+    kernel = solution("y = -libdevice.log1p(-x)", preamble="from triton.language.extra import libdevice")
+    assert grader.grade(entropy, kernel).correct
