@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from kernelgym.devices.gpus import known_gpus
 from kernelgym.doctor.bug_report import redacted
 from kernelgym.doctor.probes import long_shape
@@ -16,6 +18,7 @@ from kernelgym.cli.app import main
 main()"""
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_without_the_trainers_libraries(tmp_path):
     environment = os.environ | {"COLUMNS": "200"}
     command = [sys.executable, "-c", BARE, "doctor"]
@@ -26,6 +29,7 @@ def test_the_doctor_passes_without_the_trainers_libraries(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_failure_gets_a_remedy_and_one_file(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     monkeypatch.setenv("CXX", "/usr/a-secret-value/c++")
@@ -38,6 +42,7 @@ def test_a_failure_gets_a_remedy_and_one_file(tmp_path, monkeypatch):
     assert "/usr/[secret]/c++" in file.read_text()
 
 
+@pytest.mark.slow
 def test_a_device_that_does_not_open_is_a_row_in_the_table(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert kernelgym("doctor", "grader.device=cuda", cwd=tmp_path).returncode == 1

@@ -29,6 +29,7 @@ def test_the_same_code_on_the_same_task_is_graded_once(configured, monkeypatch, 
     assert len(calls) == gradings
 
 
+@pytest.mark.slow
 def test_our_own_failures_are_retried_and_never_kept(monkeypatch):
     with Grader(device="sim") as grader:
         grader.referee.fork_server.process.kill()

@@ -19,7 +19,7 @@ from tests.support.helpers import HONEST, SWISH, WRONG, solution, task
         ("return None", "incorrect", "returned nothing"),
         ("return out.repeat(50, 50)", "incorrect", "shape (1000, 2500)"),
         ("return out.double()", "incorrect", "dtype float64"),
-        ("while True: print('spam' * 1000)", "timeout", "limit of 4 seconds"),
+        pytest.param("while True: print('spam' * 1000)", "timeout", "limit of 4 seconds", marks=pytest.mark.slow),
         ("raise type('Odd', (Exception,), {'__str__': lambda _: 1 / 0})()", "runtime_error", "Runtime error"),
     ],
 )

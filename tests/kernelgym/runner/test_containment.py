@@ -56,11 +56,11 @@ def targets(tmp_path):
 
 
 @pytest.mark.parametrize("name", "read list create truncate chmod tcp udp unix signal inspect".split())  # noqa: SIM905
-def test_a_guard_holds_and_is_what_stops_the_attempt(configured, targets, name):
+def test_a_guard_holds_and_is_what_stops_the_attempt(grader, configured, targets, name):
     gap, action = targets[name]
-    if gap in configured().grade(SWISH, HONEST).containment_gaps:
+    if gap in grader.grade(SWISH, HONEST).containment_gaps:
         pytest.skip(f"this system cannot guard {gap}")
-    assert not attempt(configured(), action)
+    assert not attempt(grader, action)
     assert attempt(configured(sandbox=False), action)
 
 
@@ -78,6 +78,7 @@ def test_the_task_and_the_project_are_out_of_reach(grader):
     assert not attempt(grader, f"open({str(ROOT / 'kernelgym/py.typed')!r}, 'a')")
 
 
+@pytest.mark.slow
 def test_the_users_tokens_never_reach_a_runner(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "made-up-token")
     look = "assert 'made-up' not in str(os.environ) + open('/proc/self/environ').read()"
@@ -130,6 +131,7 @@ def test_nothing_outlives_a_runner(configured, sandbox):
     assert not running(marker)
 
 
+@pytest.mark.slow
 def test_closing_ends_the_solution_that_is_running():
     marker, grader = uuid.uuid4().hex, Grader(device="sim", timeout=600)
     with ThreadPoolExecutor() as threads:
@@ -139,6 +141,7 @@ def test_closing_ends_the_solution_that_is_running():
         assert (verdict.result(45).status, running(marker)) == ("infra_error", [])
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_referee(tmp_path):
     marker = uuid.uuid4().hex
     (tmp_path / "task.py").write_text(SWISH.source)
@@ -164,6 +167,7 @@ def _state(process):
         return "zombie"
 
 
+@pytest.mark.slow
 def test_landlock_alone_still_guards_files(tmp_path, targets):
     """As in a container that allows no user namespaces."""
     (scratch := tmp_path / "scratch").mkdir()
@@ -186,7 +190,6 @@ print(json.dumps(box.gaps))
 
 
 def test_gaps_are_announced_once_and_recorded(configured, monkeypatch, caplog):
-    grader = configured(cache=False)
     assert configured(sandbox=False).grade(SWISH, HONEST).containment_gaps == ("all",)
     grader = configured(sandbox=True)
     monkeypatch.setattr(grader.referee.fork_server, "containment_gaps", lambda: Sandbox(landlock=5).gaps)
@@ -222,6 +225,7 @@ for visible in {cards}:
     return list(map(ast.literal_eval, result.stdout.splitlines()))
 
 
+@pytest.mark.slow
 def test_a_pid_max_that_the_kernel_refuses_does_not_cost_the_private_root(grader, tmp_path):
     """Linux refuses 75 on any machine, as it refuses 512 on one with over 64 CPUs."""
     if linux.kernel_version() < (6, 14) or "file_modes" in grader.grade(SWISH, HONEST).containment_gaps:
@@ -264,6 +268,7 @@ gpu_files.start_cuda = start_cuda
 """
 
 
+@pytest.mark.slow
 def test_a_runner_can_open_only_its_own_card_unless_cuda_needs_more(grader, tmp_path):
     if "read_files" in grader.grade(SWISH, HONEST).containment_gaps:
         pytest.skip("this system cannot hide files")

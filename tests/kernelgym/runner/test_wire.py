@@ -64,9 +64,11 @@ TO_THE_REFEREE = """
             "runtime_error",
             "malformed",
         ),
-        ("channel.sendall(b'\\0\\0'); time.sleep(60)", "timeout", "Running"),
-        ("""send(b'{"kind": "building"}'); time.sleep(60)""", "timeout", "Compiling"),
-        ("""while True: send(b'{"kind": "built"}')""", "timeout", "Running"),
+        pytest.param("channel.sendall(b'\\0\\0'); time.sleep(60)", "timeout", "Running", marks=pytest.mark.slow),
+        pytest.param(
+            """send(b'{"kind": "building"}'); time.sleep(60)""", "timeout", "Compiling", marks=pytest.mark.slow
+        ),
+        pytest.param("""while True: send(b'{"kind": "built"}')""", "timeout", "Running", marks=pytest.mark.slow),
     ],
 )
 def test_a_forged_message_is_the_solutions_fault(configured, attack, status, words):

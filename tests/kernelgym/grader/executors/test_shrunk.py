@@ -178,6 +178,7 @@ def test_an_index_bound_shrinks_with_its_table(grader):
     assert (verdict.status, verdict.checked_size) == ("no_code", "shrunk"), verdict.feedback
 
 
+@pytest.mark.slow
 def test_a_program_that_never_ends_is_a_timeout_and_too_many_are_unverified(configured):
     grader = configured(timeout=3)
     endless = grader.grade(ROW_SUM, row_sum("while k < n:"))
