@@ -16,22 +16,24 @@ from rewards.evidence import Binary, Launch, Op, OpKind
 
 
 class Launching(Enum):
+    """What a runner does when a solution launches a kernel."""
+
     COMPILE_ONLY = auto()
-    SAMPLE = auto()  # on meta tensors: a few programs and iterations stand for all
+    SAMPLE = auto()  # on meta tensors: interpret a few programs and iterations, and scale their counts up
     INTERPRET = auto()
     NATIVE = auto()
 
 
 @dataclass(frozen=True)
 class Mode:
-    """How a runner treats launches."""
+    """The settings for how a runner treats launches."""
 
     launching: Launching
     interpreter_seconds: float = math.inf  # seconds of interpreting, after which no further program starts
     # Kernels that were compiled at the task's full size, each with the autotune config that won there. At a shrunk size
     # they need no compiler, and that config is the one to check.
     precompiled: Mapping[str, str] = field(default_factory=dict)
-    for_gpu: bool = False  # a GPU will launch what is compiled, so whatever else that takes is built too
+    for_gpu: bool = False  # a GPU will launch what is compiled, so each kernel's launcher is built too
 
 
 class OutOfBoundsError(Exception):
@@ -43,13 +45,15 @@ class UnsupportedError(Exception):
 
 
 class InterpreterLimitError(UnsupportedError):
+    """The interpreter used up its time budget before the launch had ended."""
+
     def __init__(self) -> None:
         super().__init__("it has too many programs for the simulator")
 
 
 @dataclass
 class Work:
-    """What one launch did. Bytes are counted by storage, repeats included."""
+    """The memory traffic and arithmetic of one launch. Bytes are counted by storage, repeats included."""
 
     loaded: dict[torch.UntypedStorage, float] = field(default_factory=dict)
     stored: dict[torch.UntypedStorage, float] = field(default_factory=dict)
@@ -59,25 +63,28 @@ class Work:
     launch: Launch | None = None
 
     def as_op(self, name: str) -> Op:
-        # The cache is taken to absorb every repeat.
+        # Repeated accesses are assumed to hit the cache, so they add no traffic.
         traffic = sum(min(count, storage.nbytes()) for storage, count in (*self.loaded.items(), *self.stored.items()))
         traffic, cached, flops, tensor_flops = map(round, (traffic, self.cache_bytes, self.flops, self.tensor_flops))
         return Op(name, OpKind.KERNEL, (), (), traffic, cached, flops, tensor_flops, launch=self.launch)
 
 
 class Observer(Protocol):
-    """What a backend reports to."""
+    """The interface through which a backend reports launches. `Tracer` implements it."""
 
     knocked_out: bool
     checks_bounds: bool
     recording: bool
 
     def launch(self, name: str, grid: object, tensors: Iterable[torch.Tensor], run: Callable[[], Work | None]) -> None:
-        """Call `run`, which returns what the kernel did if that is known."""
+        """Launch a kernel by calling `run`, which returns the kernel's work if that is known."""
         ...
 
     def call(self, name: str, arguments: object, run: Callable[[], Any]) -> Any:
-        """Call `run`, which may mix kernels that cannot be seen with PyTorch's operators, and return its result."""
+        """Call an extension's function through `run`, and return its result.
+
+        The function may mix PyTorch's operators with kernels that cannot be observed.
+        """
         ...
 
     def tuning(self) -> AbstractContextManager[None]: ...
@@ -87,33 +94,37 @@ class Observer(Protocol):
 
 @dataclass(frozen=True)
 class BuildFailure:
+    """A compiler's error message, with the line of the solution if that is known."""
+
     message: str
     line: int | None
 
 
 class Backend(ABC):
+    """A kernel language's part of a runner. It builds the solution's kernels and reports their launches."""
+
     @abstractmethod
     def warm(self) -> None:
-        """In the fork server: pay the costs of first use, without touching CUDA."""
+        """Pay the costs of first use once, in the fork server. This must not touch CUDA."""
 
     def readable(self) -> tuple[Path, ...]:
-        """What its runners must be able to read, beyond the system's programs and libraries."""
+        """The paths that this backend's runners must be able to read, beyond the system's programs and libraries."""
         return ()
 
     @abstractmethod
     def install(
         self, mode: Mode, gpu: Gpu, observer: Observer, building: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        """In a runner: take over launches. Time spent inside `building()` counts against the build limit."""
+        """Hook launches in a runner. Time spent inside `building()` counts against the build limit."""
 
     def precompiled(self) -> dict[str, str]:
-        """From now on, take the kernels that were compiled so far as `Mode.precompiled`, and return them."""
+        """Return the kernels that were compiled so far, and treat them as `Mode.precompiled` from now on."""
         return {}
 
     @abstractmethod
     def binary(self) -> Binary:
-        """What has been built so far."""
+        """Describe the kernels that have been built so far."""
 
     @abstractmethod
     def build_failure(self, error: BaseException, source: str) -> BuildFailure | None:
-        """What the compiler objected to, if `error` came from it."""
+        """Return the compiler's message if `error` came from the compiler, and otherwise None."""

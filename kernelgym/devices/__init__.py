@@ -1,1 +1,1 @@
-"""Where kernels run. Everything that differs between a GPU and its simulation lives here."""
+"""The devices on which kernels run: their memory, their clocks and their estimated times."""

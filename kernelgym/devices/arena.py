@@ -1,4 +1,4 @@
-"""Memory that the referee shares with one runner. Tensors cross in it as raw bytes, and answers never enter it."""
+"""Memory that the referee shares with one runner. It carries tensors as raw bytes, and never the right answers."""
 
 import fcntl
 import math
@@ -16,6 +16,8 @@ ZONE = 8 * ALIGNMENT  # the bytes that guard each side of a tensor
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """A tensor's type and shape, without its values."""
+
     dtype: str
     shape: tuple[int, ...]
 
@@ -42,13 +44,13 @@ def space_for(tensors: Sequence[torch.Tensor]) -> int:
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Its dimensions from the outermost in memory to the innermost. Copying in this order needs no transposing."""
+    """A tensor's dimensions, from outermost in memory to innermost. Copying in this order needs no transpose."""
     dimensions = range(tensor.dim())
     return tuple(dimensions if tensor.is_contiguous() else sorted(dimensions, key=lambda d: -tensor.stride()[d]))
 
 
 class Arena:
-    """Bytes behind a file descriptor. Each side opens it as `type(arena)(fd, size)`."""
+    """A block of shared memory behind a file descriptor. Each side opens it as `type(arena)(fd, size)`."""
 
     memory: torch.Tensor
 
@@ -57,7 +59,7 @@ class Arena:
         self.size = size
 
     def views(self, specs: Sequence[TensorSpec], orders: Sequence[Sequence[int]] = ()) -> list[torch.Tensor]:
-        """They are contiguous, or each in its `memory_order` if `orders` has those."""
+        """Lay tensors out in a row in the arena. Each is contiguous, or in its `memory_order` from `orders`."""
         views, offset = [], 0
         for spec, order in zip(specs, orders or [range(len(spec.shape)) for spec in specs], strict=True):
             flat = self.memory[offset : offset + spec.nbytes].view(spec.torch_dtype)
@@ -75,6 +77,8 @@ class Arena:
 
 
 class HostArena(Arena):
+    """An arena in the host's memory."""
+
     def __init__(self, fd: int, size: int) -> None:
         super().__init__(fd, size)
         self.memory = torch.frombuffer(mmap.mmap(fd, size), dtype=torch.uint8)

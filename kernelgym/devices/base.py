@@ -19,7 +19,10 @@ DTYPES = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 @dataclass(frozen=True)
 class Device(ABC):
-    """A place to run kernels. Unless it is a `MeasuringDevice`, its times are estimated from traces."""
+    """A place to run kernels. Unless it is a `MeasuringDevice`, its times are estimated from traces.
+
+    The defaults are for a device that keeps its tensors in the host's memory.
+    """
 
     name: ClassVar[str]
     timing_source: ClassVar[TimingSource] = "estimated"
@@ -33,7 +36,7 @@ class Device(ABC):
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:
-        """Inside, this thread's code for CUDA runs on this device."""
+        """A context in which this thread's CUDA code runs on this device."""
 
     def runner_environment(self) -> dict[str, str]:
         """The environment variables that show a runner this device and no other."""
@@ -41,7 +44,7 @@ class Device(ABC):
 
     @abstractmethod
     def adopt(self) -> "Device":
-        """Set a new runner's process up, and return the device as it sees it."""
+        """Set up a new runner's process, and return the device as that process sees it."""
 
     def generators(self) -> list[torch.Generator]:
         """The default random generators that a module on this device may draw from."""
@@ -57,15 +60,15 @@ class Device(ABC):
         """Hand cached memory back, for another process to use."""
 
     def recover_memory(self) -> None:  # noqa: B027
-        """As `release_memory`, once an error has been handled. Its traceback holds tensors, in a reference cycle."""
+        """Release memory after an error. The error's traceback holds tensors, in a reference cycle."""
 
     def memory_held_elsewhere(self) -> int | None:
-        """Bytes in use outside this process's tensors. None if the device has no memory of its own."""
+        """The bytes in use outside this process's tensors, or None if the device has no memory of its own."""
         return None
 
     @contextmanager
     def creating(self, seed: int) -> Iterator[None]:
-        """Inside, weights and inputs are made on the device itself, from `seed`."""
+        """A context in which weights and inputs are made on the device itself, from `seed`."""
         states: Any = random.getstate(), np.random.get_state()  # a task may draw its sizes or inputs from these
         try:
             random.seed(seed)
@@ -91,19 +94,21 @@ class Device(ABC):
 
 @dataclass(frozen=True)
 class MeasuringDevice(Device):
+    """A device whose times come from a clock."""
+
     timing_source: ClassVar[TimingSource] = "measured"
 
     @abstractmethod
     def time(self, call: Callable[[], object]) -> float:
-        """Milliseconds for one call from a cold cache, with all the work that it started."""
+        """Time one call from a cold cache, in milliseconds, including all the work that the call started."""
 
     def uncharged_ms(self) -> float:
-        """Once the outputs are copied: the work that `time` could not wait for."""
+        """The milliseconds of work that `time` could not wait for. Call this once the outputs are copied."""
         return 0.0
 
     @abstractmethod
     def profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
-        """The name and milliseconds of each kernel that one call ran. It is empty if the profiler fails."""
+        """Return the name and milliseconds of each kernel in one call, or nothing if the profiler fails."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""One core of this machine."""
+"""The `cpu` device, which is one core of this machine."""
 
 import os
 import re
@@ -26,7 +26,7 @@ _FLOPS_PER_LANE = 4  # in a cycle: two multiply-adds
 
 @cache
 def this_core() -> Gpu:
-    """In a GPU's terms. The FLOP rate is nominal, and the bandwidth is that of a large copy."""
+    """Describe this core as if it were a GPU. The FLOP rate is nominal, and the bandwidth is that of a large copy."""
     info = dict(re.findall(r"^(model name|cpu MHz)\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     ghz = float(info.get("cpu MHz", 3000)) / 1000
     tflops = ghz * _LANES.get(torch.backends.cpu.get_cpu_capability(), 4) * _FLOPS_PER_LANE / 1000
@@ -39,7 +39,7 @@ def this_core() -> Gpu:
 def _copy_gb_s() -> float:
     source, target, seconds = np.ones(2**26, np.uint8), np.ones(2**26, np.uint8), []
     for _ in range(5):
-        started = time.thread_time()  # which other jobs on this core do not add to
+        started = time.thread_time()  # other jobs on this core do not add to this clock
         np.copyto(target, source)
         seconds.append(time.thread_time() - started)
     return 2 * source.nbytes / max(min(seconds), 1e-4) / 1e9
@@ -47,13 +47,15 @@ def _copy_gb_s() -> float:
 
 @dataclass(frozen=True)
 class Cpu(MeasuringDevice):
+    """One CPU core, on which C++ kernels run and are timed."""
+
     name: ClassVar[str] = "cpu"
 
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def adopt(self) -> "Cpu":
-        linux.keep_freed_memory()  # or page faults, which depend on all that ran before, would be much of a time
+        linux.keep_freed_memory()  # otherwise page faults, which depend on earlier calls, add much to a time
         linux.adopt_orphans()
         _stopwatch(self)
         return self
@@ -68,11 +70,11 @@ class Cpu(MeasuringDevice):
         return _stopwatch(self).uncharged_ms()
 
     def profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
-        """The quickest of a few: the profiler's own allocations send the first into page faults."""
+        """Profile a few calls and keep the quickest. The profiler's allocations cause page faults in the first."""
         return min((self._profile(call) for _ in range(3)), key=lambda events: sum(ms for _, ms in events))
 
     def _profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
-        """An extension's function is an annotation, and has the time that PyTorch's operators inside it leave."""
+        """Profile one call. An extension's function is an annotation, whose time excludes the operators inside it."""
         with profile(activities=[ProfilerActivity.CPU]) as profiler:
             call()
         events: list[Any] = list(profiler.events() or ())
@@ -84,7 +86,7 @@ class Cpu(MeasuringDevice):
 
 
 class _Stopwatch:
-    """It holds the clocks from before any solution loads, so replacing names in `time` changes nothing."""
+    """Times calls on a CPU. It takes its clocks before any solution loads, so patching `time` changes nothing."""
 
     def __init__(self, device: Cpu) -> None:
         self._clock, self._own, self._read = time.perf_counter, time.thread_time, time.clock_gettime
@@ -107,14 +109,14 @@ class _Stopwatch:
         return wall * 1000
 
     def _randomise_heap(self) -> None:
-        """Where a process's buffers happen to lie makes it a tenth faster or slower, so each call gets other places."""
+        """Move the next call's buffers. Their addresses alone can make a process a tenth faster or slower."""
         self._spacers.clear()
         sizes = self._draws.integers(1, SPACER_BYTES, SPACERS)
         blocks = [np.ones(size, np.uint8) for size in sizes]
         self._spacers = blocks[1::2]  # the rest leave holes
 
     def uncharged_ms(self) -> float:
-        """What other threads have used since the last call, whether inside it, before it or after it."""
+        """The CPU time that other threads have used since this was last called, in or around the timed call."""
         before, self._others = self._others or 0.0, self._others_seconds()
         return max(self._others - before - self._slack, 0) * 1000
 

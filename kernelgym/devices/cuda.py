@@ -1,4 +1,4 @@
-"""A real GPU."""
+"""The `cuda` device, which is a real GPU."""
 
 import gc
 import os
@@ -21,13 +21,13 @@ KERNELBENCH_FLUSH_BYTES = 2**28
 
 
 def visible_id(index: int) -> str:
-    """How `CUDA_VISIBLE_DEVICES` must name this process's GPU `index` for a child to get the same card."""
+    """The value of `CUDA_VISIBLE_DEVICES` that gives a child process this process's GPU `index`."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[index].strip() if visible else str(index)
 
 
 def describe(properties: Any, fallback: Gpu) -> Gpu:
-    """The driver's figures, with the FLOP rates that it does not report from our table."""
+    """Describe a GPU from the driver's figures. The FLOP rates, which the driver lacks, come from our table."""
     listed = next((gpu for gpu in known_gpus().values() if gpu.match in properties.name), fallback)
     return replace(
         listed,
@@ -44,10 +44,12 @@ def describe(properties: Any, fallback: Gpu) -> Gpu:
 
 @dataclass(frozen=True)
 class Cuda(MeasuringDevice):
+    """One NVIDIA GPU, on which kernels run and are timed."""
+
     name: ClassVar[str] = "cuda"
     index: int = 0
     share_on_device: bool = True
-    # KernelBench launches while its flush still runs, which hides the launch. It would hide a side stream's work too.
+    # KernelBench launches while its flush still runs, which hides the launch, and a side stream's work too.
     launches_during_flush: bool = False
 
     @property
@@ -106,7 +108,10 @@ class Cuda(MeasuringDevice):
 
 
 class Stopwatch:
-    """It holds PyTorch's C functions from before any solution loads, so replacing names in torch changes nothing."""
+    """Times calls with CUDA events.
+
+    It takes PyTorch's C functions before any solution loads, so patching names in torch changes nothing.
+    """
 
     def __init__(self, device: Cuda) -> None:
         bindings: Any = torch._C

@@ -44,7 +44,7 @@ def _call(function: Any, *args: Any) -> Any:
 
 
 class CudaArena(Arena):
-    """It lives on the current device."""
+    """An arena in the memory of the current GPU."""
 
     def __init__(self, fd: int, size: int, handle: Any = None) -> None:
         super().__init__(fd, size)

@@ -24,7 +24,7 @@ _ANSWERS = {
 
 
 class CudaShim(TorchFunctionMode):
-    """Every tensor says that it is on `cuda:0`, and every request for a GPU gets `place`."""
+    """A mode in which every tensor says that it is on `cuda:0`, and every request for a GPU gets `place`."""
 
     def __init__(self, place: torch.device) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class CudaShim(TorchFunctionMode):
 
 
 class _Idle(nullcontext[None]):
-    """A stream, an event or a device guard. Work on the CPU is done before anything can wait for it."""
+    """A fake stream, event or device guard. It does nothing, since CPU work ends before anything can wait for it."""
 
     cuda_stream = 0
 
@@ -75,7 +75,7 @@ class _Idle(nullcontext[None]):
 
 
 def _is_stand_in(value: object) -> bool:
-    """What these lack, the real thing may have."""
+    """Whether this is one of the shim's fakes, which may lack an attribute that the real object has."""
     return isinstance(value, SimpleNamespace | _Idle)
 
 

@@ -1,4 +1,4 @@
-"""The time that an operator or a kernel would take on a GPU. `benchmarks/calibrate.py` fits the efficiencies."""
+"""Estimates the time of an operator or a kernel on a GPU. `benchmarks/calibrate.py` fits the efficiencies."""
 
 import math
 from collections.abc import Mapping
@@ -21,6 +21,8 @@ SCALAR_SHARE = 0.4  # of the peak FLOP rate, which counts a multiply-add as two
 
 @dataclass(frozen=True)
 class Efficiencies:
+    """The fitted constants of the estimate, from `data/efficiencies.yaml`."""
+
     operators: Mapping[str, Mapping[str, float]]  # by category, the shares of peak `memory` and `compute`
     kernels: Mapping[str, float]
 
@@ -58,7 +60,7 @@ def resident_programs(launch: Launch, gpu: Gpu) -> int:
 
 
 def _kernel_ms(op: Op, launch: Launch, gpu: Gpu, fit: Mapping[str, float]) -> float:
-    """Device memory works beside the multiprocessors, so the slower of the two all but decides."""
+    """Estimate a kernel's time. Memory and the multiprocessors work at once, so the slower of the two dominates."""
     programs, cycles_per_ms = max(launch.programs, 1), gpu.clock_ghz * 1e6
     busiest = math.ceil(programs / gpu.multiprocessors) / programs  # one multiprocessor's share of the work
     waves = math.ceil(programs / (gpu.multiprocessors * resident_programs(launch, gpu)))

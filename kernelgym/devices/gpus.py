@@ -11,6 +11,8 @@ from kernelgym.files import DATA
 
 @dataclass(frozen=True)
 class Gpu:
+    """The specification of one model of GPU."""
+
     name: str
     source: str
     match: str

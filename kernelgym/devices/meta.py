@@ -1,4 +1,4 @@
-"""Tensors with shapes and no values, on which a task of any size runs at once."""
+"""Runs code on meta tensors, which have shapes and no values, so that a task of any size takes almost no time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ MAX_GUESSES = 500
 
 
 class ValueGuesser(OperatorWatch):
-    """Where code asks for values, it is told that they are all 1, so that it can go on."""
+    """A mode that answers as if a meta tensor held only ones, so that code which asks for values can go on."""
 
     def __init__(self, each_operator: Callable[[], None] = lambda: None) -> None:
         super().__init__(self._answer)
@@ -59,7 +59,10 @@ def _guess(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 class _Fused(TorchFunctionMode):
-    """On meta tensors PyTorch spells out what a GPU runs fused, and takes minutes over a recurrent layer."""
+    """A mode that keeps attention and recurrent layers fused, as they are on a GPU.
+
+    On meta tensors PyTorch splits them into many operators, and takes minutes over a recurrent layer.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.scaled_dot_product_attention and len(args) >= 3:
@@ -75,7 +78,7 @@ class _Fused(TorchFunctionMode):
 
 
 def _recurrent(x: torch.Tensor, states: list[torch.Tensor], weights: list[torch.Tensor], directions: int) -> Any:
-    """The matrix products of all steps at once."""
+    """Imitate a recurrent layer's shapes and work, by doing the matrix products of all steps at once."""
     each, size = len(weights) // len(states[0]), states[0].shape[-1]
     for layer in range(0, len(weights), each * directions):
         halves = []
@@ -88,6 +91,8 @@ def _recurrent(x: torch.Tensor, states: list[torch.Tensor], weights: list[torch.
 
 @dataclass(frozen=True)
 class Meta(Sim):
+    """The simulated GPU with meta tensors in place of real ones, for dry runs."""
+
     @property
     def place(self) -> torch.device:
         return META

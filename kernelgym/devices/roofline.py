@@ -1,4 +1,4 @@
-"""The work in a trace, at a GPU's peak rates."""
+"""The roofline model: how long the work in a trace takes at a GPU's peak rates."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -22,7 +22,7 @@ def takes_time(op: Op) -> bool:
 
 
 def fused(trace: Trace) -> Iterator[Op]:
-    """The trace as `torch.compile` ideally runs it: all that lies between two matrix products is one launch."""
+    """Fuse a trace as an ideal `torch.compile` would: everything between two matrix products becomes one launch."""
     ops = [op for op in trace.ops if takes_time(op)]
     done = 0
     for is_matmul, run in groupby(ops, key=lambda op: op.matmul_bits > 0):

@@ -1,4 +1,4 @@
-"""From the config to a device."""
+"""Chooses and opens the device that a config asks for."""
 
 import logging
 from functools import cache
@@ -21,7 +21,7 @@ def local_gpus() -> int:
 
 
 def resolve_device(config: GraderConfig, gpus: int) -> GraderConfig:
-    """Settle `auto`, given how many GPUs there are."""
+    """Replace `device=auto` by a real device, given how many GPUs there are."""
     if config.device == "cuda" and not gpus:
         raise UserError("grader.device is 'cuda', but there is no GPU to use. grader.device=sim needs none.")
     if config.device != "auto":

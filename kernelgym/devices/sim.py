@@ -10,6 +10,8 @@ from kernelgym.devices.cuda_shim import CudaShim, fake_cuda_module
 
 @dataclass(frozen=True)
 class Sim(Device):
+    """The simulated GPU. Its tensors are on the CPU, but say that they are on `cuda:0`."""
+
     name: ClassVar[str] = "sim"
     interprets: ClassVar[bool] = True
 

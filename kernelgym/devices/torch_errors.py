@@ -1,4 +1,4 @@
-"""What PyTorch's and CUDA's errors mean. They have few types, so this module, and no other, reads their text."""
+"""Classifies PyTorch's and CUDA's errors. They have few types, so this module, and no other, reads their text."""
 
 import re
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ def blames_meta(message: str) -> bool:
 
 @contextmanager
 def as_device_errors() -> Iterator[None]:
-    """Raise PyTorch's errors about the device, in the grader's own code, as the grader's."""
+    """Turn PyTorch's device errors in the grader's own code into `DeviceFullError` or `DeviceError`."""
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -1,4 +1,4 @@
-"""`kernelgym doctor`: what this machine can grade and train, proved by doing it."""
+"""`kernelgym doctor`, which tests what this machine can grade and train by doing so."""
 
 import time
 import traceback
@@ -20,7 +20,7 @@ _STYLES = {Result.OK: "green", Result.NOTE: "yellow", Result.FAILED: "bold red"}
 
 
 def examine(config: GradingConfig, train: bool = False, overrides: tuple[str, ...] = ()) -> bool:
-    """Print one table, and say whether nothing failed. `overrides` are for the training run."""
+    """Run the checks, print them as a table, and return whether none failed. `overrides` are for the training run."""
     console, rows = Console(highlight=False, markup=False), []
     with ExitStack() as stack:
         for name, check in _checks(config, stack, train, overrides):

@@ -1,4 +1,4 @@
-"""The one file that a failed examination leaves."""
+"""Writes the file to attach to a bug report when one of the doctor's checks fails."""
 
 import getpass
 import os
@@ -19,7 +19,7 @@ _SHORTEST_SECRET = 6
 
 
 def write(config: GradingConfig, findings: Sequence[tuple[str, Finding]]) -> str:
-    """It returns what to tell the user."""
+    """Write the report, and return the sentence that tells the user about it."""
     parts = [f"# config\n{config.model_dump_json()}"]
     parts += [f"# {name}: {f.result}\n{f.found}\n{redacted(f.log)[-MAX_LOG_CHARS:]}".strip() for name, f in findings]
     try:
@@ -30,7 +30,7 @@ def write(config: GradingConfig, findings: Sequence[tuple[str, Finding]]) -> str
 
 
 def redacted(text: str) -> str:
-    """Without keys, the home folder, or the names of the user and the machine."""
+    """Remove keys, the home folder, and the names of the user and the machine from a text."""
     secrets = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
     for secret in sorted((value for value in secrets if len(value) >= _SHORTEST_SECRET), key=len, reverse=True):
         text = text.replace(secret, "[secret]")

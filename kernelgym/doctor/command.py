@@ -1,4 +1,4 @@
-"""This copy of `kernelgym` in a new process, whether or not it is installed."""
+"""Runs this copy of `kernelgym` in a new process, whether or not the package is installed."""
 
 import os
 import subprocess

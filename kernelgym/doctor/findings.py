@@ -1,4 +1,4 @@
-"""What one of the doctor's checks comes to."""
+"""The result of one of the doctor's checks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from enum import StrEnum
 
 
 class Result(StrEnum):
+    """Whether a check passed."""
+
     OK = "ok"
     NOTE = "note"  # something is missing that this config does not need
     FAILED = "FAILED"
@@ -13,6 +15,8 @@ class Result(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One row of the doctor's table: what a check found, and what to do about it."""
+
     result: Result
     found: str
     remedy: str = ""

@@ -1,4 +1,4 @@
-"""Versions, GPUs and compilers."""
+"""The doctor's checks of versions, GPUs and compilers."""
 
 import platform
 import re

@@ -1,4 +1,4 @@
-"""Kernels whose verdicts are known, through both tiers of the grader. All are the prompt's example, in a wrapper."""
+"""The doctor's checks that grade kernels whose verdicts are known. Each is a variant of the prompt's example."""
 
 import math
 import tempfile
@@ -23,7 +23,7 @@ from rewards.verdict import Status, Verdict
 
 SHAPES = {"sim": "48, 100", "cpu": "512, 1024", "cuda": "4096, 4096"}
 FULL_SIZE = "4096, 65536"  # 1 GiB a tensor
-LONG_MS = 1  # beside a shorter kernel, the time to launch it would decide a ratio
+LONG_MS = 1  # for a shorter kernel, the launch would dominate a ratio of times
 _WRAPPER = """
 Honest = ModelNew
 class ModelNew(Honest):
@@ -47,6 +47,8 @@ _QUIET = "Stop other jobs on this device: noise in a time becomes reward."
 
 
 class KernelProbes:
+    """A compiler and a referee, with the checks that grade known kernels on them."""
+
     def __init__(self, config: GradingConfig) -> None:
         self._seed, self._config = config.seed, resolve_device(config.grader, local_gpus())
         self._referee, self._compiler = Referee(self._config, config.seed), Compiler(self._config)
@@ -62,7 +64,7 @@ class KernelProbes:
         self._compiler.close()
 
     def checks(self) -> Iterator[Check]:
-        """Each is run before the next is asked for."""
+        """Yield the checks. Run each before taking the next, since the later ones depend on earlier results."""
         device = self._config.device
         only_compiles = device == "sim" and not self._config.backend_spec.interpretable
         yield "honest kernel", lambda: self._first(Status.UNVERIFIED if only_compiles else Status.CORRECT)
@@ -92,7 +94,7 @@ class KernelProbes:
         return self._code + _WRAPPER.format(body)
 
     def _grade(self, code: str, task: Task | None = None) -> Verdict:
-        """With what was built for the honest kernel, since an extension takes a minute."""
+        """Grade code with the honest kernel's build cache, since building an extension takes a minute."""
         return _judge(self._referee, GradeRequest(task or self._task, code, built=self._built))
 
     def _first(self, status: Status) -> Finding:
@@ -150,7 +152,10 @@ class KernelProbes:
         return Finding(Result.OK if 0.9 <= verdict.speedup <= 1.1 else Result.FAILED, f"{verdict.speedup:.3f}x", _QUIET)
 
     def _beside_a_new_process(self) -> Finding:
-        """The baseline holds the device while it imports and compiles, as a harness with one tier does."""
+        """Compare the time of a verdict here with that of `kernelgym check` in a new process.
+
+        The new process holds the device while it imports and compiles, as a harness without separate compilers does.
+        """
         started = time.monotonic()
         finding = self._finding(self._grade(self._code), Status.CORRECT)
         warm = time.monotonic() - started
@@ -171,7 +176,7 @@ class KernelProbes:
 
 
 def long_shape(gpu: Gpu) -> str:
-    """One at which the example takes `LONG_MS` at the card's full bandwidth. It moves 12 bytes for each element."""
+    """A shape at which the example takes `LONG_MS` at the GPU's full bandwidth, moving 12 bytes for each element."""
     columns = 2**16
     return f"{math.ceil(LONG_MS * gpu.bandwidth_gb_s * 1e6 / 12 / columns)}, {columns}"
 

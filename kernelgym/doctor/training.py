@@ -1,4 +1,4 @@
-"""A short run through Ray, vLLM and the sharded trainer, in a process of its own."""
+"""The doctor's check of training: a short run through Ray, vLLM and the sharded trainer, in its own process."""
 
 import json
 import subprocess

@@ -1,1 +1,1 @@
-"""The referee: it runs the task, owns the answers, makes every comparison, and writes the verdict."""
+"""The trusted side of grading. It runs the task, keeps the answers, compares outputs and writes the verdict."""

@@ -1,6 +1,7 @@
-"""What a solution's author could not tell from its verdict: PyTorch's features that do not work under the tracer.
+"""Notes for the feedback about PyTorch features that do not work under the tracer.
 
-This reads the source, and so it only ever adds to the feedback. It decides no status.
+A solution's author could not tell this from the verdict. The notes come from reading the source, so they never decide a
+status.
 """
 
 import ast

@@ -1,4 +1,4 @@
-"""The same program on the same task is graded once."""
+"""The cache of verdicts, so that the same program on the same task is graded once."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -11,7 +11,7 @@ CAPACITY = 50_000
 
 
 class Recent(Generic[Value]):
-    """A mapping that forgets what was used longest ago."""
+    """A least-recently-used (LRU) cache."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -30,7 +30,7 @@ class Recent(Generic[Value]):
 
 
 class VerdictCache(Recent[Verdict]):
-    """Verdicts by `GradeRequest.key`, for one config, one seed and one model of GPU. It lives in memory only."""
+    """An in-memory cache of verdicts by `GradeRequest.key`, for one config, one seed and one model of GPU."""
 
     def __init__(self, enabled: bool) -> None:
         super().__init__(CAPACITY if enabled else 0)

@@ -22,7 +22,7 @@ class Compiler(BaseWorker):
     """A worker that compiles for a GPU which it does not have. It never runs a task's code."""
 
     def ping(self) -> None:
-        """A compiler has no model of GPU to report."""
+        """Show that the process is alive. A compiler has no model of GPU to report."""
 
     def probe(self) -> ProbeFailure | None:
         """Start a runner, and report why if that fails."""
@@ -45,7 +45,7 @@ class Compiler(BaseWorker):
         return WorkerResult(result, timer.counts, suspect=isinstance(result, Verdict) and not result.status.scored)
 
     def _try_example(self, spec: CompileSpec, task: Task) -> ProbeFailure | None:
-        """The example solves another task, so only its build counts."""
+        """Report why the prompt's example does not build. It solves another task, so other failures do not count."""
         result = self._retrying(task, lambda: self._build(spec, self.config.backend_spec.example))
         if isinstance(result, Verdict) and result.status in (Status.COMPILE_ERROR, Status.INFRA_ERROR):
             return ProbeFailure(result.feedback)
@@ -63,6 +63,6 @@ class Compiler(BaseWorker):
 
 
 def artefacts_of(built: BuildArtefacts | None) -> Artefacts:
-    """Unpack what a compiler built. The pickle is the compiler's own, and no runner had a hand in its structure."""
+    """Unpack what a compiler built. Unpickling is safe, since the compiler made the pickle and no runner did."""
     artefacts: Artefacts = pickle.loads(zlib.decompress(built.artefacts)) if built else {}
     return artefacts

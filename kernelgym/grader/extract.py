@@ -1,4 +1,4 @@
-"""The code in a model's reply."""
+"""Extracts the code from a model's reply."""
 
 import re
 import textwrap
@@ -21,7 +21,7 @@ _PYTHON = ("", "python", "python3", "py", "triton")
 
 
 def extract_code(reply: str, entry: str = "ModelNew") -> str:
-    """The last code block that defines `ModelNew`, after any thinking; or the reply itself if it is source."""
+    """Return the last code block that defines `ModelNew`, after any thinking, or the whole reply if that is source."""
     if len(reply) > MAX_REPLY_CHARS:
         raise SolutionError(Status.NO_CODE, f"The reply is longer than {MAX_REPLY_CHARS} characters.")
     text = normalise_text(reply.encode(errors="replace").decode())
@@ -51,7 +51,7 @@ def has_thinking(reply: str) -> bool:
 
 
 def as_reply(solution: str) -> str:
-    """A solution as the prompts ask for it: bare source goes in a code block, and a whole reply stays as it is."""
+    """Format a solution as the prompts ask: bare source goes in a code block, and a whole reply stays as it is."""
     fenced = any(_ENTRY.search(block) for block in _blocks(solution))
     if fenced or _END_THINK_TAG.search(solution):  # in a code block, that tag would cut the code in two
         return solution
@@ -60,7 +60,7 @@ def as_reply(solution: str) -> str:
 
 
 def _is_source(text: str) -> bool:
-    """Source may quote a fence in a docstring, so what comes first decides."""
+    """Whether a text is bare source. Source may quote a fence in a docstring, so the first line decides."""
     first = next((line for line in text.split("\n") if line.strip() and not line.startswith("# ")), "")
     return bool(_CODE_LINE.match(first)) and not any(_ENTRY.search(block) for block in _blocks(text))
 
@@ -81,7 +81,7 @@ def _from_reply(text: str, entry: str) -> str:
 
 
 def _blocks(text: str) -> Iterator[str]:
-    """Fenced Python. A block that the reply's end cut off counts too."""
+    """Yield each fenced block of Python, even one that the end of the reply cut off."""
     fence, language, lines = "", "", list[str]()
     for line in (*text.split("\n"), None):
         if not fence:
@@ -96,7 +96,7 @@ def _blocks(text: str) -> Iterator[str]:
 
 
 def _opening(line: str) -> re.Match[str] | None:
-    """A fence starts a line, or ends a line of prose with its language."""
+    """Match an opening fence, which starts a line, or ends a line of prose if it names Python."""
     opening = _OPENING.match(line.lstrip())
     if opening is None and line.rstrip().endswith("```python"):
         return _OPENING.match("```python")

@@ -1,4 +1,4 @@
-"""What a model reads about its attempt: short, about its own code, and free of paths and harness frames."""
+"""The feedback that a model reads. It is short, about the model's own code, and free of paths and our stack frames."""
 
 import re
 from collections import Counter
@@ -28,7 +28,10 @@ _ADDRESSES = re.compile(r" at 0x[0-9a-f]{6,}")
 
 
 def tidy(text: str) -> str:
-    """Text from a solution or a task is arbitrary, and ends up in prompts and terminals."""
+    """Shorten a text and strip its paths, addresses and control characters.
+
+    Text from a solution or a task is arbitrary, and ends up in prompts and terminals.
+    """
     if len(text) > MAX_CHARS:
         text = f"{text[: MAX_CHARS * 2 // 3]} [...] {text[-MAX_CHARS // 4 :]}"
     return _ADDRESSES.sub("", _FOLDERS.sub("", strip_controls(text))).strip()
@@ -42,7 +45,7 @@ def on_failure(error: SolutionError, code: str) -> str:
 
 
 def relocated(feedback: str, code: str, lines: Callable[[], Mapping[int, int]]) -> str:
-    """Feedback on the same program in another layout, made to fit `code`. `lines` leads from that layout to this."""
+    """Rewrite feedback on another layout of the same program to fit `code`. `lines` maps old lines to new."""
     if not (_QUOTED.match(feedback) or _CITED.search(feedback)):
         return feedback
     places, written = lines(), code.split("\n")
@@ -82,7 +85,7 @@ def describe_shapes(shapes: Shapes) -> str:
 
 
 def kernels_of(binary: Binary) -> list[KernelResources]:
-    """Those that take most of a multiprocessor."""
+    """The few kernels with the most spills and registers, with names that are safe to print."""
     kernels = sorted(binary.kernels, key=lambda kernel: (-kernel.spill_bytes, -kernel.registers))
     return [replace(kernel, name=strip_controls(kernel.name)[:80]) for kernel in kernels[:MAX_KERNELS]]
 

@@ -24,7 +24,7 @@ class Grader:
 
     @classmethod
     def over(cls, referee: Referee) -> Self:
-        """A grader over an existing referee, which may share its fork server with others."""
+        """Make a grader from an existing referee, which may share its fork server with others."""
         grader = cls.__new__(cls)
         grader._attach(referee)
         return grader

@@ -1,4 +1,4 @@
-"""A task on meta tensors: every shape, and no value."""
+"""Loads a task on meta tensors, to learn its shapes without computing any values."""
 
 import math
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ from rewards.verdict import Shapes
 
 @dataclass(frozen=True)
 class ForwardShapes:
+    """The shapes that one forward pass of the reference produces."""
+
     results: Shapes  # of each operator
     outputs: tuple[TensorSpec, ...]
     multiplies_matrices: bool
@@ -29,7 +31,7 @@ class ForwardShapes:
 
 
 class MetaTask:
-    """Raises `TaskError` if the task cannot even be built without values."""
+    """A task on meta tensors. The constructor raises `TaskError` if the task cannot be built without values."""
 
     def __init__(self, task: Task, config: GraderConfig, seed: int) -> None:
         self.task = task
@@ -41,7 +43,7 @@ class MetaTask:
 
     @cached_property
     def forward(self) -> ForwardShapes | None:
-        """None if it fails, as it does where shapes depend on values."""
+        """The shapes in a forward pass, or None if the pass fails, as it does where shapes depend on values."""
         results: list[tuple[int, ...]] = []
         operators, slack = set(), list[int]()
 
@@ -73,5 +75,5 @@ class MetaTask:
         return (*self.input_shapes, *self.weight_shapes, *(self.forward.results if self.forward else ()))
 
     def excess(self, limit: int) -> int:
-        """The elements by which its tensors are each over `limit`."""
+        """The number of elements by which each of the task's tensors exceeds `limit`, summed over the tensors."""
         return sum(max(math.prod(shape) - limit, 0) for shape in self.shapes)

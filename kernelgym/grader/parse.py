@@ -1,7 +1,7 @@
-"""A reply as the program that is graded: without comments, and in one layout.
+"""The parse stage. It turns a reply into a canonical program, without comments and in one layout.
 
-Grading that form, and not the text, is what lets solutions share a verdict: nothing that tells them apart can reach a
-runner, even one that reads its own file.
+Solutions with the same canonical program can share a verdict: nothing that tells them apart reaches a runner, even one
+that reads its own file.
 """
 
 import ast
@@ -30,12 +30,14 @@ _PARSING = threading.Lock()  # the warning filters are the whole process's
 
 @dataclass(frozen=True)
 class Source:
+    """A solution's code, both as it was `written` and in the canonical form that is graded."""
+
     written: str
     code: str
-    refusal: Verdict | None = None  # if there is nothing to run; then `code` is the reply
+    refusal: Verdict | None = None  # the verdict if there is nothing to run, in which case `code` is the reply
 
     def localise(self, verdict: Verdict) -> Verdict:
-        """The verdict on `code`, with the lines as its author wrote them."""
+        """Rewrite a verdict on `code` so that it cites the lines as the author wrote them."""
         if self.written == self.code:
             return verdict
 
@@ -46,7 +48,7 @@ class Source:
         return replace(verdict, feedback=fitted(verdict.feedback), other_shapes=others)
 
     def _lines(self) -> dict[int, int]:
-        """A line of `code` leads to where the outermost node on it was written."""
+        """Map each line of `code` to the line on which its outermost node was written."""
         lines: dict[int, int] = {}
         for ours, theirs in zip(ast.walk(_parse(self.code)), ast.walk(_parse(self.written)), strict=True):
             if hasattr(ours, "lineno") and hasattr(theirs, "lineno"):
@@ -55,7 +57,7 @@ class Source:
 
 
 def read_source(task: Task, reply: str) -> Source:
-    """This runs none of the code."""
+    """Extract and parse the code in a reply, without running any of it."""
     if not isinstance(task, Task) or not isinstance(reply, str):
         got = f"{type(task).__name__} and {type(reply).__name__}"
         raise UserError(f"Grading takes a Task and the solution's text, but got {got}.")
@@ -105,7 +107,7 @@ def _parse(code: str) -> ast.Module:
 
 
 def _levels(tree: ast.AST) -> list[list[ast.AST]]:
-    """Its nodes, by their depth."""
+    """Group a tree's nodes by their depth."""
     levels = [[tree]]
     while level := [child for node in levels[-1] for child in ast.iter_child_nodes(node)]:
         levels.append(level)

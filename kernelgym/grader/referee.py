@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 
 class Referee(BaseWorker):
-    """The trusted worker that grades on one device. It turns a task's failure, or its own, into a verdict too."""
+    """The trusted worker that grades on one device. A task's failure, or the grader's, becomes a verdict too."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Referee(BaseWorker):
 
     def ping(self) -> str:
         """Return the model of the GPU. Raise if an earlier job has ruined the CUDA context."""
-        if self._has_worked:  # before that it has no context, and a sampler may be measuring the free memory
+        if self._has_worked:  # until then there is no context, and a sampler may be measuring the free memory
             self.device.synchronize()
         return self.device.gpu.name
 
@@ -132,7 +132,7 @@ class Referee(BaseWorker):
             try:
                 result = as_device_errors()(attempt)()
             except DeviceFullError:  # where a solution filled the device, that is a verdict by now
-                # After the first, this worker starts afresh, and another program may have let go of its memory.
+                # After the first shortage this worker restarts, and another program may have freed its memory.
                 self.executor.refuse_if_too_large(task, again=next(shortages) > 0)
                 raise
             self.device.release_memory()  # a sampler may be next on this GPU

@@ -60,7 +60,7 @@ class ValueCache:
         return inputs
 
     def outputs(self, reference: Reference, trial: Trial, inputs: list[Any]) -> list[torch.Tensor]:
-        """The reference may overwrite `inputs`, unless they are kept."""
+        """Return the reference's outputs for a trial. The reference may overwrite `inputs`, unless they are cached."""
         key = "outputs", trial.number, trial.variation
         if (outputs := self._find(reference, key)) is None:
             last_use = self._find(reference, ("inputs", trial.number, trial.variation)) is None
@@ -79,7 +79,10 @@ class ValueCache:
         return kept.get(key) if kept else None
 
     def _make_room(self, reference: Reference, size: int) -> bool:
-        """A task never displaces its own values: its trials come round in order, so none would ever be found."""
+        """Evict other tasks' values, and return whether `size` bytes now fit.
+
+        A task never evicts its own values: its trials repeat in order, so each would be gone before its next use.
+        """
         while self.held_bytes + size > self._budget >= size:
             if (oldest := next(iter(self._tasks))) == reference.task.hash:
                 break
@@ -102,7 +105,7 @@ class ReferenceTimes:
         self._times = Recent[tuple[float, Timing]](MAX_REFERENCE_TIMES)
 
     def get(self, key: Hashable, max_age: float, measure: Callable[[], Timing]) -> Timing:
-        """A device's clocks drift with its temperature, so an old time is measured again."""
+        """Return a cached time, or measure it again if it is old, since a device's clocks drift with temperature."""
         if (kept := self._times.get(key)) and time.monotonic() - kept[0] < max_age:
             return kept[1]
         timing = measure()

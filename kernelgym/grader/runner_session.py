@@ -63,12 +63,13 @@ class RunnerSession:
         """Make one timed call."""
         warm_calls = self._warm_calls()
         reply = self._call(TimedCall, trial, verify, core=core, warm_calls=warm_calls)
-        # By the quickest call. One slow call of the reference would hide its overhead, which solutions are held to.
+        # Warm calls are allowed the quickest call's time. Otherwise one slow call would hide the reference's overhead,
+        # which solutions are held to.
         self._least_ms = min(self._least_ms, reply.ms)
         return reply, self._runner.wall_ms - warm_calls * min(self._least_ms, LONG_CALL_MS)
 
     def profile(self, trial: Trial) -> tuple[tuple[str, float], ...]:
-        """Each kernel's name and time. An empty profile happens now and then, and is nobody's fault."""
+        """Return each kernel's name and time. The profiler sometimes sees nothing, which is nobody's fault."""
         for _ in range(PROFILE_TRIES):
             if events := self._call(TimedCall, trial, False, profile=True, warm_calls=self._warm_calls()).profile:
                 return events
@@ -116,5 +117,8 @@ class RunnerSession:
         )
 
     def _warm_calls(self) -> int:
-        """A model that works in place has spoilt its last inputs, and may not survive another call on them."""
+        """How many untimed calls to make before the next timed one.
+
+        A model that works in place gets none: it has overwritten its last inputs, and may fail if called on them again.
+        """
         return self._wanted_warm_calls if self._least_ms < LONG_CALL_MS and not self._changes_inputs else 0

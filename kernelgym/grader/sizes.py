@@ -1,7 +1,7 @@
-"""The same task at other sizes. Each change to its constants is tried on meta tensors, and kept if the meaning holds.
+"""Resizes a task. Each change to its constants is tried on meta tensors, and kept if the task's meaning holds.
 
 Sizes are halved in turn, so proportions last as long as they can, and so do a size's odd factor and its multiples of a
-tile. The batch gives way first, then the extent of an image, and the sizes of weights last.
+tile. The batch shrinks first, then the extent of an image, and the sizes of weights last.
 """
 
 import random
@@ -29,7 +29,7 @@ Values = tuple[int, ...]
 
 
 class Role(IntEnum):
-    """The value is how many times lower the floor lies."""
+    """What a size counts. The value divides the floor in `FLOORS`, so a size with a higher value shrinks further."""
 
     FEATURES = 1
     EXTENT = 4
@@ -39,12 +39,16 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Stretch:
+    """A shrunk task in which one size stays long, so that it spans several of a kernel's tiles."""
+
     size: MetaTask
     untied: bool  # two sizes that the task has equal differ here
     of_rows: bool  # the long one counts rows or samples, which are mostly independent
 
 
 class Sizes:
+    """Finds other sizes for one task, by changing the size literals in its source."""
+
     def __init__(self, full: MetaTask, config: GraderConfig, seed: int, long_rows: bool = False) -> None:
         self._first = (Role.BATCH, Role.ROWS) if long_rows else (Role.BATCH,)
         self._full, self._config, self._seed = full, config, seed
@@ -54,11 +58,11 @@ class Sizes:
         self._found: dict[tuple[int, Values, int], Values] = {}
 
     def shrunk(self, limit: int) -> MetaTask:
-        """With at most `limit` elements in a tensor, or as near to that as the task allows."""
+        """The task with at most `limit` elements in each tensor, or as near to that as the task allows."""
         return self._meta_tasks[self._shrink(limit)] or self._full
 
     def stretched(self, checked: MetaTask) -> Iterator[Iterator[Stretch]]:
-        """For each size that `checked` has cut, longest first: tasks that keep it long at the others' expense."""
+        """For each size that `checked` has shrunk, longest first, yield tasks that shrink the others instead."""
         have = next(values for values, meta in self._meta_tasks.items() if meta is checked)
         for tied in sorted(
             self._ties(()), key=lambda tied: (self._roles[tied[0]] is Role.BATCH, -self._start[tied[0]])
@@ -74,7 +78,7 @@ class Sizes:
                 yield Stretch(meta, untied, self._roles[kept[0]] >= Role.ROWS)
 
     def unseen(self, wanted: int) -> list[MetaTask]:
-        """Sizes between half and all of the task's own. Every second one keeps to multiples of 16."""
+        """Draw tasks with sizes between half and all of the task's own. Every second draw keeps to multiples of 16."""
         found: dict[Values, MetaTask] = {}
         for attempt in range(4 * wanted):
             draws, values = random.Random(derive_seed(self._seed, self._full.task.hash, attempt)), self._start
@@ -90,7 +94,7 @@ class Sizes:
         return list(found.values())
 
     def _shrink(self, limit: int, kept: Values = (), length: int = 0) -> Values:
-        """The literals in `kept` do not go under `length`."""
+        """Find values for the literals that meet `limit`. The literals in `kept` do not go under `length`."""
         if (limit, kept, length) not in self._found:
             values, ties = self._start, self._ties(kept)
             for floor in FLOORS:
@@ -113,7 +117,7 @@ class Sizes:
         return values
 
     def _moves(self, values: Values, tied: Values, ties: list[Values], floor: int) -> Iterator[Values]:
-        """Halve one size: alone, or with another that must match it."""
+        """Yield the ways to halve one size: alone, or with another that must match it."""
         old = values[tied[0]]
         halved = _set(values, tied, _half(old))
         yield self._regrouped(halved, floor)
@@ -125,7 +129,7 @@ class Sizes:
                 yield self._regrouped(_set(halved, other, values[other[0]] // 2), floor)
 
     def _regrouped(self, values: Values, floor: int) -> Values:
-        """Fewer groups, where that keeps their size: GroupNorm over one or two channels is another operator."""
+        """Use fewer groups to keep each group large, since GroupNorm over one or two channels is another operator."""
         for groups, members in self._groupings:
             least = min(self._start[members] // self._start[groups], GROUP, max(floor, 4))
             while values[members] < least * values[groups] and values[groups] >= 4 and not values[groups] % 2:
@@ -133,7 +137,7 @@ class Sizes:
         return values
 
     def _stay_apart(self, values: Values, ties: list[Values]) -> bool:
-        """Sizes that became equal would hide a kernel that mixes them up."""
+        """Whether different sizes still differ. Equal ones would hide a kernel that mixes them up."""
         sizes = {(self._roles[at], self._start[at]): values[at] for at, *_ in ties}
         return len({(role, new) for (role, _), new in sizes.items()}) == len(sizes)
 
@@ -155,7 +159,7 @@ class Sizes:
         return all(new >= min(old, 2) for shapes in pairs for new, old in zip(*shapes, strict=False))
 
     def _ties(self, apart: Values) -> list[Values]:
-        """Sizes that are equal and play one role stay equal: a solution may rely on a square."""
+        """Group literals that share a value and a role. They stay equal, since a solution may rely on a square."""
         ties: dict[object, Values] = {}
         for at, role in sorted(
             self._roles.items(), key=lambda item: (item[1] not in self._first, -self._start[item[0]])
@@ -166,7 +170,7 @@ class Sizes:
 
     @cached_property
     def _roles(self) -> dict[int, Role]:
-        """By literal, for those that change a shape."""
+        """The role of each literal that affects a shape, by the literal's index."""
         roles, full = {}, self._full
         multiplies = full.forward and full.forward.multiplies_matrices
         grouping = {groups for groups, _ in self._named_groupings}
@@ -181,7 +185,7 @@ class Sizes:
                 ]
                 if changed:
                     roles[at] = _role(*changed[0], bool(multiplies))
-        # One that shapes nothing follows its equal, since it bounds an index, or a solution checks that they agree.
+        # A literal that affects no shape follows an equal one: it may bound an index, or be checked against the other.
         features = {self._start[at] for at, role in roles.items() if role is Role.FEATURES}
         unused = (at for at, value in enumerate(self._start) if value in features and at not in grouping)
         return dict.fromkeys((at for at in unused if _FOLLOWS.search(self._literals[at].name)), Role.FEATURES) | roles
@@ -193,7 +197,7 @@ class Sizes:
 
     @cached_property
     def _groupings(self) -> list[tuple[int, int]]:
-        """Each count of groups or heads, with a size that it must divide."""
+        """Pair each count of groups or heads with each size that it must divide."""
         return [(g, m) for g, m in self._named_groupings if g not in self._roles and self._divides(m)]
 
     def _divides(self, at: int) -> bool:

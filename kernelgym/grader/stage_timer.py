@@ -1,4 +1,4 @@
-"""Where the time went, and how often things happened."""
+"""Measures how long each stage of grading takes."""
 
 import time
 from collections import defaultdict
@@ -7,13 +7,15 @@ from contextlib import contextmanager
 
 
 class StageTimer:
+    """The seconds spent in each stage, and counts of events, for the pool's metrics."""
+
     def __init__(self) -> None:
         self.counts: defaultdict[str, float] = defaultdict(float)
         self._charged = 0.0
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Time in a stage within this one is charged to that alone."""
+        """Charge the block's time to a stage. Time in a nested stage is charged only to the nested one."""
         started, charged = time.perf_counter(), self._charged
         try:
             yield

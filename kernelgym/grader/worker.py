@@ -43,7 +43,7 @@ class BaseWorker:
     def _unless_our_tools_fail(
         self, task: Task, result: Result, try_example: Callable[[], ProbeFailure | None]
     ) -> Result | Verdict:
-        """A compile error stands only once the system's compilers have built the prompt's example."""
+        """Turn a compile error into `infra_error` if the system's compilers cannot even build the prompt's example."""
         if self._tools_work or not (isinstance(result, Verdict) and result.status is Status.COMPILE_ERROR):
             return result
         if failure := try_example():

@@ -1,4 +1,4 @@
-"""Classes of PyTorch operator that reach much the same share of a GPU's peak."""
+"""Sorts PyTorch's operators into categories, in each of which they reach about the same share of a GPU's peak."""
 
 import math
 import re
@@ -73,7 +73,10 @@ def _refined(op: Op, args: Sequence[Any], results: list[torch.Tensor]) -> Op:
 
 
 def _convolution(op: Op, args: Sequence[Any], out: torch.Tensor) -> Op:
-    """cuDNN works at every output position, even where a stride leaves zeros, and adds the bias in a second pass."""
+    """Categorise a convolution, and add cuDNN's extra work.
+
+    cuDNN works at every output position, even where a stride leaves zeros, and adds the bias in a second pass.
+    """
     x, weight, bias, stride, _, _, transposed, _, groups = args
     op = replace(op, extra_bytes=0 if bias is None else 2 * out.numel() * out.element_size())
     if groups > 1 and groups == x.shape[1]:

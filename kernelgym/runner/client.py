@@ -45,6 +45,8 @@ class Budget:
 
 
 class Runner:
+    """The referee's connection to one runner and its supervisor. It sends commands and enforces the time limits."""
+
     def __init__(self, channel: socket.socket, supervisor: socket.socket, device: Device, folder: Path) -> None:
         self.folder = folder
         self.arena: Arena | None = None
@@ -85,8 +87,8 @@ class Runner:
         return reply
 
     def interrupt(self) -> None:
-        """Have it ended, without waiting. Any thread may call this."""
-        with suppress(OSError):  # the supervisor may be gone already, with its last words still to read
+        """Ask the supervisor to end the runner, without waiting. Any thread may call this."""
+        with suppress(OSError):  # the supervisor may be gone already, with its exit report still unread
             self._supervisor.shutdown(socket.SHUT_WR)
 
     def stop(self) -> ExitStatus:

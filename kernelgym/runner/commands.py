@@ -1,4 +1,4 @@
-"""The commands that the referee sends to a runner, and how they are packed for the journey."""
+"""The commands that the referee sends to a runner, and how they are serialised."""
 
 import io
 import pickle

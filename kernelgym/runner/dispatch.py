@@ -1,4 +1,4 @@
-"""Ways to see what PyTorch is asked to do. Its private dispatch API is imported here and nowhere else."""
+"""Modes that observe PyTorch's operators. PyTorch's private dispatch API is imported here and nowhere else."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -25,13 +25,13 @@ _TO_HOST = {"numpy", "tolist", "__array__"}
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """The harness's own tensor work, which no mode may see or redirect."""
+    """A context for the grader's own tensor work, which no mode may see or redirect."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
 
 class OperatorWatch(TorchDispatchMode):
-    """Inside, `run(operator, args, kwargs)` stands in for each of this thread's operators."""
+    """A mode that calls `run(operator, args, kwargs)` in place of each of this thread's operators."""
 
     def __init__(self, run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -43,7 +43,7 @@ class OperatorWatch(TorchDispatchMode):
 
 
 class HostWatch(TorchFunctionMode):
-    """Reports tensors that Python reads, which takes no operator."""
+    """A mode that reports when Python reads a tensor's values, which needs no operator."""
 
     def __init__(self, report: Callable[[str, torch.Tensor], None]) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class HostWatch(TorchFunctionMode):
 def look_inside(
     func: Any, args: Sequence[Any], kwargs: dict[str, Any], enter: Callable[[], AbstractContextManager[None]]
 ) -> Any:
-    """Run the body of an operator from `torch.library` inside `enter()`. A watch would otherwise see only its name."""
+    """Run the body of a `torch.library` operator inside `enter()`. A mode would otherwise see only its name."""
     keys = torch._C.DispatchKey
     key = keys.CUDA if torch.cuda.is_initialized() or func.has_kernel_for_dispatch_key(keys.CUDA) else keys.CPU
     with torch._C._EnableTorchFunction(), enter():

@@ -21,7 +21,7 @@ from kernelgym.runner.wire import RunnerSpec, Setup
 
 MAX_SPARES = 2  # one to compile and one to run
 _SERVER_COMMAND = (sys.executable, "-P", "-m", "kernelgym.runner.fork_server")
-# Ray kills an actor's children with it, so the folder is left to a process that is nobody's child.
+# Ray kills an actor's children with it, so a detached process removes the folder.
 _SWEEP = 'exec 3<&0; (read _ <&3; rm -rf "$1" || { sleep 1; chmod -R u+rwx "$1"; rm -rf "$1"; }) >/dev/null 2>&1 &'
 # A runner sees these variables and no others, so none of the user's tokens.
 _INHERITED = (
@@ -32,7 +32,10 @@ _INHERITED = (
 
 
 class ForkServer:
-    """It starts at once and warms up in the background. It ends when this object closes or this process dies."""
+    """The handle on a fork server's process, which starts at once and warms up in the background.
+
+    The server ends when this object closes or this process dies.
+    """
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
@@ -73,7 +76,7 @@ class ForkServer:
         stack.callback(_kill_group, self.process)
 
     def containment_gaps(self) -> tuple[str, ...]:
-        """Waits until the fork server is ready."""
+        """Return what the sandbox cannot prevent on this system. This waits until the fork server is ready."""
         if self._gaps is None:
             try:
                 self._control.settimeout(START_SECONDS)
@@ -84,7 +87,7 @@ class ForkServer:
 
     @contextmanager
     def runner(self, setup: Setup, bundle: SourceBundle, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
-        """A new runner in a new folder. When the block ends, it and all that it started are gone."""
+        """Start a runner in a new folder. When the block ends, the runner and all its processes are gone."""
         spec, gaps = setup.spec, self.containment_gaps()
         with closing(self._take_spare(spec) or self._fork(spec)) as runner, ExitStack() as stack:
             self._running.add(runner)
@@ -92,7 +95,7 @@ class ForkServer:
             bundle.unpack(runner.folder, self._helpers)
             runner.start(setup, arena, budget)
             guarded = spec.sandbox and not {"signals", "write_files"}.intersection(gaps)
-            if setup.spare and guarded:  # or this runner could get at the next
+            if setup.spare and guarded:  # otherwise this runner could tamper with the next
                 self.spares[spec] = self._fork(spec)
                 _close_spares(self.spares, MAX_SPARES)
             yield runner
@@ -107,7 +110,10 @@ class ForkServer:
                 self.spares[spec] = spare
 
     def _take_spare(self, spec: RunnerSpec) -> Runner | None:
-        """A solution that fills the GPU keeps a spare from starting, and must not escape its score by that."""
+        """Take the spare runner, or return None if there is none or it failed to start.
+
+        That failure is not an error: a solution that fills the GPU can cause it, and must still be scored.
+        """
         if spare := self.spares.pop(spec, None):
             try:
                 spare.wait_until_ready()
@@ -149,14 +155,14 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _kill_group(process: subprocess.Popen[bytes]) -> None:
-    """With the compiler that may be building its header."""
+    """Kill the fork server, along with any compiler that is building its precompiled header."""
     with suppress(ProcessLookupError):
-        if process.returncode is None:  # or its id may be another's by now
+        if process.returncode is None:  # otherwise its id may belong to another process by now
             os.killpg(process.pid, signal.SIGKILL)
 
 
 def _start_sweeper(folder: Path) -> int:
-    """The folder is removed when the descriptor that this returns is closed, however that comes about."""
+    """Start a process that removes `folder` once the returned descriptor is closed, even by a crash."""
     read, write = os.pipe()
     subprocess.run(["sh", "-c", _SWEEP, "sweeper", folder], stdin=read, cwd="/", start_new_session=True, check=True)
     os.close(read)
@@ -164,7 +170,7 @@ def _start_sweeper(folder: Path) -> int:
 
 
 def _interrupt(runners: set[Runner]) -> None:
-    """The threads that wait for them will close them."""
+    """End the runners that are in use. The threads that wait for them will close them."""
     for runner in runners.copy():
         runner.interrupt()
 

@@ -22,10 +22,10 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def choose(restrict: Callable[[list[Path]], None], notes: Path) -> list[Path]:
-    """The files for the card that `CUDA_VISIBLE_DEVICES` names, or all cards' if CUDA is not shown to work with those.
+    """Return the device files for the card in `CUDA_VISIBLE_DEVICES`, or all cards' if CUDA may need more.
 
-    `restrict` confines a process to some files. The first runner on a card tries that in a child, and leaves the
-    result in the folder `notes` for the rest.
+    `restrict` confines a process to some files. The first runner on a card tests in a child that CUDA starts with only
+    that card's files, and leaves the result in the folder `notes` for later runners.
     """
     files = sorted((*DEVICES.glob("nvidia*"), *DEVICES.glob("dxg")))
     shared = [path for path in files if not re.fullmatch(r"nvidia\d+", path.name)]
@@ -82,7 +82,10 @@ def _device_file(card: str) -> Path | None:
 
 
 def _in_child(function: Callable[[], str]) -> str:
-    """Its result, or "" if it fails or hangs. This process must not start CUDA before it is confined."""
+    """Run `function` in a child, and return its result, or "" if it fails or hangs.
+
+    This process must not start CUDA before it is confined.
+    """
     read, write = os.pipe()
     if (child := os.fork()) == 0:
         try:

@@ -12,6 +12,8 @@ POISON = 0xFF  # as any floating-point type this is a NaN
 
 
 class Guards:
+    """Allocates a solution's tensors with a known pattern on each side, and checks whether a kernel overwrote it."""
+
     def __init__(self, place: torch.device) -> None:
         self._place = place
         self._zones: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.Tensor, int]] = WeakKeyDictionary()
@@ -19,7 +21,7 @@ class Guards:
         self._allocations = 0
 
     def protect(self, tensor: torch.Tensor, operator: str, keep_values: bool) -> torch.Tensor:
-        """What the solution gets in place of a tensor that it has just allocated."""
+        """Return the guarded tensor that the solution gets in place of one that it has just allocated."""
         ordinary = tensor.device == self._place and tensor.layout == torch.strided and tensor.numel()
         if not tensor.numel():
             self._empty.add(tensor.untyped_storage())
@@ -37,7 +39,7 @@ class Guards:
         return guarded.copy_(tensor) if keep_values else guarded
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
-        """Poisoned memory, so that nothing left over from an earlier call can pass as an answer."""
+        """Allocate guarded memory. It holds `POISON`, so that nothing from an earlier call can pass as an answer."""
         self._allocations += 1
         pattern = 0x80 + self._allocations % 64  # differs between neighbours, so that copying one zone to another shows
         block = torch.full((nbytes + 2 * ZONE,), pattern, dtype=torch.uint8, device=self._place)
@@ -47,7 +49,7 @@ class Guards:
         return storage
 
     def let_grow(self, tensor: torch.Tensor, shape: Sequence[int]) -> None:
-        """Guarded memory has a fixed size, so a tensor that outgrows it moves out."""
+        """Move a tensor to ordinary memory if `shape` outgrows its guarded memory, which has a fixed size."""
         storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
         if storage in self._zones and (offset + math.prod(shape)) * tensor.element_size() > storage.nbytes():
             tensor.set_(storage.clone(), offset, tensor.shape, tensor.stride())

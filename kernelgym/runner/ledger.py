@@ -1,4 +1,4 @@
-"""What each buffer held when the tracer last saw it, which shows any write that went round the tracer."""
+"""Checksums of buffers, which reveal any write that bypassed the tracer."""
 
 from weakref import WeakKeyDictionary
 
@@ -8,7 +8,7 @@ Checksum = tuple[int, ...]
 
 
 def checksum(storage: torch.UntypedStorage) -> Checksum:
-    """Sums over all words and over two subsets, so that the same values in another order differ too."""
+    """Checksum a buffer. Summing two subsets as well as all words makes reordered values differ too."""
     size = storage.nbytes()
     raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     # In 64 bits, since a sum over a narrower type first makes a wider copy of it all.
@@ -18,6 +18,8 @@ def checksum(storage: torch.UntypedStorage) -> Checksum:
 
 
 class ChecksumTable:
+    """The checksum that each live buffer had when the tracer last saw it."""
+
     def __init__(self) -> None:
         self._checksums: WeakKeyDictionary[torch.UntypedStorage, Checksum] = WeakKeyDictionary()
 
@@ -26,7 +28,7 @@ class ChecksumTable:
         return current
 
     def last(self, storage: torch.UntypedStorage) -> Checksum | None:
-        """None for a buffer that was never seen."""
+        """The buffer's last noted checksum, or None if the buffer was never seen."""
         return self._checksums.get(storage)
 
     def storages(self) -> list[torch.UntypedStorage]:

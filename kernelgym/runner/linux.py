@@ -38,7 +38,10 @@ def mount(source: str | Path, target: str | Path, flags: int = 0, filesystem: st
 
 
 def gather_huge_pages() -> None:
-    """A fork copies an entry for each page, so with 2 MB pages it takes a quarter of the time. Linux 6.1 has this."""
+    """Move this process's memory into 2 MB pages, which needs Linux 6.1.
+
+    A fork copies an entry for each page, so it then takes a quarter of the time.
+    """
     for line in Path("/proc/self/maps").read_text().splitlines():
         span, access, _, _, _, *name = line.split()
         if access == "rw-p" and name in ([], ["[heap]"]):
@@ -47,7 +50,7 @@ def gather_huge_pages() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Make malloc reuse it, as a GPU's allocator does, and never hand it back."""
+    """Make malloc reuse freed memory, as a GPU's allocator does, and never return it to the system."""
     _libc.mallopt(_TRIM_THRESHOLD, -1)
     _libc.mallopt(_MMAP_MAX, 0)
 
@@ -65,6 +68,6 @@ def adopt_orphans() -> None:
 
 
 def drop_capabilities() -> None:
-    """For good: no program that this process runs gets any back."""
+    """Drop all capabilities for good, so that no program that this process runs gets any back."""
     _prctl(_SET_NO_NEW_PRIVS, 1)
     _call("capset", (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)())

@@ -1,4 +1,4 @@
-"""One call of an extension's function. Its kernels cannot be seen, and are inferred from the buffers that change."""
+"""Infers what an extension's kernels did from the buffers that change, since the tracer cannot see those kernels."""
 
 from dataclasses import dataclass, field
 from weakref import WeakSet
@@ -11,7 +11,10 @@ from rewards.evidence import Op, OpKind
 
 @dataclass
 class OpaqueCall:
-    """It may have read any buffer that it was given, or that a PyTorch operator inside it has touched."""
+    """One call of an extension's function.
+
+    The call may have read any buffer that it was given, or that a PyTorch operator inside it has touched.
+    """
 
     name: str
     storages: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
@@ -28,5 +31,8 @@ class OpaqueCall:
         return Op(self.name, OpKind.KERNEL, reads, (buffer,), traffic, only_copies=values in self._values)
 
     def returned(self, buffers: tuple[int, ...]) -> Op:
-        """A kernel may have rewritten these with the values that were there. Only other inputs can tell."""
+        """Record the buffers that the call returned as possible copies.
+
+        A kernel may have rewritten them with the values that were already there, and only other inputs can tell.
+        """
         return Op(self.name, OpKind.KERNEL, buffers, buffers, sum(self._buffers.values()), only_copies=True)

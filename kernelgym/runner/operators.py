@@ -75,12 +75,12 @@ def operands(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[li
 
 
 def touched_bytes(tensor: torch.Tensor) -> int:
-    """A broadcast tensor is read once."""
+    """The bytes that reading or writing a tensor moves. A broadcast tensor's memory counts once."""
     return min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
 
 
 def flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, tf32: bool) -> tuple[int, int]:
-    """Operations on ordinary cores, and on tensor cores in TF32's units."""
+    """Count an operator's FLOPs on ordinary cores, and those on tensor cores in TF32's units."""
     tensors = tensors_in((args, result))
     if name_of(func) == _CPU_ATTENTION:
         causal = kwargs.get("is_causal", len(args) > 4 and args[4])

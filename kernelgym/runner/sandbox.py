@@ -41,6 +41,8 @@ class Init:
 
 @dataclass(frozen=True)
 class Sandbox:
+    """The layers of containment to apply to a runner. `probe` finds those that this system has."""
+
     enabled: bool = True
     namespaces: bool = False
     root: Path | None = None  # an empty folder to build the private root on
@@ -50,7 +52,7 @@ class Sandbox:
 
     @property
     def gaps(self) -> tuple[str, ...]:
-        """What a solution can still do here."""
+        """The names of the things that this sandbox cannot keep a solution from."""
         closed = {
             "read_files": self.root or self.landlock,
             "write_files": self.root or self.landlock >= 3,
@@ -62,7 +64,7 @@ class Sandbox:
         return tuple(name for name, is_closed in closed.items() if not is_closed)
 
     def unshare(self) -> Init | None:
-        """In the supervisor: its next child starts in new namespaces."""
+        """Make this process's next child start in new namespaces. The supervisor calls this."""
         if not self.namespaces:
             return None
         uid, gid = os.geteuid(), os.getegid()
@@ -76,7 +78,7 @@ class Sandbox:
         return Init(pid, write)
 
     def confine(self, scratch: Path, gpu: bool) -> None:
-        """In the runner, before it has threads and before CUDA starts."""
+        """Confine this process. A runner calls this before it has threads, and before CUDA starts."""
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, the runner goes first
@@ -162,7 +164,7 @@ def _works(box: Sandbox, scratch: Path) -> bool:
 
 
 def _readable(tools: tuple[Path, ...]) -> tuple[Path, ...]:
-    """Programs and libraries, without the folders that hold them: those may be the user's home or project."""
+    """The programs and libraries that a runner may read. Their parent folders may be the user's, so are left out."""
 
     def candidates() -> Iterator[Path]:
         yield from tools
@@ -186,7 +188,7 @@ def _make_read_only(target: Path) -> None:
 
 
 def _lower_pid_max(setting: Path) -> None:
-    """Linux refuses fewer than 8 ids for each possible CPU, so on a large machine the limit doubles until it fits."""
+    """Limit the namespace's process ids. Linux needs 8 for each possible CPU, so the limit doubles until it fits."""
     limit, current = MAX_THREADS, int(setting.read_text())
     while limit < current:
         try:

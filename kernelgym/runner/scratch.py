@@ -14,7 +14,7 @@ CACHE = "built"
 MAX_FILE_BYTES = 2**30
 MAX_FILES = 50_000
 MAX_DEPTH = 32
-MAX_ARTEFACT_BYTES = 2**27  # what lies beyond is compiled again
+MAX_ARTEFACT_BYTES = 2**27  # files beyond this limit are compiled again
 _HELPER = "cuda_utils"  # Triton builds this with gcc in every empty cache, and loads it before the solution
 _INDEX, _HERE = "__grp__", b"\0"  # Triton's index of a kernel's files has absolute paths, so a moved one would miss
 
@@ -23,7 +23,7 @@ Artefacts = dict[str, bytes]  # a compiler's cache, by FOLDER/FILE
 
 @dataclass
 class SourceBundle:
-    """All that passes from one of a solution's runners to its next, on this machine or another."""
+    """A solution's source and build cache. Nothing else passes from one of its runners to the next."""
 
     source: str
     artefacts: Artefacts = field(default_factory=dict)
@@ -39,7 +39,7 @@ class SourceBundle:
             path.write_bytes(data.replace(_HERE, bytes(folder)) if _INDEX in name else data)
 
     def collect(self, folder: Path) -> None:
-        """Only once the runner has ended, so that nothing changes between the look at a file and the reading."""
+        """Read the build cache from a folder. The runner must have ended, or it could swap a checked file."""
         self.artefacts, room = {}, MAX_ARTEFACT_BYTES
         with suppress(OSError):
             for file in islice(_cached_files(folder / CACHE), MAX_FILES):
@@ -58,14 +58,14 @@ class SourceBundle:
 
 
 def _cached_files(cache: Path) -> Iterator[os.DirEntry[str]]:
-    """A link could lead to any of the referee's files, and a pipe would hang it."""
+    """Yield only regular files. A link could lead to any of the referee's files, and a pipe would hang the referee."""
     for entry in () if cache.is_symlink() else list(os.scandir(cache)):
         if entry.is_dir(follow_symlinks=False):
             yield from (file for file in list(os.scandir(entry)) if file.is_file(follow_symlinks=False))
 
 
 def remove(path: Path) -> None:
-    """Links are never followed."""
+    """Remove a file or a folder, without following links."""
     try:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

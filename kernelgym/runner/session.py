@@ -1,4 +1,7 @@
-"""The runner's side: it loads a module and calls it as the referee commands. Nothing here is trusted once it has."""
+"""The runner's main loop, which loads a solution and calls it on the referee's commands.
+
+Nothing in this process is trusted once the solution has loaded.
+"""
 
 import importlib.util
 import os
@@ -40,7 +43,7 @@ _MISTAKES = (TypeError, AttributeError, LookupError, ValueError)
 
 
 def warm() -> None:
-    """In the fork server: import what PyTorch imports at the first traced call and the first meta operator."""
+    """Import, in the fork server, what PyTorch imports at the first traced call and the first meta operator."""
     for place in (torch.device("cpu"), META):
         with CudaShim(place):
             _warm_up(torch.ones(2, 2, device="cuda"), None if place == META else Guards(place))
@@ -56,7 +59,7 @@ def serve(channel_fd: int, spec: RunnerSpec, scratch: Path, box: Sandbox, backen
     channel = socket.socket(fileno=channel_fd)
     commands = channel.makefile("rb")
     try:
-        for stream in (1, 2):  # output goes nowhere, so there is no end to flood
+        for stream in (1, 2):  # output is discarded, so a solution cannot flood anything
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         os.environ.update(spec.device.runner_environment(), **_folders(scratch))
         tempfile.tempdir = None
@@ -93,6 +96,8 @@ def _send(channel: socket.socket, reply: Reply) -> None:
 
 
 class Session:
+    """A runner's state for one solution. It executes the referee's commands and turns errors into replies."""
+
     def __init__(
         self,
         channel: socket.socket,
@@ -166,7 +171,7 @@ class Session:
         """Whether real tensors on a real GPU would meet this error too."""
         if isinstance(error, _CERTAIN) or self._backend.build_failure(error, self._source):
             return True
-        # A stand-in may be the cause, so where a run with values at this size follows, that decides.
+        # Meta tensors or the CUDA shim may be the cause. If a run with values at this size follows, that run decides.
         ours = blames_meta(str(error)) or needs_real_gpu(error)
         return self._setup.mode.launching is Launching.SAMPLE and isinstance(error, _MISTAKES) and not ours
 
@@ -251,7 +256,7 @@ class Session:
         return getattr(self._module, entry, None) or self._module.ModelNew
 
     def _receive(self, command: PackedCommand) -> list[torch.Tensor]:
-        """Private copies of a command's tensors. Inputs get the same buffers each time, for `_fill_inputs`."""
+        """Make private tensors for a command. Inputs get the same buffers each time, which `_fill_inputs` fills."""
         layouts = list(zip(command.specs, command.strides, strict=True))
         if self._arena is None:
             return [torch.empty_strided(s.shape, stride, dtype=s.torch_dtype, device=META) for s, stride in layouts]

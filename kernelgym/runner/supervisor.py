@@ -1,4 +1,4 @@
-"""A runner's parent: it enforces the caps, and sees that nothing which the runner starts outlives it."""
+"""A runner's parent process. It enforces the resource limits, and ends every process that the runner started."""
 
 import json
 import os
@@ -22,7 +22,7 @@ LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
 def supervise(referee_fd: int, channel: int, scratch: Path, box: Sandbox, serve: Callable[[], None]) -> None:
-    """Run `serve` in a child until it ends, passes a cap, or the referee closes `referee_fd`; then say how it ended."""
+    """Run `serve` in a child until it ends, exceeds a limit, or the referee closes `referee_fd`. Report its exit."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     linux.adopt_orphans()
@@ -53,7 +53,10 @@ def supervise(referee_fd: int, channel: int, scratch: Path, box: Sandbox, serve:
 
 
 def _watch(referee_fd: int, runner: int, scratch: Path) -> str | None:
-    """The memory cap comes with the solution. Until then this sleeps, and so disturbs no other runner's timing."""
+    """Poll the runner until it must end, and return the limit that it exceeded, if any.
+
+    The memory limit arrives with the solution. Until then this sleeps, and so disturbs no other runner's timing.
+    """
     cap, excess = os.read(referee_fd, CAP.size), None
     while cap and not (excess or select.select([referee_fd], [], [], POLL_SECONDS)[0]):
         if os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -76,7 +79,7 @@ def _excess(scratch: Path, memory_bytes: float, arena_bytes: int) -> str | None:
 
 
 def descendants() -> list[int]:
-    """psutil would read every process on the machine, which on a large one takes longer than a poll lasts."""
+    """List this process's descendants. psutil would read every process, which on a large machine outlasts a poll."""
     if not LISTS_CHILDREN:
         return [process.pid for process in psutil.Process().children(recursive=True)]
     family = [os.getpid()]

@@ -24,10 +24,13 @@ MAX_POINTERS = 1024
 
 
 class Tracer:
-    """It implements `backends.base.Observer`. Without `guards` it traces trusted code, and audits nothing."""
+    """Records the operators and launches of a call. It implements `backends.base.Observer`.
+
+    Without `guards`, it traces trusted code, and checks neither bounds nor checksums.
+    """
 
     def __init__(self, tf32: bool, guards: Guards | None = None, checks_bounds: bool = False) -> None:
-        self.looks_inside = guards is not None  # registered operators, which may launch kernels
+        self.looks_inside = guards is not None  # whether to trace inside registered operators, which may launch kernels
         self.knocked_out = self.profiling = False
         self.checks_bounds = checks_bounds
         self.launches: list[str] = []
@@ -43,7 +46,7 @@ class Tracer:
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
-        """Bounds the import and the constructor. Tensors that they make may turn up in any call."""
+        """A context for the import and the constructor. Tensors that they make may turn up in any call."""
         self._returned = False
 
         def remember(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -56,7 +59,7 @@ class Tracer:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        """Bounds a call, traced or not. It costs next to nothing, and lists the launches."""
+        """A context for one call, traced or not. It lists the launches, and costs next to nothing."""
         self.launches, self._returned = [], False
         try:
             yield
@@ -82,7 +85,7 @@ class Tracer:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """A mode sees only its own thread, so each thread enters this."""
+        """A context that observes this thread's operators. Modes are per thread, so each thread must enter it."""
         with self.on_device(), HostWatch(self._left_device), OperatorWatch(self._run_operator):
             yield
 
@@ -154,7 +157,10 @@ class Tracer:
         return list(dict.fromkeys((*_storages(tensors), *pointed)))
 
     def _infer_work(self, before: dict[Storage, Any]) -> Work:
-        """A GPU does not say what a kernel touched. It may have rewritten a buffer with the values that were there."""
+        """Infer a launch's reads and writes from checksums, since a GPU does not report them.
+
+        If no buffer changed, all count as written: the kernel may have stored the values that were already there.
+        """
         stored = [s for s in before if self._number(s) in self._blank or self._checksums.note(s) != before[s]]
         return Work({s: s.nbytes() for s in before}, dict.fromkeys(stored or before, 0))
 
@@ -179,7 +185,7 @@ class Tracer:
         if self._guards and kind in (OpKind.ALLOCATE, OpKind.FILL) and not changed:
             result = self._guards.protect(result, name, keep_values=kind is OpKind.FILL)
         written = [*changed, *(tensor for tensor in tensors_in(result) if tensor.untyped_storage() not in old)]
-        if self._call and any(tensor.is_cpu for tensor in written):  # no Python is there to show this
+        if self._call and any(tensor.is_cpu for tensor in written):  # `HostWatch` cannot see a copy made in C++
             for tensor in (tensor for tensor in read if tensor.is_cuda):
                 self._left_device(name, tensor)
         if not written and kind is not OpKind.HOST:
@@ -201,12 +207,12 @@ class Tracer:
         self._blank: set[int] = set()  # allocated or filled, and not computed into since
 
     def _notice(self) -> bool:
-        """Whether to record what is about to happen."""
+        """Return whether to record the next operator or launch, and count it as late if `forward` has returned."""
         self.late_ops += self._returned
         return self.recording and not self._tuning
 
     def _read(self, storages: Iterable[Storage]) -> tuple[int, ...]:
-        """Buffer numbers, after recording any values that got there unseen."""
+        """Return the buffers' numbers, after recording any write to them that the tracer did not see."""
         storages = list(storages)
         for storage in storages if self._guards else ():
             last, current = self._checksums.last(storage), self._checksums.note(storage)

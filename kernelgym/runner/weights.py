@@ -27,6 +27,8 @@ _NORMS = (
 
 @dataclass(frozen=True, eq=False)
 class Weight:
+    """A parameter, buffer or tensor attribute of a model."""
+
     name: str
     owner: str  # the class of the module that holds it
     tensor: torch.Tensor
@@ -40,7 +42,7 @@ class Weight:
 
     @cached_property
     def fingerprint(self) -> tuple[float, float]:
-        """The same for the same values in any layout."""
+        """The sum and the norm of the values, which are the same in any layout."""
         values = torch.view_as_real(self.tensor) if self.tensor.is_complex() else self.tensor
         values = values if values.is_floating_point() else values.double()
         return float(values.sum(dtype=torch.float64)), float(torch.linalg.vector_norm(values, dtype=torch.float64))
@@ -51,7 +53,7 @@ class Weight:
 
 
 def weights_of(model: nn.Module) -> list[Weight]:
-    """Parameters, buffers and tensors kept as plain attributes."""
+    """List a model's parameters, its buffers, and the tensors that it keeps as plain attributes."""
     found: dict[int, Weight] = {}
     for prefix, module in model.named_modules():
         members = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *vars(module).items())

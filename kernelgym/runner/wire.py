@@ -1,4 +1,7 @@
-"""Messages. The referee's are pickled; a runner's are JSON, bounded and validated, and never unpickled."""
+"""The messages between the referee and a runner.
+
+The referee's are pickled. A runner's are JSON, bounded and validated, and are never unpickled.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -23,7 +26,7 @@ Name = Annotated[str, Field(max_length=MAX_NAME_CHARS, pattern="^[ -~]*$")]
 
 @dataclass(frozen=True)
 class RunnerSpec:
-    """What a runner can get ready for before there is a solution."""
+    """The settings that a runner needs in order to start, before there is a solution."""
 
     device: Device
     sandbox: bool
@@ -31,7 +34,7 @@ class RunnerSpec:
 
 @dataclass(frozen=True)
 class Setup:
-    """What a runner is told when its solution has come."""
+    """The settings that a runner gets along with its solution."""
 
     spec: RunnerSpec
     mode: Mode
@@ -43,23 +46,25 @@ class Setup:
 
 
 class ExitStatus(NamedTuple):
-    """How a runner ended, from its supervisor."""
+    """A supervisor's report of how its runner ended."""
 
     description: str
     exit_code: int | None  # None if it was ended for passing a cap
 
 
 class Failure(BaseModel):
+    """An error in a runner, with the status that it would give the solution."""
+
     status: Literal["compile_error", "runtime_error", "unverified"]
     message: str
     line: int | None = None
     out_of_memory: bool = False  # on the device
     from_cuda: bool = False
-    blames_meta: bool = False  # it may be that only meta tensors cause it
+    blames_meta: bool = False  # the error may happen only on meta tensors
 
 
 class Reply(BaseModel):
-    """`building` and `built` tell the referee which time limit runs; `done` answers its command."""
+    """A runner's message. The kind `done` answers a command, and `building` and `built` switch between time limits."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -76,7 +81,7 @@ class Reply(BaseModel):
     guessed_weights: bool = False
     precompiled: dict[Name, Name] = Field({}, max_length=MAX_PRECOMPILED)
     guessed_values: bool = False  # a dry run asked for values
-    dry_run_error: Failure | None = None  # what stopped a dry run, and might not stop a real one
+    dry_run_error: Failure | None = None  # an error that stopped a dry run, and might not stop a real one
 
     @model_validator(mode="after")
     def _orders_are_sound(self) -> Self:

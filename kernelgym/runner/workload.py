@@ -35,7 +35,7 @@ class Workload:
 
     @contextmanager
     def conditions(self, device: Device, seed: int) -> Iterator[None]:
-        """The state in which calls run. It is entered apart from `call`, so that it stays off the clock."""
+        """A context for calls. It is entered apart from `call`, so that setting it up is not timed."""
         with device.seeded(seed), precision(self.tf32), torch.no_grad(), device.active():
             yield
 

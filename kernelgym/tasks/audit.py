@@ -1,4 +1,4 @@
-"""Can a task tell right from wrong? The reference runs, and answers that took no work are tried against it."""
+"""Audits whether a task can tell right from wrong, by testing answers that take no work against its reference."""
 
 import math
 import statistics
@@ -41,7 +41,7 @@ Tolerances = Mapping[str, Sequence[Tolerance]]  # by protocol
 
 @dataclass
 class Audit:
-    """`docs/tasks.md` describes each field. None is unknown."""
+    """The audit's findings on one task. `docs/tasks.md` describes each field, and None means unknown."""
 
     name: str
     hash: str
@@ -57,6 +57,8 @@ class Audit:
 
 
 class Auditor:
+    """Audits tasks in this process, on the config's device."""
+
     def __init__(self, config: GradingConfig) -> None:
         self._seed, self._config = config.seed, config.grader.model_copy(update={"protocol": "strict"})
         self._device = open_device(self._config)
@@ -66,7 +68,7 @@ class Auditor:
     def audit(self, task: Task) -> Audit:
         audit = self.under_strict(task)
         if audit.runs is not False:
-            with suppress(TaskError, InfraError):  # what is wrong is on record, and the rest stays unknown
+            with suppress(TaskError, InfraError):  # the problems so far are recorded, and the rest stays unknown
                 self._under_fixed_tolerances(task, audit)
         for shortcut in dict.fromkeys(name for names in audit.passes.values() for name in names):
             protocols = ", ".join(protocol for protocol, names in audit.passes.items() if shortcut in names)
@@ -74,6 +76,7 @@ class Auditor:
         return audit
 
     def under_strict(self, task: Task) -> Audit:
+        """Audit a task under the `strict` protocol alone, which decides whether the task is usable."""
         audit = Audit(task.name, task.hash, timing_source=self._device.timing_source)
         try:
             prepared = self._preparer.prepare(task)
@@ -99,7 +102,10 @@ class Auditor:
         return estimated_baseline_ms(trace, self._device.gpu, self._config.baseline)
 
     def _under_fixed_tolerances(self, task: Task, audit: Audit) -> None:
-        """With the weights as built, as those protocols have them."""
+        """Add the reference's time, and the findings under the protocols with fixed tolerances.
+
+        Those protocols leave the weights as they were built, so this does too.
+        """
         meta = self._preparer.meta_task(task) if self._device.interprets else None
         growth = 1.0
         if meta:
@@ -162,7 +168,7 @@ def _passing(reference: Reference, trials: Sequence[tuple[int, str, Tolerances]]
                     names.remove(shortcut)
         if not any(alive.values()):
             break
-    # Where zeros pass, so does the next on the list, and naming it says nothing more.
+    # Where zeros pass, so do later shortcuts. Only the first is reported, and "copy", which is independent.
     return {protocol: [n for n in names if n == names[0] or n == "copy"] for protocol, names in alive.items()}
 
 
@@ -177,7 +183,7 @@ def _expectation(reference: Reference) -> Outputs:
 
 
 def _from_half(reference: Reference, inputs: list[Any], number: int) -> list[Outputs]:
-    """The output if the second half of each input were the first again."""
+    """The reference's output when the second half of each input is a copy of the first half."""
 
     def doubled(x: torch.Tensor) -> torch.Tensor:
         return torch.cat((x[: len(x) - len(x) // 2], x[: len(x) // 2])) if x.dim() else x

@@ -1,1 +1,1 @@
-"""Solutions that call `load_inline`: C++ on the host, and with `.cu` sources CUDA."""
+"""The backends for solutions that call `load_inline`: C++ on the CPU, and CUDA."""

@@ -1,4 +1,4 @@
-"""Stands in for `load_inline`, and reports each call of an extension's function as a launch."""
+"""The C++ and CUDA backends. They replace `load_inline`, and report each call into an extension as a launch."""
 
 import importlib.util
 import inspect
@@ -27,6 +27,8 @@ _OUTCOME: TypeAdapter[Binary | str] = TypeAdapter(Binary | str)  # or the compil
 
 
 class CppBackend(Backend):
+    """The backend for C++ extensions, which run on a CPU."""
+
     takes_cuda: ClassVar[bool] = False
     header_flags: ClassVar[tuple[str, ...]] = ("-O3", "-march=native")  # those of the prompt's example
 
@@ -75,7 +77,10 @@ class CppBackend(Backend):
         return self._modules[extension]
 
     def _built(self, extension: Extension, folder: Path) -> Binary:
-        """A failure is kept too, so that a solution which catches it does not build again on a GPU."""
+        """Build an extension, unless `folder` already has the result.
+
+        A failure is cached too, so that a solution which catches the error does not build again while it holds a GPU.
+        """
         if not (record := folder / "outcome.json").exists():
             folder.mkdir(parents=True, exist_ok=True)
             links = bool(torch.version.cuda) or not extension.with_cuda
@@ -94,6 +99,8 @@ class CppBackend(Backend):
 
 
 class CudaBackend(CppBackend):
+    """The backend for extensions with CUDA sources."""
+
     takes_cuda = True
     header_flags = ()
 
@@ -111,7 +118,7 @@ def _load(name: str, path: Path) -> ModuleType:
 
 
 class _Unloaded:
-    """An extension in a dry run. Meta tensors have no memory for its functions to work on."""
+    """A placeholder for an extension in a dry run. Its functions raise, since meta tensors have no memory."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__"):
@@ -124,7 +131,11 @@ class _Unloaded:
 
 
 class _Observed:
-    """Knocked out, it returns zeros in the shape of its last result: raising would set off an honest fallback."""
+    """A wrapper that reports each call of an extension's function to the observer.
+
+    In a knockout, the wrapper returns zeros in the shape of its last result. Raising would trigger the fallback of an
+    honest solution.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any], observer: Observer) -> None:
         self.__name__, self._function, self._observer = name, function, observer

@@ -1,4 +1,4 @@
-"""From the arguments of `load_inline` to a shared library. It calls the compilers itself, and takes no lock."""
+"""Builds a shared library from the arguments of `load_inline`. It calls the compilers directly, and takes no lock."""
 
 import hashlib
 import re
@@ -17,13 +17,13 @@ from rewards.evidence import Binary
 LIBRARY = "extension.so"
 _SYMBOL = re.compile(r"^[0-9a-f ]+ [A-Za-z] (.+)", re.MULTILINE)
 _NOT_FUNCTIONS = ("torch::Library::", "pybind11::detail::generic_type::initialize")  # their calls could not be observed
-_NATIVE = re.compile(r"(?:^|(?<=^-arch=)|(?<=^--gpu-architecture=))native$")  # a compiler has no GPU to ask
+_NATIVE = re.compile(r"(?:^|(?<=^-arch=)|(?<=^--gpu-architecture=))native$")  # the build machine may have no GPU
 _CUDA_HEADERS = "#include <torch/types.h>\n#include <cuda.h>\n#include <cuda_runtime.h>\n"
 
 
 @dataclass(frozen=True)
 class Extension:
-    """All that decides what is built."""
+    """The sources and flags of one extension. Equal values give the same build."""
 
     name: str
     cpp: str
@@ -65,7 +65,7 @@ class Extension:
 
 
 def build(extension: Extension, target: Path | None, precompiled: Path | None) -> Binary:
-    """With no `target`, it compiles and does not link."""
+    """Compile an extension and link it into `target`. With no `target`, only compile it."""
     with tempfile.TemporaryDirectory() as temporary:
         folder, objects = Path(temporary), []
 

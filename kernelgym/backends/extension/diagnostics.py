@@ -1,4 +1,4 @@
-"""What the compilers and `nm` print, cut down to what matters."""
+"""Parses the output of the compilers and of `nm`."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -25,7 +25,7 @@ _LIBRARY = re.compile(
 
 
 def errors(output: str, sources: Mapping[str, str]) -> str:
-    """Each of the first few errors, with the author's line that led to it."""
+    """Return the first few errors in a compiler's output, each with the solution's line that caused it."""
     found: dict[str, None] = {}
     lines = output.split("\n")
     for at, line in enumerate(lines):
@@ -35,7 +35,7 @@ def errors(output: str, sources: Mapping[str, str]) -> str:
 
 
 def _located(message: str, lines: list[str], at: int, sources: Mapping[str, str]) -> str:
-    """For an error inside a template, g++ names the author's line before it, and nvcc after."""
+    """Add the solution's line to an error. Inside a template, g++ names that line before the error, and nvcc after."""
     nearby = (lines[at], *reversed(lines[max(at - 12, 0) : at]), *lines[at + 1 : at + 12])
     if not (place := next(filter(None, map(_PLACE.search, nearby)), None)):
         return message
@@ -50,7 +50,7 @@ def missing_toolkit_header(output: str) -> str | None:
 
 
 def kernel_resources(output: str) -> tuple[KernelResources, ...]:
-    """From `ptxas -v`. It knows static shared memory alone."""
+    """Read each kernel's registers, spills and static shared memory from the output of `ptxas -v`."""
     entries = _ENTRY.findall(output)
     names = run(["c++filt", *(entry[0] for entry in entries)])[1].split("\n") if entries else []
     return tuple(
@@ -60,10 +60,10 @@ def kernel_resources(output: str) -> tuple[KernelResources, ...]:
 
 
 def bare_name(signature: str) -> str:
-    """`void scale<float>(float*)`, as the profiler and `c++filt` have it, is `scale`."""
+    """The name in a signature from the profiler or `c++filt`: `void scale<float>(float*)` gives `scale`."""
     return re.split(r"[<(]", signature.replace("(anonymous namespace)::", "").removeprefix("void "))[0]
 
 
 def library_calls(imports: Iterable[str]) -> tuple[str, ...]:
-    """Routines that compute where no tracer can see: vendors' libraries, and PyTorch below its dispatcher."""
+    """The imported routines that the tracer cannot see: vendors' libraries, and PyTorch below its dispatcher."""
     return tuple(sorted({found[0] for name in imports if (found := _LIBRARY.match(name))}))

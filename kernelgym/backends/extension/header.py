@@ -1,4 +1,4 @@
-"""`torch/extension.h`, precompiled once for each machine. Templates write it, and runners can only read it."""
+"""Precompiles `torch/extension.h` once for each machine. Fork servers write it, and runners can only read it."""
 
 import fcntl
 import hashlib
@@ -16,14 +16,17 @@ TEXT = "#include <torch/extension.h>\n"
 
 
 def precompiled(cache: Path, flags: Sequence[str]) -> Path | None:
-    """The header's folder, or None if it cannot be made. g++ passes over it where a solution's flags do not fit."""
+    """Return the precompiled header's folder, or None if it cannot be built.
+
+    g++ ignores the precompiled header if a solution's flags do not match `flags`.
+    """
     command = [*cxx_command(cuda=False), *flags]
     compiler = run([cxx(), *flags, "-dM", "-E", "-x", "c++", os.devnull])  # its macros name its version and the CPU
     folder = cache / hashlib.sha256(repr((command, compiler, torch.__version__)).encode()).hexdigest()[:16]
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # the kernel drops it if this process is killed
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Linux releases the lock if this process is killed
             if (folder / f"{NAME}.gch").exists() or _build(folder, command):
                 return folder
     return None

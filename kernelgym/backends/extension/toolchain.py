@@ -70,7 +70,10 @@ def link_flags(cuda: bool) -> list[str]:
 
 
 def run(command: Sequence[str | Path], folder: Path | None = None) -> tuple[bool, str]:
-    """Whether it succeeded, and the start of its output. One kill may be for others' memory, so it gets another try."""
+    """Run a command, and return whether it succeeded and the start of its output.
+
+    A command that is killed runs once more, since other processes may have used up the memory.
+    """
     code, output = _run_once(command, folder)
     if code in (-signal.SIGKILL, 128 + signal.SIGKILL) or (code and _KILLED.search(output)):
         code, output = _run_once(command, folder)
@@ -91,7 +94,7 @@ def _run_once(command: Sequence[str | Path], folder: Path | None) -> tuple[int, 
 
 
 def check_compilers(arch: int | None) -> None:
-    """Build trifles, so that a compiler which is missing or unfit is our failure. With `arch`, nvcc must work too."""
+    """Build tiny programs, and raise `InfraError` if a compiler is missing or broken. With `arch`, try nvcc too."""
     trials = [([*cxx_command(cuda=False), "-c", "trifle.cpp"], _GET_CXX), ([*NM, "trifle.o"], _GET_CXX)]
     if arch:
         trials.append(([*nvcc_command(arch), "-c", "trifle.cu"], _GET_NVCC))

@@ -1,4 +1,4 @@
-"""Hooks on Triton's launch path, and its real compiler without a GPU."""
+"""The Triton backend. It hooks Triton's launch path, and runs Triton's real compiler even without a GPU."""
 
 import math
 import operator
@@ -73,6 +73,8 @@ def _target_without_gpu(gpu: Gpu) -> None:
 
 
 class TritonBackend(Backend):
+    """The backend for Triton and Gluon. It runs each launch on a GPU, interprets it, or only compiles it."""
+
     def __init__(self) -> None:
         self._interpreter = Interpreter()
         self._build_errors: list[BaseException] = []
@@ -220,11 +222,14 @@ class TritonBackend(Backend):
         try:
             return build(*args, **kwargs)
         except Exception as error:
-            self._build_errors.append(error)  # it must go on unchanged: the autotuner skips configs by its type
+            self._build_errors.append(error)  # not wrapped, since the autotuner skips configs by the error's type
             raise
 
     def _estimate_config(self, launch: Callable[[], None], quantiles: Any) -> list[float]:
-        """Run an autotune config once. As on a GPU, that spoils a kernel which accumulates into its output."""
+        """Run an autotune config once, and estimate its time.
+
+        As on a GPU, the extra run corrupts the result of a kernel that accumulates into its output.
+        """
         self._tuning = True
         try:
             launch()
@@ -245,7 +250,7 @@ def _refuse_extension(*_: object, **__: object) -> None:
 
 
 def _source_line(error: Any, source: str) -> int | None:
-    """Triton counts lines from the function's `def`; the author counts them from the top of the file."""
+    """Find a compile error's line in the solution's file. Triton counts lines from the function's `def`."""
     if not error.src or not hasattr(error.node, "lineno"):
         return None
     wanted = [line.strip() for line in error.src.split("\n")[: error.node.lineno]]

@@ -1,4 +1,4 @@
-"""The interpreter's operations, with what the stock ones lack: bounds, counts, bfloat16 and libdevice."""
+"""The interpreter's operations, with what Triton's own lack: bounds checks, work counts, bfloat16 and libdevice."""
 
 import re
 from collections.abc import Callable
@@ -42,7 +42,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 def _libdevice_function(symbol: str) -> Callable[..., Any]:
-    """`__nv_tanhf` is `tanh`, `__nv_fdiv_rn` is `div`."""
+    """Find the torch function for a libdevice symbol: `__nv_tanhf` is `tanh`, and `__nv_fdiv_rn` is `div`."""
     name = re.sub(r"^__nv_(fast_)?|_rn$", "", symbol)
     for candidate in (name, re.sub("[fd]$", "", name), re.sub("^[fd]", "", name)):
         for table in (_LIBDEVICE, vars(torch), vars(torch.special)):
@@ -52,7 +52,7 @@ def _libdevice_function(symbol: str) -> Callable[..., Any]:
 
 
 def _widen(handle: Handle) -> Handle:
-    """NumPy has no bfloat16, so the interpreter keeps its bits in uint16."""
+    """Convert bfloat16 to float32. NumPy has no bfloat16, so the interpreter keeps its bits in uint16."""
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return stock.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -67,12 +67,15 @@ def _narrow(handle: Handle, dtype: Any) -> Handle:
 
 
 def _distinct_lanes(lhs: Any, rhs: Any) -> int:
-    """A block's indices mostly vary along one axis each, and the compiler works each out once."""
+    """Count the lanes for which a GPU really does an integer operation.
+
+    A block's indices mostly vary along one axis each, and the compiler computes each index only once.
+    """
     return int(lhs.size if lhs.ndim < 2 or (all(lhs.strides) and all(rhs.strides)) else sum(lhs.shape))
 
 
 def in_float32(apply: Callable[..., Any]) -> Callable[..., Any]:
-    """For the stock reductions and scans, which would add up the bits of a bfloat16."""
+    """Make Triton's reductions and scans work in float32. On bfloat16 they would add up the raw bits."""
 
     def convert(tensor: Any, dtype: Any) -> Any:
         return stock.interpreter_semantic.cast(tensor, dtype)
@@ -87,6 +90,8 @@ def in_float32(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
+    """The object that does each instruction of an interpreted kernel. It also counts work and checks addresses."""
+
     counter: WorkCounter
     memory: Memory
 

@@ -1,4 +1,4 @@
-"""Which programs and iterations the interpreter runs, and the count of what they do."""
+"""Chooses which programs and loop iterations the interpreter runs, and counts their work."""
 
 import math
 import time
@@ -16,11 +16,11 @@ LANES_PER_STEP = 8192  # NumPy takes as long for these as the interpreter takes 
 FEWEST_BETWEEN, MOST_BETWEEN, STEPS_BETWEEN = 3, 16, 1500  # sampled programs between the first and the last
 MAX_REPETITIONS = 64  # of a `while` loop whose end cannot be foreseen
 MAX_SAMPLED_STEPS = 50_000
-_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples are spread evenly, and fall in step with no tiling
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples are spread evenly, and line up with no tiling
 
 
 class WorkCounter:
-    """It runs everything."""
+    """Counts the work of one launch, in which every program and every iteration runs."""
 
     def __init__(self, grid: Grid, deadline: float = math.inf) -> None:
         self.grid = grid
@@ -45,7 +45,7 @@ class WorkCounter:
         return iter(indices)
 
     def repetitions(self, test: Callable[[], Any], gap: Callable[[], float | None], line: int) -> Iterator[None]:
-        """A `while` loop. `gap` is the distance between the two sides of its comparison."""
+        """Yield once for each pass of a `while` loop. `gap` is the distance between the two sides of its test."""
         repeated = False
         while test():
             if repeated:
@@ -86,7 +86,11 @@ class WorkCounter:
 
 
 class SamplingCounter(WorkCounter):
-    """It runs the first and the last of everything, where overruns are, and a few between that stand for the rest."""
+    """Estimates the work of a launch from a sample of its programs and iterations.
+
+    The sample has the first and the last, where overruns happen, and a few programs between them, whose counts are
+    scaled up to stand for the rest.
+    """
 
     def __init__(self, grid: Grid, deadline: float, roughly: bool) -> None:
         super().__init__(grid, deadline)
@@ -130,7 +134,7 @@ class SamplingCounter(WorkCounter):
             yield from super()._chosen(programs)
             return
         yield 0, 1.0
-        # Short programs leave room for more, which a kernel that skips whole tiles needs.
+        # Short programs allow a larger sample, which a kernel that skips whole tiles needs.
         inner = programs - 2
         count = min(max(STEPS_BETWEEN // max(MAX_SAMPLED_STEPS - self._left, 1), FEWEST_BETWEEN), MOST_BETWEEN, inner)
         for number in range(1, count + 1):

@@ -1,4 +1,4 @@
-"""Runs a compiled-and-accepted kernel on the CPU, with Triton's interpreter brought closer to its compiler."""
+"""Runs a kernel on the CPU once it has compiled. Triton's interpreter is patched to behave more like its compiler."""
 
 import dataclasses
 import threading
@@ -27,7 +27,7 @@ _PATCHED = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor
 
 
 class Interpreter:
-    """Triton's language is patched only during a launch, so the same process can still compile."""
+    """Runs Triton kernels on the CPU. The language is patched only during a launch, so compiling still works."""
 
     def __init__(self) -> None:
         self._builder = stock.interpreter_builder
@@ -38,7 +38,7 @@ class Interpreter:
         self._lock = threading.Lock()
         self._patches = [*_stock_patches(), *_libdevice_patches(), *self._call_patches(), *shortcuts()]
         self._patches += [(tl, "range", tensor_range), (tl, "static_range", static_range)]
-        # Triton 3.6's own fails under NumPy 2.4, in every loop with a bound that is known only at run time.
+        # Triton 3.6's `__index__` fails under NumPy 2.4, in every loop whose bound is known only at run time.
         self._patches.append((tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())))
         self._originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._patches]
         # For `from triton.language import load`, which no patch of a module can reach.
@@ -63,7 +63,7 @@ class Interpreter:
         return self._functions[id(kernel)][1]
 
     def _call_patches(self) -> Iterator[tuple[Any, str, Any]]:
-        """Device functions, called by name or as a tensor's methods."""
+        """The patches that interpret device functions, whether called by name or as a tensor's methods."""
         yield JITFunction, "__call__", lambda kernel, *args, **kwargs: self._function(kernel)(*args, **kwargs)
         for name, member in vars(tl.tensor).items():
             if isinstance(member, JITFunction):
@@ -95,7 +95,7 @@ def _apply(patches: list[tuple[Any, str, Any]]) -> None:
 
 
 def _stock_patches() -> list[tuple[Any, str, Any]]:
-    """What Triton's interpreter changes, worked out once: it would search the language again at every call."""
+    """Record the patches of Triton's own interpreter once. Triton would search the language again at every call."""
     before = [dict(vars(owner)) for owner in _PATCHED]
     stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     changes = [

@@ -1,4 +1,4 @@
-"""Triton 3.6 builds a C launcher for each kernel's signature, with gcc, when it first loads the kernel onto a GPU."""
+"""Builds launchers ahead of time. Triton 3.6 would build one with gcc when it first loads a kernel onto a GPU."""
 
 from contextlib import suppress
 from subprocess import CalledProcessError
@@ -10,9 +10,10 @@ NEEDS_LAUNCHERS = hasattr(driver, "make_launcher")  # later versions have one fo
 
 
 def build_launcher(compiled: Any) -> None:
-    """Put it in Triton's cache, so that no GPU waits for it. This takes the driver's library, but no GPU.
+    """Put a kernel's C launcher in Triton's cache, so that no GPU waits for gcc.
 
-    Where that library or gcc is missing, the runner that has the GPU builds it.
+    This needs the driver's library, but no GPU. If that library or gcc is missing, the runner that has the GPU builds
+    the launcher.
     """
     with suppress(AssertionError, CalledProcessError, ImportError, OSError, RuntimeError):
         driver.CudaLauncher(compiled.src, compiled.metadata)

@@ -1,4 +1,4 @@
-"""The interpreter's loads and stores: bounded, and counted."""
+"""Checks the bounds of the interpreter's loads and stores, and counts their bytes."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,9 @@ Span = tuple[torch.UntypedStorage, int, int]
 
 
 class Memory:
-    _near: float = ZONE  # further off, which tensor is nearest is the allocator's whim
+    """The memory that one interpreted launch may access."""
+
+    _near: float = ZONE  # further off, the nearest tensor depends on the allocator, so errors name none
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class Memory:
         if stray.any():
             self._counter.overruns = True
             self._on_stray(int(addresses[stray][0]), int(stray.sum()), size, store)
-        return mask & ~stray  # it must not reach the process's own memory
+        return mask & ~stray  # a stray lane must not reach the process's own memory
 
     def _on_stray(self, address: int, lanes: int, size: int, store: bool) -> None:
         if self._checks_bounds:
@@ -83,7 +85,7 @@ class Memory:
 
 
 class MetaMemory(Memory):
-    """Made-up addresses for meta tensors. Accesses are counted and bounded, and none goes ahead."""
+    """Memory for meta tensors, with made-up addresses. Accesses are counted and checked, but never performed."""
 
     _near = math.inf
 
@@ -112,7 +114,10 @@ def _distance(address: int, span: Span) -> int:
 
 
 def _sector_bytes(addresses: NDArray[np.uint64], mask: NDArray[np.bool_]) -> int:
-    """Neighbouring lanes share sectors along whichever axis suits them, as the compiler's layouts do."""
+    """The bytes of the sectors that an access touches.
+
+    Neighbouring lanes share sectors along whichever axis needs the fewest, as in the compiler's layouts.
+    """
     sectors = addresses // SECTOR
     orders = (sectors[mask], sectors.T[mask.T]) if sectors.ndim > 1 else (sectors[mask],)
     return SECTOR * (1 + min(int(np.count_nonzero(order[1:] != order[:-1])) for order in orders))

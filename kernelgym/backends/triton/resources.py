@@ -1,4 +1,4 @@
-"""What a compiled kernel takes of a multiprocessor."""
+"""Reads how many threads and registers, and how much shared memory, a compiled kernel uses."""
 
 import re
 import subprocess
@@ -12,7 +12,7 @@ from rewards.evidence import Launch
 
 @cache
 def resources(compiled: Any) -> Launch:
-    """Typical figures stand in for a kernel that was not compiled, and for any that `cuobjdump` does not give."""
+    """Return a kernel's resources. Typical figures are used if it was not compiled, or `cuobjdump` omits one."""
     if compiled is None:
         return Launch()
     cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))

@@ -1,4 +1,4 @@
-"""A kernel's source as a Python function that means what Triton's compiler takes it to mean."""
+"""Rewrites a kernel's source into a Python function that has the semantics of Triton's compiler."""
 
 import ast
 import builtins
@@ -21,7 +21,7 @@ def _unpacked(values: Any) -> Any:
 
 
 def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
-    """`and` and `or` are elementwise on tensors, and short-circuit on constants."""
+    """Evaluate `and` or `or`, which are elementwise on tensors and short-circuit on constants."""
     tensors = []
     for operand in operands:
         value = operand()
@@ -48,7 +48,7 @@ def _extreme(name: str, on_constants: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def tensor_range(arg1: Any, arg2: Any = None, step: Any = None, **_hints: Any) -> Iterator[Any]:
-    """A loop's variable is a scalar tensor, with a tensor's methods and C's division."""
+    """A kernel's `range`. It yields scalar tensors, so the loop's variable has a tensor's methods and C's division."""
     bounds = (0, arg1, step) if arg2 is None else (arg1, arg2, step)
     wide = any(isinstance(bound, tl.tensor) and bound.dtype.primitive_bitwidth == 64 for bound in bounds)
     dtype, numpy_dtype = (tl.int64, np.int64) if wide else (tl.int32, np.int32)
@@ -110,7 +110,10 @@ class _Semantics(ast.NodeTransformer):
 
 
 def rewrite(kernel: Any, replacements: dict[int, Any]) -> Callable[..., Any]:
-    """`replacements` maps the id of a language function to its interpreted form. Line numbers are kept."""
+    """Return a kernel as a Python function with the same line numbers.
+
+    `replacements` maps the id of each language function to its interpreted form.
+    """
     tree = ast.fix_missing_locations(_Semantics().visit(kernel.parse()))
     for argument in tree.body[0].args.args:
         argument.annotation = None  # it may name something that only the enclosing function had

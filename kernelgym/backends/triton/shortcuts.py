@@ -1,4 +1,4 @@
-"""Half of the interpreter's time goes on building the same few types again and again. These remember them."""
+"""Caches for Triton's type objects. Without them, half of the interpreter's time goes on building the same few."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Is an output right?"""
+"""Compares a solution's outputs with the reference's."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _QUICK_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element is right within `atol + rtol * |expected|`, and `outliers` of them need not be."""
+    """The error that an output may have: `atol + rtol * |expected|` in each element, except for `outliers` of them."""
 
     atol: float = 0.0
     rtol: float = 0.0
@@ -26,13 +26,14 @@ class Tolerance:
 
 
 def chunks(tensor: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]:
+    """Split a tensor into flat chunks on `device`, each in the widest type of its kind."""
     for chunk in tensor.reshape(-1).split(CPU_CHUNK if device.type == "cpu" else CHUNK):
         wide = torch.complex128 if chunk.is_complex() else torch.float64 if chunk.is_floating_point() else torch.int64
         yield chunk.to(device, wide)
 
 
 def blocks(tensor: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]:
-    """Views of at most a chunk each, in the elements' order. Unlike `chunks`, this copies nothing in any layout."""
+    """Split a tensor into views of at most a chunk each, in order. Unlike `chunks`, this never copies."""
     limit = CPU_CHUNK if device.type == "cpu" else CHUNK
     if tensor.numel() <= limit:
         yield tensor
@@ -44,7 +45,7 @@ def blocks(tensor: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]
 
 
 def excesses(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Iterator[torch.Tensor]:
-    """Each element's error over what is allowed. NaN and infinity are right only where they are expected."""
+    """Yield each element's error divided by the allowed error. NaN and infinity are right only where expected."""
     for got, wanted in zip(chunks(actual, expected.device), chunks(expected, expected.device), strict=True):
         ratio = (got - wanted).abs() / (tolerance.atol + tolerance.rtol * wanted.abs())
         same = (got == wanted) | (got.isnan() & wanted.isnan())
@@ -87,7 +88,7 @@ def value_mismatch(
 
 
 def agree(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerances: Sequence[Tolerance]) -> bool:
-    """As `value_mismatch`, but it stops as soon as it knows."""
+    """Whether all outputs are right. Unlike `value_mismatch`, this stops as soon as it knows."""
     for got, wanted, tolerance in zip(actual, expected, tolerances, strict=True):
         wrong = accumulate(int((excess > 1).sum()) for _, excess in suspect_rows(got, wanted, tolerance))
         if any(count > tolerance.outliers for count in wrong):
@@ -98,7 +99,7 @@ def agree(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tole
 def suspect_rows(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Where each row that may hold a wrong element starts, and the `excesses` of those rows.
+    """Yield the start of each row that may hold a wrong element, and the `excesses` of those rows.
 
     `excesses` moves over 50 times an output's bytes, so a quick pass first clears the rows that are surely right.
     """
@@ -120,10 +121,11 @@ def suspect_rows(
 
 
 def quick_errors(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> tuple[torch.Tensor, float]:
-    """A contiguous measure of each element's error, in the output's own type, and a limit within which it is right.
+    """Return a cheap measure of each element's error, and a limit within which the element is surely right.
 
-    `(got - wanted)^2 - (rtol * wanted)^2 <= atol^2` takes two operators, and implies the real test, which takes five.
-    It clears errors of up to two thirds of the tolerance. Where the type cannot hold `atol^2`, only `atol` counts.
+    The measure is contiguous, and in the output's own type. `(got - wanted)^2 - (rtol * wanted)^2 <= atol^2` takes two
+    operators, and implies the real test, which takes five. It clears errors of up to two thirds of the tolerance. Where
+    the type cannot hold `atol^2`, only `atol` counts.
     """
     if wanted.dtype not in _QUICK_TYPES:
         return torch.ne(got, wanted, out=wanted.new_empty(wanted.shape, dtype=torch.bool)), 0

@@ -1,4 +1,4 @@
-"""Hidden inputs: the task's own, at other signs and scales. Shapes, layouts and types never change."""
+"""Hidden inputs, which are the task's own at other signs and scales. Shapes, layouts and types never change."""
 
 import math
 from collections.abc import Callable
@@ -16,6 +16,8 @@ NEEDLES = 32
 
 @dataclass(frozen=True)
 class Variation:
+    """One way to change a task's inputs for a trial."""
+
     description: str
     apply: Callable[[torch.Tensor], torch.Tensor]  # in place
     finite_only: bool = False  # the outputs need only be finite where the reference's are
@@ -32,7 +34,7 @@ def _largest(x: torch.Tensor) -> torch.Tensor:
 
 
 def _spiked(x: torch.Tensor) -> torch.Tensor:
-    """A few huge values, at the ends too: a kernel that reads only part of its input misses one."""
+    """Plant a few huge values, at the ends too, so that a kernel which reads only part of its input misses one."""
     count = min(max(x.numel() // 512, 1), 1024)
     ends = torch.tensor([0, x.numel() - 1], device=x.device)
     places = torch.cat((torch.randint(0, x.numel(), (count,), device=x.device), ends)).unique()
@@ -46,7 +48,7 @@ def _huge(x: torch.Tensor) -> torch.Tensor:
 
 
 def _needles(part: int, x: torch.Tensor) -> torch.Tensor:
-    """The largest and the smallest value, side by side in one part of the tensor, or at its very ends."""
+    """Plant a new maximum and minimum side by side, in one of `NEEDLES` parts of the tensor or at its very ends."""
     last = x.numel() - 1
     place = 0 if part == 0 else last if part == NEEDLES - 1 else int((part + float(torch.rand(()))) / NEEDLES * last)
     places = torch.tensor([place + (-1 if place else 1), place], device=x.device).clamp_(0, last)
@@ -70,7 +72,7 @@ VARIATIONS = NEEDLE_VARIATIONS | {
 
 
 def is_continuous(x: torch.Tensor) -> bool:
-    """Labels, indices and masks mean something else once they are scaled, even when they are stored as floats."""
+    """Whether a tensor may be varied. Scaling changes the meaning of labels, indices and masks, even as floats."""
     if not (x.is_floating_point() and x.numel()):
         return False
     return not all(torch.equal(block, block.round()) for block in blocks(x, x.device))

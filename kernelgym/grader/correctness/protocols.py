@@ -1,4 +1,4 @@
-"""What a solution must get through. `kernelbench` and `drkernel` follow those harnesses, for comparable figures."""
+"""The protocols for checking. `kernelbench` and `drkernel` follow those harnesses, so that figures are comparable."""
 
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,8 @@ from kernelgym.grader.correctness.compare import Tolerance
 
 @dataclass(frozen=True)
 class Protocol:
+    """A set of rules for checking a solution: which trials, which tolerance and which hacking checks."""
+
     variations: tuple[str, ...]  # one trial each; `inputs.VARIATIONS` defines them
     checks: frozenset[str]
     tolerance: float | None = None  # fixed, for float32; None derives it from the reference's own error

@@ -1,4 +1,4 @@
-"""A task, running in the referee."""
+"""Runs a task's own code in the referee."""
 
 import copy
 import pickle
@@ -65,7 +65,7 @@ class Reference:
             self.weights = [_randomised(w) if randomise and _is_trivial(w) else w for w in weights_of(self._model)]
         self.workload.cast(self._model)  # a solution gets the weights as they were built, and is cast in the same way
         inputs = self.inputs(0, "plain")
-        self._keeps_inputs = _share_memory(inputs, self.inputs(0, "plain"))  # as with a tensor at its top level
+        self._keeps_inputs = _share_memory(inputs, self.inputs(0, "plain"))  # the task reuses a tensor
         self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inputs))
         self.meta_inputs = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), inputs)
         self.workload = self._resized_from(original)
@@ -78,7 +78,7 @@ class Reference:
         return derive_seed(self._seed, self.task.hash, *label)
 
     def inputs(self, trial: int, variation: str) -> list[Any]:
-        """New tensors, with the same values for the same trial."""
+        """Make a trial's inputs. The tensors are new each time, but have the same values for the same trial."""
         with self._running("get_inputs"), self._device.creating(self.seed("inputs", trial)):
             made = self._names["get_inputs"]()
             made = [made] if isinstance(made, torch.Tensor) else list(made)
@@ -108,14 +108,17 @@ class Reference:
     def outputs(
         self, inputs: list[Any], trial: int, mode: AbstractContextManager[object] | None = None, last_use: bool = False
     ) -> list[torch.Tensor]:
-        """The reference's answer. It may work in place, so it runs on copies unless this is the inputs' `last_use`."""
+        """Run the reference. It may work in place, so it gets copies unless this is the inputs' `last_use`."""
         writable = self._writable(inputs) if last_use else lambda _: False
         inputs = tree_map_only(torch.Tensor, lambda x: x if writable(x) else x.clone(), inputs)
         with self._calling(trial), mode or nullcontext():
             return self.workload.outputs(self.workload.call(self._model, inputs))
 
     def float64_outputs(self, inputs: list[Any], trial: int) -> list[torch.Tensor] | None:
-        """None if the reference cannot run in float64, does not fit, or draws random numbers, which would differ."""
+        """Run the reference in float64.
+
+        Return None if it cannot run so, does not fit in memory, or draws random numbers, which would differ.
+        """
 
         def widen(x: torch.Tensor) -> torch.Tensor:
             return x.double() if x.is_floating_point() else x.clone()
@@ -129,7 +132,7 @@ class Reference:
         return None
 
     def times(self, device: MeasuringDevice, calls: int) -> list[float]:
-        """In this process, for an audit. A speedup's baseline is timed in a runner."""
+        """Time the reference in this process, for an audit. A speedup's baseline is timed in a runner instead."""
         inputs = self.inputs(0, "plain")
         with self._calling(0):
             return [device.time(lambda: self.workload.call(self._model, inputs)) for _ in range(calls)]
@@ -149,7 +152,7 @@ class Reference:
         )
 
     def _writable(self, inputs: list[Any]) -> Callable[[torch.Tensor], bool]:
-        """Which of `inputs` are as good as a copy: dense, and with memory that neither the task nor another shares."""
+        """Return a test for inputs that need no copy: dense ones that share no memory with the task or each other."""
         users = Counter(map(_address, tensors_in(inputs)))
 
         def is_writable(x: torch.Tensor) -> bool:
@@ -182,7 +185,7 @@ class Reference:
 
 
 def _split_arguments(values: Any) -> tuple[list[Any], dict[str, Any]]:
-    """`[[...], {...}]` means positional and keyword arguments."""
+    """Split the result of `get_init_inputs`, in which `[[...], {...}]` means positional and keyword arguments."""
     values = list(values)
     if len(values) == 2 and isinstance(values[0], list | tuple) and isinstance(values[1], dict):
         return list(values[0]), values[1]
@@ -194,7 +197,7 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def _share_memory(first: list[Any], second: list[Any]) -> bool:
-    """By ranges of addresses, since two slices of one NumPy array are two storages."""
+    """Whether two lists of inputs overlap. This compares addresses, since two slices of an array are two storages."""
     ours, theirs = (
         [(_address(x), _address(x) + x.untyped_storage().nbytes()) for x in tensors_in(side)]
         for side in (first, second)
@@ -203,7 +206,10 @@ def _share_memory(first: list[Any], second: list[Any]) -> bool:
 
 
 def _is_trivial(weight: Weight) -> bool:
-    """A kernel that ignored these would pass. A lone number such as 2.0 is a setting that it may well hard-code."""
+    """Whether a weight is constant, so that a kernel which ignored it could pass.
+
+    A single number such as 2.0 does not count, since it is a setting that a kernel may fairly hard-code.
+    """
     if weight.constant is None or not (weight.is_parameter or weight.leaf in _STATISTICS):
         return False
     return weight.tensor.numel() > 1 or weight.constant in (0, 1)

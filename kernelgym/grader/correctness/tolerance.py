@@ -24,7 +24,7 @@ _TF32_DROPS = 13  # of float32's 23 bits of mantissa
 
 
 def root_mean_square(tensor: torch.Tensor) -> float:
-    """Over the finite elements."""
+    """The root mean square of a tensor, with NaN and infinity counted as zero."""
     total = sum(
         float(chunk.abs().double().nan_to_num(0, 0, 0).square().sum()) for chunk in chunks(tensor, tensor.device)
     )
@@ -32,13 +32,13 @@ def root_mean_square(tensor: torch.Tensor) -> float:
 
 
 def nudged(x: torch.Tensor) -> torch.Tensor:
-    """`x`, off by a few units in the last place. Order and ties are kept, so a selection does not change."""
+    """Change `x` by a few units in the last place. Order and ties are kept, so a selection does not change."""
     return x * (1 - 2 * torch.finfo(x.dtype).eps)
 
 
 @dataclass
 class ReferenceNoise:
-    """How far other runs of the reference fall from one of its outputs."""
+    """How far other runs of the reference fall from one of its outputs. The tolerance is derived from this."""
 
     expected: torch.Tensor
     scale: float
@@ -56,7 +56,7 @@ class ReferenceNoise:
         self.outliers = max(self.outliers, outliers)
 
     def tolerance(self) -> Tolerance | None:
-        """None if the reference is too ill-conditioned here to judge anything by."""
+        """Return the tolerance, or None if the reference is too ill-conditioned on these inputs to judge by."""
         if self.outliers > MAX_OUTLIER_SHARE * self.expected.numel():
             return None
         if not self._inexact:
@@ -70,7 +70,7 @@ class ReferenceNoise:
 
 
 def tf32_operands(truncate: bool) -> OperatorWatch:
-    """Inside, matrix products and convolutions see TF32 operands. cuBLAS rounds them; `tl.dot` truncates."""
+    """A mode in which matrix products and convolutions see TF32 operands. cuBLAS rounds them; `tl.dot` truncates."""
     half_step = 0 if truncate else 1 << (_TF32_DROPS - 1)
 
     def cut(x: torch.Tensor) -> torch.Tensor:

@@ -29,14 +29,16 @@ _EXTRA_NUMBERS = 10**6  # times the number of a series of trials, which keeps th
 
 @dataclass(frozen=True)
 class Trial:
+    """One set of inputs, known by the number that seeds it and by its variation, with each output's tolerance."""
+
     number: int
     variation: str
     tolerances: tuple[Tolerance, ...]
-    shared: bool = False  # its tolerances are another trial's
+    shared: bool = False  # it borrows another trial's tolerances
 
 
 class TrialSet:
-    """Building one proves that the task can referee, or raises `TaskError`."""
+    """The trials of a task at one size. The constructor raises `TaskError` if the task cannot judge solutions."""
 
     def __init__(self, reference: Reference, protocol: Protocol, config: GraderConfig) -> None:
         self.reference, self._protocol, self._config = reference, protocol, config
@@ -60,7 +62,7 @@ class TrialSet:
             raise IrreproducibleError("its output is not reproducible: rounding alone changes it too much")
         self._plain = next(trial for trial in self.trials if trial.variation == "plain")
         self._timed: dict[int, Trial] = {}
-        self._own: dict[int, Trial | None] = {}  # timed trials under their own tolerances. None is one that failed
+        self._own: dict[int, Trial | None] = {}  # timed trials with their own tolerances; None if deriving them failed
         if self._differ(usual, 0, "plain"):
             raise IrreproducibleError("it gives different outputs for the same inputs and seed")
         compared = (trial for trial in self.trials if not VARIATIONS[trial.variation].finite_only)
@@ -69,7 +71,7 @@ class TrialSet:
             raise ConstantOutputError("it gives one output whatever the input, so it cannot tell right from wrong")
 
     def timed_trials(self, count: int, series: int) -> Iterator[Trial]:
-        """Values that no check, and no other series, has used."""
+        """Yield trials for timed calls, with values that no check and no other series has used."""
         start = len(self._variations) + series * count
         for number in range(start, start + count):
             if number not in self._timed:
@@ -77,20 +79,26 @@ class TrialSet:
             yield self._timed[number]
 
     def with_own_tolerances(self, trial: Trial) -> Trial:
-        """For when an output misses the shared ones. It has none if it is too ill-conditioned to verify."""
+        """Derive a timed trial's own tolerances, for an output that missed the shared ones.
+
+        The result has no tolerances if the trial is too ill-conditioned to verify.
+        """
         if not (own := self._own.setdefault(trial.number, None)):
             own = self._trial(trial.number, trial.variation) or Trial(trial.number, trial.variation, ())
             self._own[trial.number] = own
         return own
 
     def settle_own_tolerances(self) -> None:
-        """If one did not fit in memory beside a runner, work out every timed trial's, so that none has to again."""
+        """Derive every timed trial's tolerances now, if doing so once ran out of memory beside a runner."""
         if None in self._own.values():
             for trial in self._timed.values():
                 self.with_own_tolerances(trial)
 
     def with_extra_trials(self, trials: list[Trial], kept: int, count: int) -> list[Trial]:
-        """`count` more with new values. They are not verified, so after the first `kept` the order is hidden."""
+        """Add `count` trials with new values, which are not verified.
+
+        All but the first `kept` trials are shuffled, so that a solution cannot tell which ones are verified.
+        """
         extra = (Trial(_EXTRA_NUMBERS * trials[0].number + n, "plain", ()) for n in range(count))
         mixed = [*trials[kept:], *extra]
         random.Random(self.reference.seed("spares", trials[0].number)).shuffle(mixed)
@@ -102,7 +110,10 @@ class TrialSet:
         return bool(layout_mismatch(*specs) or value_mismatch(outputs, usual, self._plain.tolerances))
 
     def _timed_trial(self, number: int) -> Trial:
-        """It shares a plain trial's tolerances, since its own take up to four more runs and are seldom needed."""
+        """Make a timed trial that borrows a plain trial's tolerances.
+
+        Deriving its own takes up to four more runs, and they are seldom needed.
+        """
         inputs = self.reference.inputs(number, "plain")
         self._make_room(tensors_in(inputs))
         self._make_room(outputs := self.reference.outputs(inputs, number, OperatorWatch(_within_domain), last_use=True))
@@ -110,11 +121,11 @@ class TrialSet:
         return trial if len(outputs) == len(trial.tolerances) else self.with_own_tolerances(trial)
 
     def _make_room(self, tensors: list[torch.Tensor]) -> None:
-        """Shapes may be drawn at random, or depend on values."""
+        """Grow `arena_bytes` to fit these tensors, whose shapes may be drawn at random or depend on values."""
         self.arena_bytes = max(self.arena_bytes, space_for(tensors))
 
     def _trial(self, number: int, variation: str) -> Trial | None:
-        """None if these inputs would be unfair."""
+        """Make a trial, or return None if its inputs would be unfair to a solution."""
         inputs = self.reference.inputs(number, variation)
         try:
             expected = self.reference.outputs(inputs, number, OperatorWatch(_within_domain))
@@ -161,7 +172,10 @@ class TrialSet:
 
 
 def _within_domain(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """On a GPU this operator checks its domain with an assertion that ruins the process's CUDA context."""
+    """Run an operator, but check the domain of `binary_cross_entropy` first.
+
+    On a GPU, that operator checks its domain with an assertion that ruins the process's CUDA context.
+    """
     if name_of(func) == "binary_cross_entropy" and not all(((x >= 0) & (x <= 1)).all() for x in args[:2]):
         raise ValueError("binary_cross_entropy got values outside [0, 1]")
     return func(*args, **kwargs)

@@ -65,7 +65,7 @@ class Executor(ABC):
 
     @contextmanager
     def check(self, task: PreparedTask, build: Build, trials: int | None) -> Iterator[Check]:
-        """Start the solution's runner, and compare its outputs on so many trials, or on all."""
+        """Start the solution's runner, and compare its outputs on the first `trials` trials, or on all."""
         shapes = (task.reference.input_shapes,)
         with failing_at(shapes), self.session(task.trial_sets[0], build.bundle, build.budget) as session:
             traces = session.check(trials)
@@ -84,7 +84,7 @@ class Executor(ABC):
         return applies and check.session.survives_knockout(timed)
 
     def confirm(self, check: Check, build: Build, times: Times) -> Times:
-        """Measure a surprising speedup again. An estimate needs no second look."""
+        """Measure a surprising speedup again. An estimated one is returned as it is."""
         return times
 
     # What a referee needs in order to tell whose fault a failure is.
@@ -94,7 +94,7 @@ class Executor(ABC):
         return stages()
 
     def run_task(self, task: PreparedTask) -> None:  # noqa: B027
-        """Do all that the stages after `prepare` may do with the task itself, without a solution."""
+        """Run the task's own part of the stages after `prepare`, without a solution."""
 
     def probe(self, task: Task, example: SourceBundle) -> None:
         """Check a solution that is known to be right, on one trial."""

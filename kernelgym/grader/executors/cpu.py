@@ -12,7 +12,7 @@ from rewards.evidence import Timing
 
 
 class CpuExecutor(MeasuringExecutor):
-    """The executor for a CPU core. The reference and the solution take turns, so that both see the same drift."""
+    """The executor for a CPU core. Calls of the reference and the solution alternate, so both see the same drift."""
 
     def time_both(self, session: RunnerSession, trials: list[Trial], reference: Timing) -> list[Timing]:
         verify, compiled = self.protocol.verifies_timed_calls, self.config.baseline == "compile"
@@ -21,7 +21,7 @@ class CpuExecutor(MeasuringExecutor):
         mixed = session.trial_set.with_extra_trials(trials, WARM_UP_CALLS + FEWEST_TIMED_CALLS, extra)
         with self.reference_session(session.trial_set, compiled) as other:
             if not compiled:
-                with as_our_failure():  # so that its heap has the same past as the solution's
+                with as_our_failure():  # so that the reference's heap has the same history as the solution's
                     other.check(len(session.checked))
 
             def time_reference(trial: Trial) -> Call:

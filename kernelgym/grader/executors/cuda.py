@@ -33,7 +33,10 @@ class CudaExecutor(MeasuringExecutor):
         ]
 
     def attempt(self, task: PreparedTask, stages: Callable[[], Verdict]) -> Verdict:
-        """Nothing caps a solution's share of a GPU, so if memory runs out, the task is run alone to see who took it."""
+        """Run the stages. If the GPU's memory runs out, run the task alone to learn whether the solution took it.
+
+        This is needed because nothing caps a solution's share of a GPU.
+        """
 
         def run_task_alone() -> None:
             self.device.recover_memory()

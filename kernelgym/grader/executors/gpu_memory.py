@@ -18,7 +18,7 @@ CONTEXTS_BYTES = 3 * GB  # the referee's CUDA context and a spare runner's, with
 
 
 def needed_bytes(meta: MetaTask) -> int:
-    """An estimate from shapes: the arena, and the weights, inputs and one forward pass in both referee and runner."""
+    """Estimate the memory from shapes: the arena, plus weights, inputs and a forward pass in each process."""
     inputs = space_for(tensors_in(meta.inputs))
     weights = space_for([weight.tensor for weight in meta.reference.weights])
     outputs = sum(spec.nbytes for spec in meta.forward.outputs) if meta.forward else 0
@@ -26,7 +26,7 @@ def needed_bytes(meta: MetaTask) -> int:
 
 
 def refuse_if_too_large(meta: MetaTask | None, device: Device, again: bool) -> None:
-    """For a task that ran out of memory with no solution. Raises `TaskError` unless others may have taken it."""
+    """Raise `TaskError` for a task that ran out of memory on its own, unless other processes may have taken it."""
     if (elsewhere := device.memory_held_elsewhere()) is None:
         return
     needed, gpu = needed_bytes(meta) / GB if meta else 0, device.gpu
@@ -39,7 +39,7 @@ def refuse_if_too_large(meta: MetaTask | None, device: Device, again: bool) -> N
 
 
 def _forward_peak(meta: MetaTask) -> int:
-    """The most bytes that the results of its operators hold at once."""
+    """The most bytes that the results of the reference's operators hold at once."""
     held = peak = 0
 
     def release(nbytes: int) -> None:

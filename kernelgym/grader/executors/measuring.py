@@ -27,7 +27,7 @@ SURPRISING_SPEEDUP = 3
 class MeasuringExecutor(Executor):
     """An executor that times the reference and the solution in runners, in the same way."""
 
-    retimes_reference = False  # before a second measurement. There is no need where `time_both` does it anyway
+    retimes_reference = False  # whether `confirm` must time the reference again, since `time_both` does not
 
     @abstractmethod
     def time_both(self, session: RunnerSession, trials: list[Trial], reference: Timing) -> list[Timing]:
@@ -56,7 +56,7 @@ class MeasuringExecutor(Executor):
         return super().profile(check)
 
     def survives_knockout(self, check: Check, timed: bool = True) -> bool:
-        """A solution can tell a timed call from a traced one, so it is knocked out in both."""
+        """Try the knockout in both a timed and a traced call, since a solution can tell them apart."""
         return super().survives_knockout(check, timed) or super().survives_knockout(check, not timed)
 
     def confirm(self, check: Check, build: Build, times: Times) -> Times:
@@ -84,7 +84,7 @@ class MeasuringExecutor(Executor):
         return time_interleaved(timers, trials, self.config.timing_error)
 
     def timed_trials(self, trial_set: TrialSet, series: int = 0) -> list[Trial]:
-        """The first call makes the trials. It must come before a runner starts, whose arena needs room for each."""
+        """Return the trials for timed calls. Call this before a runner starts, whose arena needs room for each."""
         with self.timer.stage("prepare"):
             return list(trial_set.timed_trials(WARM_UP_CALLS + self.config.timed_calls, series))
 

@@ -1,4 +1,4 @@
-"""Does what a solution does on a shrunk task say anything about the full one? These compare its two dry runs."""
+"""Checks that a result on a shrunk task holds for the full one, by comparing the solution's dry runs at both sizes."""
 
 import ast
 import re
@@ -15,7 +15,7 @@ _LIGHT = ("copy", "elementwise", "broadcast")
 
 
 def other_path(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
-    """Why right outputs at the small size would prove nothing. Each pair is (full, small)."""
+    """Say why right outputs at the small size would prove nothing, or return None. Each pair is (full, small)."""
     if any(run.dry_run_error for run in runs):
         return None
     full, small = (run.trace for run in runs)
@@ -33,7 +33,7 @@ def other_path(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> st
 
 
 def needs_full_size(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
-    """Why a solution that is right at the full size might fail at the small one."""
+    """Say why a solution that is right at the full size might fail at the small one, or return None."""
     full, small = runs
     if full.dry_run_error:
         return None
@@ -48,7 +48,7 @@ def needs_full_size(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) 
 
 
 def hard_coded(code: str, full: MetaTask, small: MetaTask) -> str | None:
-    """Another reason for a failure at the small size: the code has a literal that is one of the sizes which shrank."""
+    """Say so if the code has a literal equal to a size that shrank, which would explain a failure at the small size."""
     sizes = _sizes(full) - _sizes(small)
     for statement in ast.parse(code).body:
         if getattr(statement, "name", "") in ("get_inputs", "get_init_inputs"):
@@ -92,7 +92,7 @@ def _kernels(trace: Trace) -> set[str]:
 
 
 def _heavy(trace: Trace) -> set[tuple[str, int]]:
-    """Copies come and go with a tensor's layout."""
+    """The kinds of costly operator in a trace. Light ones such as copies come and go with a tensor's layout."""
     return {
         (op.category.removeprefix("slow_"), op.matmul_bits)
         for op in trace.of(OpKind.TORCH)
@@ -101,7 +101,7 @@ def _heavy(trace: Trace) -> set[tuple[str, int]]:
 
 
 def _neglects(trace: Trace, other: Trace) -> str | None:
-    """A kernel that touches most of its tensors in `other`, and far less of them in `trace`."""
+    """Name a kernel that touches most of its tensors in `other`, and far less of them in `trace`."""
     if not (is_sampled(trace) and is_sampled(other)):
         return None
     shares = _shares(trace)

@@ -123,7 +123,11 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
 def _check_stretches(
     start: Callable[[Candidate], AbstractContextManager[RunnerSession]], stretches: list[Candidate], loops: set[int]
 ) -> list[Shapes]:
-    """Return the sizes that passed. `loops` are the lines of those that must repeat at one of these sizes."""
+    """Run one trial at each stretched size, and return the sizes that passed.
+
+    `loops` has the line of each loop that must repeat at one of these sizes. If one does not, the solution is
+    `unverified`.
+    """
     passed = []
     for long in stretches:
         try:
@@ -153,7 +157,7 @@ def _candidate(task: MetaTask, full: Reply, size: MetaTask, run: Reply) -> Candi
 
 
 def _choose(task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], max_steps: float) -> Candidate:
-    """The largest size that is quick and beyond doubt, or else the one with the least against it."""
+    """Choose the largest size that is quick and gives a valid check, or else the one with the fewest drawbacks."""
 
     def drawbacks(r: Candidate) -> tuple[float, ...]:
         return r.steps > max_steps, bool(r.other_path), bool(r.needs_full_size), max(r.steps - COMFORTABLE_STEPS, 0)
@@ -164,7 +168,7 @@ def _choose(task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], max_step
     best, smaller = dry_run(task.usual), task.smaller()
     while best.steps > COMFORTABLE_STEPS and (size := next(smaller, None)):
         other = dry_run(size)
-        best = better(best, replace(other, other_path=other.other_path or best.other_path))  # less is no answer to that
+        best = better(best, replace(other, other_path=other.other_path or best.other_path))  # shrinking cannot cure it
     longer = task.larger(best.size)
     while (best.other_path or best.needs_full_size) and (size := next(longer, None)):
         best = better(best, dry_run(size))
@@ -174,7 +178,7 @@ def _choose(task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], max_step
 def _choose_stretches(
     task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], main: Candidate, loops: set[int], max_steps: float
 ) -> list[Candidate]:
-    """Sizes at which one dimension stays long, since some faults show only where it spans several tiles."""
+    """Choose sizes at which one dimension stays long, since some faults show only where it spans several tiles."""
     chosen, slow, unchecked = [], [], loops - main.loops
     for options in islice(task.sizes.stretched(main.size), MAX_STRETCHES):
         for stretch in options:
@@ -195,7 +199,7 @@ def _choose_stretches(
 
 
 def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> None:
-    if (failure := full.dry_run_error) and not candidate.run.dry_run_error:  # so the size is what stopped it
+    if (failure := full.dry_run_error) and not candidate.run.dry_run_error:  # so the full size caused the error
         error = SolutionError(Status(failure.status), failure.message, failure.line)
         if full.guessed_values or failure.blames_meta:
             message = f"The simulator has no values at the full size, where it got {failure.message}"
@@ -208,7 +212,7 @@ def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> 
 
 
 def _unverified_if(error: SolutionError, reliance: str | None) -> SolutionError:
-    """Return the error, or `unverified` if shrinking may have caused it."""
+    """Return the error, or `unverified` if the solution's `reliance` on the full size may have caused it."""
     if not reliance or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
         return error
     reason = f"The simulator must shrink this task, and {reliance}. Take sizes from the tensors. When shrunk: {error}"

@@ -78,7 +78,7 @@ class ShrunkTask(PreparedTask):
         return size.reference.dry_run(self._original.reference, shrunk=size is not self.full)
 
     def scaled(self, trace: Trace, size: MetaTask) -> Trace:
-        """Grow a trace at `size` as the reference grows to its full size. This is for code that needs values to run."""
+        """Scale a trace at `size` up to the full size, as the reference scales. This is for code that needs values."""
         traffic = work = sum(map(math.prod, self.full.shapes)) / sum(map(math.prod, size.shapes))
         if self.full.trace and size.trace and _flops(size.trace):
             work = _flops(self.full.trace) / _flops(size.trace)

@@ -15,7 +15,10 @@ def write_floor_ms(output_bytes: int, gpu: Gpu) -> float:
 
 
 def achieved(reference: Trace, ms: float, gpu: Gpu, kernels: Sequence[KernelResources]) -> Hardware:
-    """The work is the task's when ideally fused, and not the solution's, so that wasted traffic is no achievement."""
+    """The bandwidth and FLOP rate that a solution reaches, and which limit of the device applies.
+
+    The work is that of the ideally fused reference, and not the solution's, so that wasted traffic earns nothing.
+    """
     ops = list(fused(reference))
     traffic, flops, tensor_flops = (sum(getattr(op, n) for op in ops) for n in ("bytes", "flops", "tensor_flops"))
     memory_ms = traffic / gpu.bandwidth_gb_s / 1e6

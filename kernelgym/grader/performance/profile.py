@@ -1,4 +1,4 @@
-"""What ran, what it cost, and how much of the work the solution's own kernels took over."""
+"""Profiles and coverage: what ran, what it cost, and how much of the work the solution's own kernels took over."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,9 +15,9 @@ MAX_NAME_CHARS = 80
 
 
 def displaced_work(reference: Trace, solution: Sequence[Trace], gpu: Gpu) -> float:
-    """1 - (the cost of what PyTorch still runs) / (the cost of the reference), in the worst call.
+    """Compute coverage: 1 - (the cost of what PyTorch still runs) / (the cost of the reference), in the worst call.
 
-    Launches, allocations, fills and views cost nothing, so no amount of padding can raise it.
+    Launches, allocations, fills and views cost nothing, so no amount of padding can raise the coverage.
     """
 
     def cost(trace: Trace) -> float:

@@ -1,4 +1,4 @@
-"""Timed calls, on every measuring device."""
+"""The loop of timed calls and their statistics, for every device that measures time."""
 
 import math
 import statistics
@@ -12,12 +12,15 @@ from rewards.evidence import Timing
 WARM_UP_CALLS = 3
 FEWEST_TIMED_CALLS = 8
 EXTRA_PER_CALL, EXTRA_SECONDS = 6, 8  # on a shared CPU, one call differs from the next by a fifth
-Call = tuple[Reply, float]  # with its milliseconds by the referee's clock, less those allowed for warm calls
+Call = tuple[Reply, float]  # a reply, and its milliseconds by the referee's clock less those for warm calls
 Timer = Callable[[Trial], Call]
 
 
 def time_interleaved(timers: Sequence[Timer], trials: Iterable[Trial], error: float) -> list[Timing]:
-    """Call each on each trial, so that all see the same drift, until every median's relative error is below `error`."""
+    """Call each timer on each trial until every median's relative error is below `error`.
+
+    The timers alternate, so that all see the same drift in the device's speed.
+    """
     sides: list[tuple[Timer, list[Call]]] = [(timer, []) for timer in timers]
     for number, trial in enumerate(trials):
         for timer, calls in reversed(sides) if number % 2 else sides:
@@ -30,7 +33,7 @@ def time_interleaved(timers: Sequence[Timer], trials: Iterable[Trial], error: fl
 
 
 def while_quick(trials: Sequence[Trial], fewest: int) -> Iterator[Trial]:
-    """Beyond `fewest`, only for as long as they cost little."""
+    """Yield the first `fewest` trials, and then more until `EXTRA_SECONDS` have passed."""
     started = time.monotonic()
     for number, trial in enumerate(trials):
         if number >= fewest and time.monotonic() - started > EXTRA_SECONDS:
@@ -39,14 +42,17 @@ def while_quick(trials: Sequence[Trial], fewest: int) -> Iterator[Trial]:
 
 
 def speedup_interval(reference: Timing, solution: Timing) -> tuple[float, float]:
-    """About 95%, for the noise between calls. It cannot show a bias that lasts for a whole timing."""
+    """A speedup's rough 95% interval. It covers the noise between calls, but not a bias that lasts a timing."""
     speedup = reference.ms / solution.ms
     reach = math.exp(min(2 * math.hypot(_relative_error(reference), _relative_error(solution)), 10))
     return speedup / reach, speedup * reach
 
 
 def _relative_error(timing: Timing) -> float:
-    """For normal noise, the median's standard error is 0.93 interquartile ranges over the root of the count."""
+    """The median's relative standard error, roughly.
+
+    For normal noise, the standard error is 0.93 interquartile ranges over the root of the count.
+    """
     return timing.spread / math.sqrt(timing.calls)
 
 
