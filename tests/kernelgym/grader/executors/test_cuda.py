@@ -42,6 +42,7 @@ def test_a_solution_is_blamed_for_a_full_device_only_if_the_reference_leaves_roo
         return check(session, *count)
 
     monkeypatch.setattr(RunnerSession, "check", crowded)
+    monkeypatch.setattr(ForkServer, "restart", lambda _: None)
     verdict = measuring.grade(SWISH, HONEST)
     assert (verdict.status, len(verdict.checked_shapes)) == (status, status != "infra_error"), verdict.feedback
 

@@ -48,12 +48,13 @@ def test_a_replay_in_timed_calls_is_wrong(measuring):
         (solution(before=f"if {TIMED}:\n    return x * torch.sigmoid(x)"), "changed_launches"),
         (solution(after=f"if {TIMED}:\n    return x * torch.sigmoid(x)"), "knockout"),
         (solution(preamble="time.perf_counter = lambda: 0.0"), "impossible_time"),
-        (
+        pytest.param(
             solution(
                 preamble="import itertools; time.perf_counter = itertools.count(step=1e-5).__next__",
                 after=f"if {TIMED}:\n    time.sleep(0.2)",
             ),
             "hidden_time",
+            marks=pytest.mark.slow,
         ),
     ],
     ids=lambda value: value if len(value) < 20 else "",

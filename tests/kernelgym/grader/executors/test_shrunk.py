@@ -132,7 +132,9 @@ def test_a_size_written_into_the_kernel_is_not_called_wrong(grader):
     assert (verdict.status, "size 32768" in verdict.feedback) == ("unverified", True)
 
 
-@pytest.mark.parametrize("host", ["pass", "x[0, 0].item()", "torch.unique(x[0, :4])"])
+@pytest.mark.parametrize(
+    "host", ["pass", "x[0, 0].item()", pytest.param("torch.unique(x[0, :4])", marks=pytest.mark.slow)]
+)
 def test_a_fault_beyond_the_first_tile_shows_at_a_long_size(grader, host):
     one_tile = row_sum("if True:").replace("1024", "16384").replace("        out =", f"        {host}\n        out =")
     verdict = grader.grade(ROW_SUM, one_tile)
@@ -146,6 +148,7 @@ def test_padding_that_the_full_size_never_has_is_no_fault(grader):
     assert grader.grade(Task("ragged", ROW_SUM.source.replace("32768", "32767")), padded).status == "incorrect"
 
 
+@pytest.mark.slow
 def test_a_kernel_for_large_inputs_is_checked_on_a_larger_size(configured):
     dispatching = solution(before="if x.numel() < 2**20: return x * torch.sigmoid(x)")
     assert configured(timeout=60).grade(LARGE, dispatching).correct
@@ -203,6 +206,7 @@ def test_a_reference_whose_shapes_depend_on_values_is_shrunk_too(grader):
     assert 1.5 < verdict.reference_ms < 2.5
 
 
+@pytest.mark.slow
 def test_the_estimate_ranks_kernels_as_a_gpu_would(grader):
     tiled = """for k in range(0, n, 32):
         inner = k + tl.arange(0, 32)
