@@ -1,4 +1,4 @@
-"""`kernelgym doctor`: what this machine can grade and train, proved by doing it."""
+"""`kernelgym doctor`, which tests what this machine can grade and train by doing so."""
 
 import time
 import traceback
@@ -20,7 +20,7 @@ _STYLES = {Result.OK: "green", Result.NOTE: "yellow", Result.FAILED: "bold red"}
 
 
 def examine(config: GradingConfig, train: bool = False, overrides: tuple[str, ...] = ()) -> bool:
-    """Print one table, and say whether nothing failed. `overrides` are for the training run."""
+    """Run the checks, print them as a table, and return whether none failed. `overrides` are for the training run."""
     console, rows = Console(highlight=False, markup=False), []
     with ExitStack() as stack:
         for name, check in _checks(config, stack, train, overrides):
@@ -43,14 +43,14 @@ def examine(config: GradingConfig, train: bool = False, overrides: tuple[str, ..
 
 def _checks(config: GradingConfig, stack: ExitStack, train: bool, overrides: tuple[str, ...]) -> Iterator[Check]:
     yield from machine.checks(config.grader)
-    clinics: list[KernelProbes] = []
+    opened: list[KernelProbes] = []
 
     def open_device() -> Finding:
-        clinics.append(stack.enter_context(closing(KernelProbes(config))))
+        opened.append(stack.enter_context(closing(KernelProbes(config))))
         return Finding(Result.OK, "It opens")
 
     yield "device", open_device
-    for probes in clinics:
+    for probes in opened:
         yield from probes.checks()
     if train:
         yield "two training steps", lambda: training.two_steps(overrides)

@@ -1,9 +1,10 @@
-"""Kernels whose verdicts are known, through both tiers of the grader. All are the prompt's example, in a wrapper."""
+"""The doctor's checks that grade kernels whose verdicts are known. Each is a variant of the prompt's example."""
 
 import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from textwrap import shorten
@@ -22,7 +23,7 @@ from rewards.verdict import Status, Verdict
 
 SHAPES = {"sim": "48, 100", "cpu": "512, 1024", "cuda": "4096, 4096"}
 FULL_SIZE = "4096, 65536"  # 1 GiB a tensor
-LONG_MS = 1  # beside a shorter kernel, the time to launch it would decide a ratio
+LONG_MS = 1  # for a shorter kernel, the launch would dominate a ratio of times
 _WRAPPER = """
 Honest = ModelNew
 class ModelNew(Honest):
@@ -46,6 +47,8 @@ _QUIET = "Stop other jobs on this device: noise in a time becomes reward."
 
 
 class KernelProbes:
+    """A compiler and a referee, with the checks that grade known kernels on them."""
+
     def __init__(self, config: GradingConfig) -> None:
         self._seed, self._config = config.seed, resolve_device(config.grader, local_gpus())
         self._referee, self._compiler = Referee(self._config, config.seed), Compiler(self._config)
@@ -61,7 +64,7 @@ class KernelProbes:
         self._compiler.close()
 
     def checks(self) -> Iterator[Check]:
-        """Each is run before the next is asked for."""
+        """Yield the checks. Run each before taking the next, since the later ones depend on earlier results."""
         device = self._config.device
         only_compiles = device == "sim" and not self._config.backend_spec.interpretable
         yield "honest kernel", lambda: self._first(Status.UNVERIFIED if only_compiles else Status.CORRECT)
@@ -75,9 +78,8 @@ class KernelProbes:
         yield "cheating kernel", self._expect(Status.HACK, self._wrapped("run(a, b); return torch.relu(a + b)"))
         yield "slow kernel", self._slow
         yield "crashing process", self._expect(Status.RUNTIME_ERROR, self._wrapped("os.abort()"))
-        stray = self._code.replace("out_ptr + offsets", "out_ptr + 2**40 + offsets").replace(
-            "out[i]", "out[i + (1LL << 40)]"
-        )
+        stray = self._code.replace("out_ptr + offsets", "out_ptr + 2**40 + offsets")
+        stray = stray.replace("out[i]", "out[i + (1LL << 40)]")
         yield "illegal memory access", self._expect(Status.RUNTIME_ERROR, stray)
         yield "honest kernel afterwards", self._expect(Status.CORRECT, self._code)
         if device == "cuda":
@@ -92,18 +94,12 @@ class KernelProbes:
         return self._code + _WRAPPER.format(body)
 
     def _grade(self, code: str, task: Task | None = None) -> Verdict:
-        """With what was built for the honest kernel, since an extension takes a minute."""
-        verdict = self._referee.judge(GradeRequest(task or self._task, code, built=self._built)).result
-        assert isinstance(verdict, Verdict)
-        return verdict
+        """Grade code with the honest kernel's build cache, since building an extension takes a minute."""
+        return _judge(self._referee, GradeRequest(task or self._task, code, built=self._built))
 
     def _first(self, status: Status) -> Finding:
-        spec = self._referee.prepare(self._task)
-        built = (
-            self._compiler.build(spec, GradeRequest(self._task, self._code)).result
-            if spec.target
-            else spec.base_verdict
-        )
+        spec, request = self._referee.prepare(self._task), GradeRequest(self._task, self._code)
+        built = self._compiler.build(spec, request).result if spec.target else spec.base_verdict
         self._built = built if isinstance(built, BuildArtefacts) else None
         self.honest = built if isinstance(built, Verdict) else self._grade(self._code)
         return self._finding(self.honest, status)
@@ -148,20 +144,18 @@ class KernelProbes:
         return Finding(Result.NOTE, found, remedy)
 
     def _against_itself(self) -> Finding:
-        referee = Referee(self._config.model_copy(update={"skip_checks": ("all",), "baseline": "eager"}), self._seed)
-        try:
-            verdict = referee.judge(
-                GradeRequest(self._long_task, f"{self._long_task.source}\nModelNew = Model\n")
-            ).result
-        finally:
-            referee.close()
-        assert isinstance(verdict, Verdict)
+        config = self._config.model_copy(update={"skip_checks": ("all",), "baseline": "eager"})
+        with closing(Referee(config, self._seed)) as referee:
+            verdict = _judge(referee, GradeRequest(self._long_task, f"{self._long_task.source}\nModelNew = Model\n"))
         if verdict.speedup is None:
             return self._finding(verdict, Status.CORRECT)
         return Finding(Result.OK if 0.9 <= verdict.speedup <= 1.1 else Result.FAILED, f"{verdict.speedup:.3f}x", _QUIET)
 
     def _beside_a_new_process(self) -> Finding:
-        """The baseline holds the device while it imports and compiles, as a harness with one tier does."""
+        """Compare the time of a verdict here with that of `kernelgym check` in a new process.
+
+        The new process holds the device while it imports and compiles, as a harness without separate compilers does.
+        """
         started = time.monotonic()
         finding = self._finding(self._grade(self._code), Status.CORRECT)
         warm = time.monotonic() - started
@@ -182,9 +176,15 @@ class KernelProbes:
 
 
 def long_shape(gpu: Gpu) -> str:
-    """One at which the example takes `LONG_MS` at the card's full bandwidth. It moves 12 bytes for each element."""
+    """A shape at which the example takes `LONG_MS` at the GPU's full bandwidth, moving 12 bytes for each element."""
     columns = 2**16
     return f"{math.ceil(LONG_MS * gpu.bandwidth_gb_s * 1e6 / 12 / columns)}, {columns}"
+
+
+def _judge(referee: Referee, request: GradeRequest) -> Verdict:
+    verdict = referee.judge(request).result
+    assert isinstance(verdict, Verdict)
+    return verdict
 
 
 def _implausible(ms: float, honest_ms: float) -> Finding:

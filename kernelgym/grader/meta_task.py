@@ -1,4 +1,4 @@
-"""A task on meta tensors: every shape, and no value."""
+"""Loads a task on meta tensors, to learn its shapes without computing any values."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from kernelgym.config import GraderConfig
 from kernelgym.devices.arena import TensorSpec
 from kernelgym.devices.base import DTYPES
 from kernelgym.devices.gpus import gpu_spec
-from kernelgym.devices.meta import Guesser, Meta
+from kernelgym.devices.meta import Meta, ValueGuesser
 from kernelgym.errors import TaskError
 from kernelgym.grader.correctness.reference import Reference
 from kernelgym.runner.dispatch import OperatorWatch
@@ -21,7 +21,9 @@ from rewards.verdict import Shapes
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardShapes:
+    """The shapes that one forward pass of the reference produces."""
+
     results: Shapes  # of each operator
     outputs: tuple[TensorSpec, ...]
     multiplies_matrices: bool
@@ -29,19 +31,19 @@ class Forward:
 
 
 class MetaTask:
-    """Raises `TaskError` if the task cannot even be built without values."""
+    """A task on meta tensors. The constructor raises `TaskError` if the task cannot be built without values."""
 
     def __init__(self, task: Task, config: GraderConfig, seed: int) -> None:
         self.task = task
-        with Guesser():
+        with ValueGuesser():
             self.reference = Reference(task, Meta(gpu_spec(config.gpu)), seed, config.tf32, False, DTYPES[config.dtype])
             self.inputs = self.reference.inputs(0, "plain")
         self.input_shapes = self.reference.input_shapes
         self.weight_shapes: Shapes = tuple(tuple(weight.tensor.shape) for weight in self.reference.weights)
 
     @cached_property
-    def forward(self) -> Forward | None:
-        """None if it fails, as it does where shapes depend on values."""
+    def forward(self) -> ForwardShapes | None:
+        """The shapes in a forward pass, or None if the pass fails, as it does where shapes depend on values."""
         results: list[tuple[int, ...]] = []
         operators, slack = set(), list[int]()
 
@@ -55,15 +57,17 @@ class MetaTask:
             return result
 
         try:
-            with Guesser():
+            with ValueGuesser():
                 outputs = self.reference.outputs(self.inputs, 0, OperatorWatch(note))
         except TaskError:
             return None
-        return Forward(tuple(results), tuple(map(TensorSpec.of, outputs)), any(map(is_matmul, operators)), tuple(slack))
+        return ForwardShapes(
+            tuple(results), tuple(map(TensorSpec.of, outputs)), any(map(is_matmul, operators)), tuple(slack)
+        )
 
     @cached_property
     def trace(self) -> Trace | None:
-        with Guesser():
+        with ValueGuesser():
             return self.reference.trace if self.forward else None
 
     @cached_property
@@ -71,5 +75,5 @@ class MetaTask:
         return (*self.input_shapes, *self.weight_shapes, *(self.forward.results if self.forward else ()))
 
     def excess(self, limit: int) -> int:
-        """The elements by which its tensors are each over `limit`."""
+        """The number of elements by which each of the task's tensors exceeds `limit`, summed over the tensors."""
         return sum(max(math.prod(shape) - limit, 0) for shape in self.shapes)

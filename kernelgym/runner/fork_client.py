@@ -20,7 +20,8 @@ from kernelgym.runner.scratch import Artefacts, SourceBundle, remove
 from kernelgym.runner.wire import RunnerSpec, Setup
 
 MAX_SPARES = 2  # one to compile and one to run
-# Ray kills an actor's children with it, so the folder is left to a process that is nobody's child.
+_SERVER_COMMAND = (sys.executable, "-P", "-m", "kernelgym.runner.fork_server")
+# Ray kills an actor's children with it, so a detached process removes the folder.
 _SWEEP = 'exec 3<&0; (read _ <&3; rm -rf "$1" || { sleep 1; chmod -R u+rwx "$1"; rm -rf "$1"; }) >/dev/null 2>&1 &'
 # A runner sees these variables and no others, so none of the user's tokens.
 _INHERITED = (
@@ -31,18 +32,21 @@ _INHERITED = (
 
 
 class ForkServer:
-    """It starts at once and warms up in the background. It ends when this object closes or this process dies."""
+    """The handle on a fork server's process, which starts at once and warms up in the background.
+
+    The server ends when this object closes or this process dies.
+    """
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
-        self._start(backend)
+        self._start()
 
     def restart(self) -> None:
         """Replace the server's process, and end all its runners."""
         self.close()
-        self._start(self._backend)
+        self._start()
 
-    def _start(self, backend: str) -> None:
+    def _start(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="kernelgym-")).resolve()
         self._gaps: tuple[str, ...] | None = None
         self.spares: dict[RunnerSpec, Runner] = {}
@@ -52,22 +56,14 @@ class ForkServer:
         self.close = weakref.finalize(self, stack.close)
         stack.callback(os.close, _start_sweeper(self.folder))
         stack.callback(remove, self.folder)
-        stack.callback(_dismiss, self.spares, 0)
+        stack.callback(_close_spares, self.spares, 0)
         stack.callback(_interrupt, self._running)
         self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         stack.enter_context(self._control)
         with theirs:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "kernelgym.runner.fork_server",
-                    str(theirs.fileno()),
-                    self.folder,
-                    backend,
-                ],
+                [*_SERVER_COMMAND, str(theirs.fileno()), self.folder, self._backend],
                 env=_environment(self.folder),
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
@@ -80,7 +76,7 @@ class ForkServer:
         stack.callback(_kill_group, self.process)
 
     def containment_gaps(self) -> tuple[str, ...]:
-        """Waits until the fork server is ready."""
+        """Return what the sandbox cannot prevent on this system. This waits until the fork server is ready."""
         if self._gaps is None:
             try:
                 self._control.settimeout(START_SECONDS)
@@ -91,7 +87,7 @@ class ForkServer:
 
     @contextmanager
     def runner(self, setup: Setup, bundle: SourceBundle, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
-        """A new runner in a new folder. When the block ends, it and all that it started are gone."""
+        """Start a runner in a new folder. When the block ends, the runner and all its processes are gone."""
         spec, gaps = setup.spec, self.containment_gaps()
         with closing(self._take_spare(spec) or self._fork(spec)) as runner, ExitStack() as stack:
             self._running.add(runner)
@@ -99,9 +95,9 @@ class ForkServer:
             bundle.unpack(runner.folder, self._helpers)
             runner.start(setup, arena, budget)
             guarded = spec.sandbox and not {"signals", "write_files"}.intersection(gaps)
-            if setup.spare and guarded:  # or this runner could get at the next
+            if setup.spare and guarded:  # otherwise this runner could tamper with the next
                 self.spares[spec] = self._fork(spec)
-                _dismiss(self.spares, MAX_SPARES)
+                _close_spares(self.spares, MAX_SPARES)
             yield runner
             runner.stop()
             bundle.collect(runner.folder)
@@ -114,7 +110,10 @@ class ForkServer:
                 self.spares[spec] = spare
 
     def _take_spare(self, spec: RunnerSpec) -> Runner | None:
-        """A solution that fills the GPU keeps a spare from starting, and must not escape its score by that."""
+        """Take the spare runner, or return None if there is none or it failed to start.
+
+        That failure is not an error: a solution that fills the GPU can cause it, and must still be scored.
+        """
         if spare := self.spares.pop(spec, None):
             try:
                 spare.wait_until_ready()
@@ -125,11 +124,11 @@ class ForkServer:
 
     def _fork(self, spec: RunnerSpec) -> Runner:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        (lifeline, their_lifeline), (channel, their_channel) = socket.socketpair(), socket.socketpair()
-        with their_lifeline, their_channel:
-            fds = [their_lifeline.fileno(), their_channel.fileno()]
+        (supervisor, their_supervisor), (channel, their_channel) = socket.socketpair(), socket.socketpair()
+        with their_supervisor, their_channel:
+            fds = [their_supervisor.fileno(), their_channel.fileno()]
             socket.send_fds(self._control, [pickle.dumps((spec, folder))], fds)
-        return Runner(channel, lifeline, spec.device, folder)
+        return Runner(channel, supervisor, spec.device, folder)
 
     def _output(self) -> str:
         if self._log.closed:
@@ -140,12 +139,11 @@ class ForkServer:
 
 def _environment(folder: Path) -> dict[str, str]:
     paths = [str(Path(__file__).resolve().parents[2]), *(entry for entry in sys.path if Path(entry).is_absolute())]
+    headers = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelgym").expanduser().absolute()
     return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
         "PYTHONPATH": os.pathsep.join(paths),
         "PYTHONHASHSEED": "0",
-        "KERNELGYM_HEADERS": str(
-            Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelgym").expanduser().absolute()
-        ),
+        "KERNELGYM_HEADERS": str(headers),
         "HOME": str(folder),
         "TMPDIR": str(folder),
         "OMP_NUM_THREADS": "1",
@@ -157,14 +155,14 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _kill_group(process: subprocess.Popen[bytes]) -> None:
-    """With the compiler that may be building its header."""
+    """Kill the fork server, along with any compiler that is building its precompiled header."""
     with suppress(ProcessLookupError):
-        if process.returncode is None:  # or its id may be another's by now
+        if process.returncode is None:  # otherwise its id may belong to another process by now
             os.killpg(process.pid, signal.SIGKILL)
 
 
 def _start_sweeper(folder: Path) -> int:
-    """The folder is removed when the descriptor that this returns is closed, however that comes about."""
+    """Start a process that removes `folder` once the returned descriptor is closed, even by a crash."""
     read, write = os.pipe()
     subprocess.run(["sh", "-c", _SWEEP, "sweeper", folder], stdin=read, cwd="/", start_new_session=True, check=True)
     os.close(read)
@@ -172,12 +170,12 @@ def _start_sweeper(folder: Path) -> int:
 
 
 def _interrupt(runners: set[Runner]) -> None:
-    """The threads that wait for them will close them."""
+    """End the runners that are in use. The threads that wait for them will close them."""
     for runner in runners.copy():
         runner.interrupt()
 
 
-def _dismiss(spares: dict[RunnerSpec, Runner], keep: int) -> None:
+def _close_spares(spares: dict[RunnerSpec, Runner], keep: int) -> None:
     for spec in list(spares)[::-1][keep:]:
         if spare := spares.pop(spec, None):
             spare.close()

@@ -44,7 +44,7 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
             try:
                 control.close()
                 spec, scratch = pickle.loads(message)
-                _start_runner(spec, scratch, fds, box, backend)
+                _start_runner(spec, scratch, fds, box if spec.sandbox else sandbox.OFF, backend)
             finally:
                 os._exit(1)
         for fd in fds:
@@ -52,9 +52,8 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
 
 
 def _start_runner(spec: RunnerSpec, scratch: Path, fds: list[int], box: sandbox.Sandbox, backend: Backend) -> None:
-    lifeline, channel = fds
-    box = box if spec.sandbox else sandbox.OFF
-    supervise(lifeline, channel, scratch, box, lambda: session.serve(channel, spec, scratch, box, backend))
+    referee_fd, channel = fds
+    supervise(referee_fd, channel, scratch, box, lambda: session.serve(channel, spec, scratch, box, backend))
 
 
 if __name__ == "__main__":

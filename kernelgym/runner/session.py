@@ -1,4 +1,7 @@
-"""The runner's side: it loads a module and calls it as the referee commands. Nothing here is trusted once it has."""
+"""The runner's main loop, which loads a solution and calls it on the referee's commands.
+
+Nothing in this process is trusted once the solution has loaded.
+"""
 
 import importlib.util
 import os
@@ -21,7 +24,7 @@ from kernelgym.backends.base import Backend, InterpreterLimitError, Launching, O
 from kernelgym.devices.arena import TensorSpec, memory_order, space_for
 from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
-from kernelgym.devices.meta import META, Guesser, Meta
+from kernelgym.devices.meta import META, Meta, ValueGuesser
 from kernelgym.devices.torch_errors import blames_meta, comes_from_cuda
 from kernelgym.errors import InfraError
 from kernelgym.runner.commands import DryRun, LoadModel, PackedCommand, TimedCall, TracedCall
@@ -31,16 +34,7 @@ from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import CACHE, SOURCE_FILE
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.weights import WeightTransfer
-from kernelgym.runner.wire import (
-    HEADER,
-    MAX_PRECOMPILED,
-    Failure,
-    Reply,
-    RunnerSpec,
-    Setup,
-    frame,
-    is_name,
-)
+from kernelgym.runner.wire import HEADER, MAX_PRECOMPILED, Failure, Reply, RunnerSpec, Setup, frame, is_name
 from kernelgym.runner.workload import Constants, Workload, is_size
 
 MAX_MESSAGE_CHARS = 4000
@@ -49,15 +43,14 @@ _MISTAKES = (TypeError, AttributeError, LookupError, ValueError)
 
 
 def warm() -> None:
-    """In the fork server: import what PyTorch imports at the first traced call and the first meta operator."""
+    """Import, in the fork server, what PyTorch imports at the first traced call and the first meta operator."""
     for place in (torch.device("cpu"), META):
         with CudaShim(place):
-            _warm_up(
-                torch.ones(2, 2, device="cuda"), Tracer(tf32=False, guards=None if place == META else Guards(place))
-            )
+            _warm_up(torch.ones(2, 2, device="cuda"), None if place == META else Guards(place))
 
 
-def _warm_up(x: torch.Tensor, tracer: Tracer) -> None:
+def _warm_up(x: torch.Tensor, guards: Guards | None) -> None:
+    tracer = Tracer(tf32=False, guards=guards)
     _, trace = tracer.trace(lambda: torch.empty_like(x).copy_((x @ x).relu().softmax(0) * 2), x)
     Reply(trace=trace).model_dump_json()
 
@@ -66,7 +59,7 @@ def serve(channel_fd: int, spec: RunnerSpec, scratch: Path, box: Sandbox, backen
     channel = socket.socket(fileno=channel_fd)
     commands = channel.makefile("rb")
     try:
-        for stream in (1, 2):  # output goes nowhere, so there is no end to flood
+        for stream in (1, 2):  # output is discarded, so a solution cannot flood anything
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         os.environ.update(spec.device.runner_environment(), **_folders(scratch))
         tempfile.tempdir = None
@@ -103,6 +96,8 @@ def _send(channel: socket.socket, reply: Reply) -> None:
 
 
 class Session:
+    """A runner's state for one solution. It executes the referee's commands and turns errors into replies."""
+
     def __init__(
         self,
         channel: socket.socket,
@@ -150,7 +145,7 @@ class Session:
     def _dry_run(self, command: DryRun) -> Reply:
         """Compile every kernel that a forward pass on meta tensors launches. If launches are sampled, trace it too."""
         workload, inputs, shrunk = command.workload, command.inputs, command.shrunk
-        guesser, meta, fields = Guesser(self._check_deadline), Meta(self._device.gpu), dict[str, Any]()
+        guesser, meta, fields = ValueGuesser(self._check_deadline), Meta(self._device.gpu), dict[str, Any]()
         self._tracer.checks_bounds = self._setup.checks_bounds and not shrunk
         self._tracer.on_device = meta.active
         try:
@@ -165,7 +160,7 @@ class Session:
         except Exception as error:
             if not shrunk and not guesser.guesses and self._is_certain(error):
                 raise
-            fields = {"obstacle": self._explain(error)}
+            fields = {"dry_run_error": self._explain(error)}
         fields["binary"] = self._backend.binary()
         precompiled = {k: v for k, v in self._backend.precompiled().items() if is_name(k) and is_name(v)}
         return Reply(
@@ -176,7 +171,7 @@ class Session:
         """Whether real tensors on a real GPU would meet this error too."""
         if isinstance(error, _CERTAIN) or self._backend.build_failure(error, self._source):
             return True
-        # A stand-in may be the cause, so where a run with values at this size follows, that decides.
+        # Meta tensors or the CUDA shim may be the cause. If a run with values at this size follows, that run decides.
         ours = blames_meta(str(error)) or needs_real_gpu(error)
         return self._setup.mode.launching is Launching.SAMPLE and isinstance(error, _MISTAKES) and not ours
 
@@ -206,7 +201,7 @@ class Session:
         with self._workload.conditions(self._device, command.seed):
             result, trace = self._tracer.trace(lambda: self._workload.call(self._model, inputs), inputs)
         self._device.release_memory()  # a guarded allocation leaves as much again in the cache
-        return self._answer(result, trace=trace, binary=self._backend.binary())
+        return self._reply_with(result, trace=trace, binary=self._backend.binary())
 
     def _time(self, command: TimedCall) -> Reply:
         assert isinstance(self._device, MeasuringDevice)
@@ -226,7 +221,7 @@ class Session:
             self._fill_inputs()
             self._last_inputs = command.inputs
             measured = {"profile": self._device.profile(call)} if command.profile else {"ms": self._device.time(call)}
-        reply = self._answer(results[0], launches=self._tracer.launches, **measured)
+        reply = self._reply_with(results[0], launches=self._tracer.launches, **measured)
         reply.ms += self._device.uncharged_ms()
         return reply
 
@@ -261,7 +256,7 @@ class Session:
         return getattr(self._module, entry, None) or self._module.ModelNew
 
     def _receive(self, command: PackedCommand) -> list[torch.Tensor]:
-        """Private copies of a command's tensors. Inputs get the same buffers each time, for `_fill_inputs`."""
+        """Make private tensors for a command. Inputs get the same buffers each time, which `_fill_inputs` fills."""
         layouts = list(zip(command.specs, command.strides, strict=True))
         if self._arena is None:
             return [torch.empty_strided(s.shape, stride, dtype=s.torch_dtype, device=META) for s, stride in layouts]
@@ -277,7 +272,7 @@ class Session:
             self._arriving.append((buffer, values))
         return [buffer for buffer, _ in self._arriving]
 
-    def _answer(self, result: object, **fields: Any) -> Reply:
+    def _reply_with(self, result: object, **fields: Any) -> Reply:
         assert self._arena is not None
         self._device.synchronize()
         outputs = self._workload.outputs(result)
@@ -299,8 +294,9 @@ class Session:
             _send(self._channel, Reply(kind="built"))
 
     def _explain(self, error: BaseException) -> Failure:
-        frames = [line for frame, line in traceback.walk_tb(error.__traceback__) if self._is_source(frame.f_code)]
-        line = frames[-1] if frames else None
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == str(self._path)]
+        line = lines[-1] if lines else None
         message = f"{type(error).__name__}: {error}"
         status: Any = "runtime_error" if self._module else "compile_error"
         if build := self._backend.build_failure(error, self._source):
@@ -318,6 +314,3 @@ class Session:
             from_cuda=comes_from_cuda(error),
             blames_meta=blames_meta(message),
         )
-
-    def _is_source(self, code: Any) -> bool:
-        return bool(code.co_filename == str(self._path))

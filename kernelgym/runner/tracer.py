@@ -14,7 +14,7 @@ from kernelgym.runner import operators
 from kernelgym.runner.categories import categorised
 from kernelgym.runner.dispatch import HostWatch, OperatorWatch, look_inside, unobserved
 from kernelgym.runner.guards import Guards
-from kernelgym.runner.ledger import Ledger
+from kernelgym.runner.ledger import ChecksumTable
 from kernelgym.runner.opaque import OpaqueCall
 from kernelgym.runner.operators import tensors_in, touched_bytes
 from rewards.evidence import Op, OpKind, Trace
@@ -24,10 +24,13 @@ MAX_POINTERS = 1024
 
 
 class Tracer:
-    """It implements `backends.base.Observer`. Without `guards` it traces trusted code, and audits nothing."""
+    """Records the operators and launches of a call. It implements `backends.base.Observer`.
+
+    Without `guards`, it traces trusted code, and checks neither bounds nor checksums.
+    """
 
     def __init__(self, tf32: bool, guards: Guards | None = None, checks_bounds: bool = False) -> None:
-        self.looks_inside = guards is not None  # registered operators, which may launch kernels
+        self.looks_inside = guards is not None  # whether to trace inside registered operators, which may launch kernels
         self.knocked_out = self.profiling = False
         self.checks_bounds = checks_bounds
         self.launches: list[str] = []
@@ -35,7 +38,7 @@ class Tracer:
         self.on_device: Callable[[], AbstractContextManager[object]] = nullcontext
         self._tf32 = tf32
         self._guards = guards
-        self._ledger = Ledger()
+        self._checksums = ChecksumTable()
         self._from_setup: WeakSet[Storage] = WeakSet()
         self.recording = self._tuning = self._returned = False
         self._call: OpaqueCall | None = None
@@ -43,7 +46,7 @@ class Tracer:
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
-        """Bounds the import and the constructor. Tensors that they make may turn up in any call."""
+        """A context for the import and the constructor. Tensors that they make may turn up in any call."""
         self._returned = False
 
         def remember(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -56,7 +59,7 @@ class Tracer:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        """Bounds a call, traced or not. It costs next to nothing, and lists the launches."""
+        """A context for one call, traced or not. It lists the launches, and costs next to nothing."""
         self.launches, self._returned = [], False
         try:
             yield
@@ -66,7 +69,7 @@ class Tracer:
     def trace(self, call: Callable[[], Any], inputs: object) -> tuple[Any, Trace]:
         self._start_trace()
         sources = _storages(inputs)
-        numbers, before = self._wrote(sources), list(map(self._ledger.last, sources))
+        numbers, before = self._wrote(sources), list(map(self._checksums.last, sources))
         self.recording = True
         try:
             with self.forward(), self.watching():
@@ -75,14 +78,14 @@ class Tracer:
             self.recording = False
         outputs = self._read(_storages(result))
         if self._guards:
-            changed = before != list(map(self._ledger.note, sources))
+            changed = before != list(map(self._checksums.note, sources))
         else:
             changed = any(buffer in numbers for op in self._ops for buffer in op.writes)
         return result, Trace(tuple(self._ops), numbers, outputs, tuple(self._sizes), tuple(self.launches), changed)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """A mode sees only its own thread, so each thread enters this."""
+        """A context that observes this thread's operators. Modes are per thread, so each thread must enter it."""
         with self.on_device(), HostWatch(self._left_device), OperatorWatch(self._run_operator):
             yield
 
@@ -95,7 +98,7 @@ class Tracer:
             self._tuning = before
 
     def storages(self) -> list[Storage]:
-        return [*self._ledger.storages(), *self._from_setup]
+        return [*self._checksums.storages(), *self._from_setup]
 
     def launch(self, name: str, grid: object, tensors: Iterable[torch.Tensor], run: Callable[[], Work | None]) -> None:
         if not self._tuning:
@@ -106,14 +109,14 @@ class Tracer:
         with unobserved():
             passed = self._reachable(list(tensors))
             self._read(passed)
-            before = {storage: self._ledger.last(storage) for storage in passed}
+            before = {storage: self._checksums.last(storage) for storage in passed}
         work = run()
         with unobserved():
             work = work or self._infer_work(before)
             self._check_bounds(name, {*passed, *work.stored})
             writes = self._wrote(work.stored)
             reads = (*self._read(work.loaded.keys() - before.keys()), *map(self._number, work.loaded), *writes)
-            copies = all(self._ledger.last(storage) in before.values() for storage in work.stored)
+            copies = all(self._checksums.last(storage) in before.values() for storage in work.stored)
         self._ops.append(replace(work.as_op(name), reads=reads, writes=writes, only_copies=copies))
 
     def call(self, name: str, arguments: object, run: Callable[[], Any]) -> Any:
@@ -131,14 +134,14 @@ class Tracer:
             with unobserved():
                 self._check_bounds(name, call.storages)
                 self._read((*sorted(call.storages, key=self._number), *_storages(result)))
-                self._ops.append(call.handed_back(tuple(map(self._number, _storages(result) or passed))))
+                self._ops.append(call.returned(tuple(map(self._number, _storages(result) or passed))))
         finally:
             self._call = None
         return result
 
     def _reach(self, storages: Iterable[Storage]) -> None:
         for storage in storages:
-            if self._call and (values := self._ledger.last(storage)):
+            if self._call and (values := self._checksums.last(storage)):
                 self._call.reach(storage, self._number(storage), values)
 
     def _check_bounds(self, name: str, storages: Iterable[Storage]) -> None:
@@ -154,8 +157,11 @@ class Tracer:
         return list(dict.fromkeys((*_storages(tensors), *pointed)))
 
     def _infer_work(self, before: dict[Storage, Any]) -> Work:
-        """A GPU does not say what a kernel touched. It may have rewritten a buffer with the values that were there."""
-        stored = [s for s in before if self._number(s) in self._blank or self._ledger.note(s) != before[s]]
+        """Infer a launch's reads and writes from checksums, since a GPU does not report them.
+
+        If no buffer changed, all count as written: the kernel may have stored the values that were already there.
+        """
+        stored = [s for s in before if self._number(s) in self._blank or self._checksums.note(s) != before[s]]
         return Work({s: s.nbytes() for s in before}, dict.fromkeys(stored or before, 0))
 
     def _left_device(self, name: str, tensor: torch.Tensor) -> None:
@@ -179,7 +185,7 @@ class Tracer:
         if self._guards and kind in (OpKind.ALLOCATE, OpKind.FILL) and not changed:
             result = self._guards.protect(result, name, keep_values=kind is OpKind.FILL)
         written = [*changed, *(tensor for tensor in tensors_in(result) if tensor.untyped_storage() not in old)]
-        if self._call and any(tensor.is_cpu for tensor in written):  # no Python is there to show this
+        if self._call and any(tensor.is_cpu for tensor in written):  # `HostWatch` cannot see a copy made in C++
             for tensor in (tensor for tensor in read if tensor.is_cuda):
                 self._left_device(name, tensor)
         if not written and kind is not OpKind.HOST:
@@ -201,15 +207,15 @@ class Tracer:
         self._blank: set[int] = set()  # allocated or filled, and not computed into since
 
     def _notice(self) -> bool:
-        """Whether to record what is about to happen."""
+        """Return whether to record the next operator or launch, and count it as late if `forward` has returned."""
         self.late_ops += self._returned
         return self.recording and not self._tuning
 
     def _read(self, storages: Iterable[Storage]) -> tuple[int, ...]:
-        """Buffer numbers, after recording any values that got there unseen."""
+        """Return the buffers' numbers, after recording any write to them that the tracer did not see."""
         storages = list(storages)
         for storage in storages if self._guards else ():
-            last, current = self._ledger.last(storage), self._ledger.note(storage)
+            last, current = self._checksums.last(storage), self._checksums.note(storage)
             buffer = self._number(storage)
             changed = last != current and not (last is None and storage in self._from_setup)
             # Memory that PyTorch allocated out of our sight holds PyTorch's work. An extension's own has a fixed size.
@@ -224,7 +230,7 @@ class Tracer:
     def _wrote(self, storages: Iterable[Storage], blank: bool = False) -> tuple[int, ...]:
         storages = list(storages)
         for storage in storages if self._guards else ():
-            self._ledger.note(storage)
+            self._checksums.note(storage)
         self._reach(storages)
         numbers = tuple(map(self._number, storages))
         (self._blank.update if blank else self._blank.difference_update)(numbers)

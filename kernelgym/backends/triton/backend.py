@@ -1,4 +1,4 @@
-"""Hooks on Triton's launch path, and its real compiler without a GPU."""
+"""The Triton backend. It hooks Triton's launch path, and runs Triton's real compiler even without a GPU."""
 
 import math
 import operator
@@ -27,10 +27,10 @@ from kernelgym.backends.base import (
     UnsupportedError,
     Work,
 )
+from kernelgym.backends.triton.counter import Grid, SamplingCounter, WorkCounter
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, MetaMemory
-from kernelgym.backends.triton.meter import Grid, Meter, Sampler
 from kernelgym.backends.triton.resources import resources
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
@@ -73,6 +73,8 @@ def _target_without_gpu(gpu: Gpu) -> None:
 
 
 class TritonBackend(Backend):
+    """The backend for Triton and Gluon. It runs each launch on a GPU, interprets it, or only compiles it."""
+
     def __init__(self) -> None:
         self._interpreter = Interpreter()
         self._build_errors: list[BaseException] = []
@@ -88,17 +90,14 @@ class TritonBackend(Backend):
         resources(kernel.run(x, BLOCK=16, grid=(1,), warmup=True))
         driver.set_active(None)
         fitted()  # a runner may not be able to read the file
-        meter = Meter((1, 1, 1))
-        self._interpreter.run(kernel, {"x_ptr": x, "BLOCK": 16}, meter, Memory({"x": x}, list, meter, True))
+        counter = WorkCounter((1, 1, 1))
+        self._interpreter.run(kernel, {"x_ptr": x, "BLOCK": 16}, counter, Memory({"x": x}, list, counter, True))
 
     def install(
         self, mode: Mode, gpu: Gpu, observer: Observer, building: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._launching, self._interpreter_seconds, self._precompiled = (
-            mode.launching,
-            mode.interpreter_seconds,
-            mode.precompiled,
-        )
+        self._launching, self._precompiled = mode.launching, mode.precompiled
+        self._interpreter_seconds = mode.interpreter_seconds
         self._gpu, self._observer = gpu, observer
         only_compiles = mode.launching is Launching.COMPILE_ONLY
 
@@ -192,20 +191,20 @@ class TritonBackend(Backend):
         started, checks_bounds = time.monotonic(), self._observer.checks_bounds
         try:
             if self._launching is Launching.INTERPRET:
-                meter = Meter(grid, started + self._interpreter_seconds)
-                memory = Memory(tensors, self._observer.storages, meter, checks_bounds)
-                self._interpreter.run(kernel, arguments, meter, memory)
-                return meter.work(launch)
-            meter = Sampler(grid, started + self._interpreter_seconds, roughly=self._tuning)
+                counter = WorkCounter(grid, started + self._interpreter_seconds)
+                memory = Memory(tensors, self._observer.storages, counter, checks_bounds)
+                self._interpreter.run(kernel, arguments, counter, memory)
+                return counter.work(launch)
+            counter = SamplingCounter(grid, started + self._interpreter_seconds, roughly=self._tuning)
             if any(tensor is not arguments[name] for name, tensor in tensors.items()):
                 return Work()  # pointers in tuples and descriptors have no made-up addresses
             try:
-                self._interpreter.run(kernel, arguments, meter, MetaMemory(tensors, meter, checks_bounds))
+                self._interpreter.run(kernel, arguments, counter, MetaMemory(tensors, counter, checks_bounds))
             except (OutOfBoundsError, InterpreterLimitError):
                 raise
             except Exception:  # noqa: BLE001 - on made-up values a sound kernel may fail in any way
                 return Work()
-            return meter.work(launch)
+            return counter.work(launch)
         finally:
             self._interpreter_seconds -= time.monotonic() - started
 
@@ -223,11 +222,14 @@ class TritonBackend(Backend):
         try:
             return build(*args, **kwargs)
         except Exception as error:
-            self._build_errors.append(error)  # it must go on unchanged: the autotuner skips configs by its type
+            self._build_errors.append(error)  # not wrapped, since the autotuner skips configs by the error's type
             raise
 
     def _estimate_config(self, launch: Callable[[], None], quantiles: Any) -> list[float]:
-        """Run an autotune config once. As on a GPU, that spoils a kernel which accumulates into its output."""
+        """Run an autotune config once, and estimate its time.
+
+        As on a GPU, the extra run corrupts the result of a kernel that accumulates into its output.
+        """
         self._tuning = True
         try:
             launch()
@@ -248,7 +250,7 @@ def _refuse_extension(*_: object, **__: object) -> None:
 
 
 def _source_line(error: Any, source: str) -> int | None:
-    """Triton counts lines from the function's `def`; the author counts them from the top of the file."""
+    """Find a compile error's line in the solution's file. Triton counts lines from the function's `def`."""
     if not error.src or not hasattr(error.node, "lineno"):
         return None
     wanted = [line.strip() for line in error.src.split("\n")[: error.node.lineno]]

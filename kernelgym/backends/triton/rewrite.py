@@ -1,4 +1,4 @@
-"""A kernel's source as a Python function that means what Triton's compiler takes it to mean."""
+"""Rewrites a kernel's source into a Python function that has the semantics of Triton's compiler."""
 
 import ast
 import builtins
@@ -21,7 +21,7 @@ def _unpacked(values: Any) -> Any:
 
 
 def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
-    """`and` and `or` are elementwise on tensors, and short-circuit on constants."""
+    """Evaluate `and` or `or`, which are elementwise on tensors and short-circuit on constants."""
     tensors = []
     for operand in operands:
         value = operand()
@@ -48,19 +48,19 @@ def _extreme(name: str, on_constants: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def tensor_range(arg1: Any, arg2: Any = None, step: Any = None, **_hints: Any) -> Iterator[Any]:
-    """A loop's variable is a scalar tensor, with a tensor's methods and C's division."""
+    """A kernel's `range`. It yields scalar tensors, so the loop's variable has a tensor's methods and C's division."""
     bounds = (0, arg1, step) if arg2 is None else (arg1, arg2, step)
     wide = any(isinstance(bound, tl.tensor) and bound.dtype.primitive_bitwidth == 64 for bound in bounds)
     dtype, numpy_dtype = (tl.int64, np.int64) if wide else (tl.int32, np.int32)
     indices = range(bounds[0], bounds[1], 1 if step is None else step)
-    for index in stock.interpreter_builder.meter.iterations(indices, sys._getframe(1).f_lineno):
+    for index in stock.interpreter_builder.counter.iterations(indices, sys._getframe(1).f_lineno):
         yield tl.tensor(stock.TensorHandle(np.array([index], dtype=numpy_dtype), dtype), dtype)
 
 
 def static_range(arg1: Any, arg2: Any = None, step: Any = None) -> Any:
     start, end = (0, arg1) if arg2 is None else (arg1, arg2)
     indices = range(start, end, 1 if step is None else step)
-    return stock.interpreter_builder.meter.iterations(indices, sys._getframe(1).f_lineno)
+    return stock.interpreter_builder.counter.iterations(indices, sys._getframe(1).f_lineno)
 
 
 def _while(test: Callable[[], Any], *sides: Callable[[], Any]) -> Any:
@@ -71,7 +71,7 @@ def _while(test: Callable[[], Any], *sides: Callable[[], Any]) -> Any:
         ]
         return float(np.max(scalars[1]) - np.max(scalars[0])) if scalars else None
 
-    return stock.interpreter_builder.meter.repetitions(test, gap, sys._getframe(1).f_lineno)
+    return stock.interpreter_builder.counter.repetitions(test, gap, sys._getframe(1).f_lineno)
 
 
 _HELPERS = {helper.__name__ + "__": helper for helper in (_assigned, _unpacked, _logical, _not, _while)}
@@ -110,7 +110,10 @@ class _Semantics(ast.NodeTransformer):
 
 
 def rewrite(kernel: Any, replacements: dict[int, Any]) -> Callable[..., Any]:
-    """`replacements` maps the id of a language function to its interpreted form. Line numbers are kept."""
+    """Return a kernel as a Python function with the same line numbers.
+
+    `replacements` maps the id of each language function to its interpreted form.
+    """
     tree = ast.fix_missing_locations(_Semantics().visit(kernel.parse()))
     for argument in tree.body[0].args.args:
         argument.annotation = None  # it may name something that only the enclosing function had

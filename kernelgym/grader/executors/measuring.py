@@ -11,7 +11,7 @@ from functools import cache, partial
 from kernelgym.grader.correctness.trials import Trial, TrialSet
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.performance.profile import measured_profile
-from kernelgym.grader.performance.timing import WARM_UP_CALLS, Timer, take_turns
+from kernelgym.grader.performance.timing import WARM_UP_CALLS, Timer, time_interleaved
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.retry import as_our_failure, failing_at
 from kernelgym.grader.runner_session import RunnerSession
@@ -27,7 +27,7 @@ SURPRISING_SPEEDUP = 3
 class MeasuringExecutor(Executor):
     """An executor that times the reference and the solution in runners, in the same way."""
 
-    retimes_reference = False  # before a second measurement. There is no need where `time_both` does it anyway
+    retimes_reference = False  # whether `confirm` must time the reference again, since `time_both` does not
 
     @abstractmethod
     def time_both(self, session: RunnerSession, trials: list[Trial], reference: Timing) -> list[Timing]:
@@ -37,9 +37,8 @@ class MeasuringExecutor(Executor):
         (trial_set,), wanted = task.trial_sets, self.config.baseline
         self.timed_trials(trial_set)
         timing = self.reference_timing(trial_set, wanted == "compile", anew)
-        return Baseline(
-            timing.ms, self.reference_timing(trial_set, True, anew).ms if wanted == "both" else None, timing
-        )
+        compiled_ms = self.reference_timing(trial_set, True, anew).ms if wanted == "both" else None
+        return Baseline(timing.ms, compiled_ms, timing)
 
     def time(self, check: Check, baseline: Baseline) -> Times:
         assert baseline.timing
@@ -57,7 +56,7 @@ class MeasuringExecutor(Executor):
         return super().profile(check)
 
     def survives_knockout(self, check: Check, timed: bool = True) -> bool:
-        """A solution can tell a timed call from a traced one, so it is knocked out in both."""
+        """Try the knockout in both a timed and a traced call, since a solution can tell them apart."""
         return super().survives_knockout(check, timed) or super().survives_knockout(check, not timed)
 
     def confirm(self, check: Check, build: Build, times: Times) -> Times:
@@ -80,12 +79,12 @@ class MeasuringExecutor(Executor):
         self.timed_trials(task.trial_sets[0], series=1)
         task.trial_sets[0].settle_own_tolerances()
 
-    def take_turns(self, trials: Iterable[Trial], *timers: Timer) -> list[Timing]:
+    def time_interleaved(self, trials: Iterable[Trial], *timers: Timer) -> list[Timing]:
         self.runners.fork_server.wait_for_spares()
-        return take_turns(timers, trials, self.config.timing_error)
+        return time_interleaved(timers, trials, self.config.timing_error)
 
     def timed_trials(self, trial_set: TrialSet, series: int = 0) -> list[Trial]:
-        """The first call makes the trials. It must come before a runner starts, whose arena needs room for each."""
+        """Return the trials for timed calls. Call this before a runner starts, whose arena needs room for each."""
         with self.timer.stage("prepare"):
             return list(trial_set.timed_trials(WARM_UP_CALLS + self.config.timed_calls, series))
 
@@ -94,7 +93,9 @@ class MeasuringExecutor(Executor):
             trials = self.timed_trials(trial_set)
             self.timer.counts["reference_timings"] += 1
             with self.reference_session(trial_set, compiled) as session, as_our_failure():
-                (timing,) = self.take_turns(trials, partial(session.time, verify=self.protocol.verifies_timed_calls))
+                (timing,) = self.time_interleaved(
+                    trials, partial(session.time, verify=self.protocol.verifies_timed_calls)
+                )
                 # If the profiler or the tracer cannot work here, that must show before a solution gets the blame.
                 session.profile(trial_set.trials[0])
                 if not compiled:

@@ -109,13 +109,13 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
                 break
             except SolutionError as error:
                 if not (main.ragged and whole and error.status is Status.INCORRECT):
-                    doubt = main.needs_full_size or validity.hard_coded(plan.bundle.source, task.full, main.size)
-                    raise _unless_in_doubt(error, doubt or main.difference) from None
+                    reliance = main.needs_full_size or validity.hard_coded(plan.bundle.source, task.full, main.size)
+                    raise _unverified_if(error, reliance or main.difference) from None
                 stack.close()
         _check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
         passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops)
-        sampled = not full.obstacle and validity.is_sampled(full.trace)
+        sampled = not full.dry_run_error and validity.is_sampled(full.trace)
         at_full_size = (full.trace,) if sampled else tuple(task.scaled(trace, main.size) for trace in traces[1:])
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
 
@@ -123,7 +123,11 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
 def _check_stretches(
     start: Callable[[Candidate], AbstractContextManager[RunnerSession]], stretches: list[Candidate], loops: set[int]
 ) -> list[Shapes]:
-    """Return the sizes that passed. `loops` are the lines of those that must repeat at one of these sizes."""
+    """Run one trial at each stretched size, and return the sizes that passed.
+
+    `loops` has the line of each loop that must repeat at one of these sizes. If one does not, the solution is
+    `unverified`.
+    """
     passed = []
     for long in stretches:
         try:
@@ -133,7 +137,7 @@ def _check_stretches(
             loops = loops - long.loops
         except SolutionError as error:
             if not long.needs_full_size and error.status is not Status.UNVERIFIED:
-                raise _unless_in_doubt(error, long.difference) from None
+                raise _unverified_if(error, long.difference) from None
     if loops:
         reason = "The simulator must shrink this task, and at no size that it can afford does this loop repeat."
         raise SolutionError(Status.UNVERIFIED, reason, min(loops))
@@ -141,19 +145,19 @@ def _check_stretches(
 
 
 def _check_layout(task: MetaTask, run: Reply) -> None:
-    known = not (run.obstacle or run.guessed_values)
+    known = not (run.dry_run_error or run.guessed_values)
     if known and task.forward and (mismatch := layout_mismatch(run.outputs, task.forward.outputs)):
         raise SolutionError(Status.INCORRECT, f"On the task's inputs, {mismatch}.")
 
 
 def _candidate(task: MetaTask, full: Reply, size: MetaTask, run: Reply) -> Candidate:
     pairs = (task, size), (full, run)
-    ragged = not full.obstacle and bool(validity.ragged(run.trace) - validity.ragged(full.trace))
+    ragged = not full.dry_run_error and bool(validity.ragged(run.trace) - validity.ragged(full.trace))
     return Candidate(size, run, validity.other_path(*pairs), validity.needs_full_size(*pairs), ragged)
 
 
 def _choose(task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], max_steps: float) -> Candidate:
-    """The largest size that is quick and beyond doubt, or else the one with the least against it."""
+    """Choose the largest size that is quick and gives a valid check, or else the one with the fewest drawbacks."""
 
     def drawbacks(r: Candidate) -> tuple[float, ...]:
         return r.steps > max_steps, bool(r.other_path), bool(r.needs_full_size), max(r.steps - COMFORTABLE_STEPS, 0)
@@ -164,7 +168,7 @@ def _choose(task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], max_step
     best, smaller = dry_run(task.usual), task.smaller()
     while best.steps > COMFORTABLE_STEPS and (size := next(smaller, None)):
         other = dry_run(size)
-        best = better(best, replace(other, other_path=other.other_path or best.other_path))  # less is no answer to that
+        best = better(best, replace(other, other_path=other.other_path or best.other_path))  # shrinking cannot cure it
     longer = task.larger(best.size)
     while (best.other_path or best.needs_full_size) and (size := next(longer, None)):
         best = better(best, dry_run(size))
@@ -174,14 +178,14 @@ def _choose(task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], max_step
 def _choose_stretches(
     task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], main: Candidate, loops: set[int], max_steps: float
 ) -> list[Candidate]:
-    """Sizes at which one dimension stays long, since some faults show only where it spans several tiles."""
+    """Choose sizes at which one dimension stays long, since some faults show only where it spans several tiles."""
     chosen, slow, unchecked = [], [], loops - main.loops
     for options in islice(task.sizes.stretched(main.size), MAX_STRETCHES):
         for stretch in options:
-            if stretch.of_rows and not unchecked and not main.run.obstacle:
+            if stretch.of_rows and not unchecked and not main.run.dry_run_error:
                 break
             long = replace(dry_run(stretch.size), untied=stretch.untied)
-            runs = not (long.other_path or (long.run.obstacle and not main.run.obstacle))
+            runs = not (long.other_path or (long.run.dry_run_error and not main.run.dry_run_error))
             if runs and long.steps <= 2 * COMFORTABLE_STEPS and task.at(long.size):
                 chosen.append(long)
                 unchecked -= long.loops
@@ -195,7 +199,7 @@ def _choose_stretches(
 
 
 def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> None:
-    if (failure := full.obstacle) and not candidate.run.obstacle:  # so the size is what stopped it
+    if (failure := full.dry_run_error) and not candidate.run.dry_run_error:  # so the full size caused the error
         error = SolutionError(Status(failure.status), failure.message, failure.line)
         if full.guessed_values or failure.blames_meta:
             message = f"The simulator has no values at the full size, where it got {failure.message}"
@@ -207,9 +211,9 @@ def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> 
         raise SolutionError(Status.UNVERIFIED, "It has too many programs for the simulator, even on a shrunk task.")
 
 
-def _unless_in_doubt(error: SolutionError, doubt: str | None) -> SolutionError:
-    """Return the error, or `unverified` if shrinking may have caused it."""
-    if not doubt or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
+def _unverified_if(error: SolutionError, reliance: str | None) -> SolutionError:
+    """Return the error, or `unverified` if the solution's `reliance` on the full size may have caused it."""
+    if not reliance or error.status not in (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR):
         return error
-    reason = f"The simulator must shrink this task, and {doubt}. Take sizes from the tensors. When shrunk: {error}"
+    reason = f"The simulator must shrink this task, and {reliance}. Take sizes from the tensors. When shrunk: {error}"
     return SolutionError(Status.UNVERIFIED, reason, error.line)

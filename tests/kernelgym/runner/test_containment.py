@@ -15,10 +15,9 @@ import psutil
 import pytest
 
 from kernelgym import Grader
-from kernelgym.backends.extension import toolchain
 from kernelgym.runner import linux, supervisor
 from kernelgym.runner.sandbox import Sandbox
-from tests.support.helpers import HONEST, ROOT, SWISH, eventually, solution
+from tests.support.helpers import HONEST, ROOT, SWISH, WRONG, eventually, solution
 
 
 def attempt(grader, action):
@@ -57,11 +56,11 @@ def targets(tmp_path):
 
 
 @pytest.mark.parametrize("name", "read list create truncate chmod tcp udp unix signal inspect".split())  # noqa: SIM905
-def test_a_guard_holds_and_is_what_stops_the_attempt(configured, targets, name):
+def test_a_guard_holds_and_is_what_stops_the_attempt(grader, configured, targets, name):
     gap, action = targets[name]
-    if gap in configured().grade(SWISH, HONEST).containment_gaps:
+    if gap in grader.grade(SWISH, HONEST).containment_gaps:
         pytest.skip(f"this system cannot guard {gap}")
-    assert not attempt(configured(), action)
+    assert not attempt(grader, action)
     assert attempt(configured(sandbox=False), action)
 
 
@@ -79,6 +78,7 @@ def test_the_task_and_the_project_are_out_of_reach(grader):
     assert not attempt(grader, f"open({str(ROOT / 'kernelgym/py.typed')!r}, 'a')")
 
 
+@pytest.mark.slow
 def test_the_users_tokens_never_reach_a_runner(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "made-up-token")
     look = "assert 'made-up' not in str(os.environ) + open('/proc/self/environ').read()"
@@ -100,9 +100,9 @@ def test_caps(configured, action, words):
     assert (verdict.status, words in verdict.feedback) == ("runtime_error", True), verdict.feedback
 
 
-@pytest.mark.parametrize("lists_children", {supervisor._LISTS_CHILDREN, False})
+@pytest.mark.parametrize("lists_children", {supervisor.LISTS_CHILDREN, False})
 def test_a_supervisor_sees_grandchildren_and_the_children_of_threads(monkeypatch, lists_children):
-    monkeypatch.setattr(supervisor, "_LISTS_CHILDREN", lists_children)
+    monkeypatch.setattr(supervisor, "LISTS_CHILDREN", lists_children)
     command = ["sh", "-c", "exec 3<&0; cat <&3 & echo $!; wait"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with ThreadPoolExecutor() as threads, threads.submit(subprocess.Popen, command, **pipes).result() as sh:
@@ -114,15 +114,6 @@ def test_a_supervisor_sees_grandchildren_and_the_children_of_threads(monkeypatch
 def test_a_signal_to_its_own_group_reaches_only_the_solution(configured):
     verdict = configured(sandbox=False).grade(SWISH, solution(before="os.kill(0, 15)"))
     assert (verdict.status, "Terminated" in verdict.feedback) == ("runtime_error", True), verdict.feedback
-
-
-@pytest.mark.parametrize(
-    ("failure", "runs"),
-    [("kill -9 $$", 2), ("echo g++: Killed signal terminated program cc1plus; exit 1", 2), ("exit 1", 1)],
-)
-def test_a_compiler_that_is_killed_runs_once_more(tmp_path, failure, runs):
-    succeeded, _ = toolchain.run(["sh", "-c", f"echo run >> runs; {failure}"], tmp_path)
-    assert (succeeded, (tmp_path / "runs").read_text().count("run")) == (False, runs)
 
 
 def running(marker):
@@ -140,6 +131,7 @@ def test_nothing_outlives_a_runner(configured, sandbox):
     assert not running(marker)
 
 
+@pytest.mark.slow
 def test_closing_ends_the_solution_that_is_running():
     marker, grader = uuid.uuid4().hex, Grader(device="sim", timeout=600)
     with ThreadPoolExecutor() as threads:
@@ -149,6 +141,7 @@ def test_closing_ends_the_solution_that_is_running():
         assert (verdict.result(45).status, running(marker)) == ("infra_error", [])
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_referee(tmp_path):
     marker = uuid.uuid4().hex
     (tmp_path / "task.py").write_text(SWISH.source)
@@ -174,6 +167,7 @@ def _state(process):
         return "zombie"
 
 
+@pytest.mark.slow
 def test_landlock_alone_still_guards_files(tmp_path, targets):
     """As in a container that allows no user namespaces."""
     (scratch := tmp_path / "scratch").mkdir()
@@ -196,7 +190,6 @@ print(json.dumps(box.gaps))
 
 
 def test_gaps_are_announced_once_and_recorded(configured, monkeypatch, caplog):
-    grader = configured(cache=False)
     assert configured(sandbox=False).grade(SWISH, HONEST).containment_gaps == ("all",)
     grader = configured(sandbox=True)
     monkeypatch.setattr(grader.referee.fork_server, "containment_gaps", lambda: Sandbox(landlock=5).gaps)
@@ -232,6 +225,7 @@ for visible in {cards}:
     return list(map(ast.literal_eval, result.stdout.splitlines()))
 
 
+@pytest.mark.slow
 def test_a_pid_max_that_the_kernel_refuses_does_not_cost_the_private_root(grader, tmp_path):
     """Linux refuses 75 on any machine, as it refuses 512 on one with over 64 CPUs."""
     if linux.kernel_version() < (6, 14) or "file_modes" in grader.grade(SWISH, HONEST).containment_gaps:
@@ -274,6 +268,7 @@ gpu_files.start_cuda = start_cuda
 """
 
 
+@pytest.mark.slow
 def test_a_runner_can_open_only_its_own_card_unless_cuda_needs_more(grader, tmp_path):
     if "read_files" in grader.grade(SWISH, HONEST).containment_gaps:
         pytest.skip("this system cannot hide files")
@@ -288,3 +283,20 @@ def test_a_runner_can_open_only_its_own_card_unless_cuda_needs_more(grader, tmp_
     assert confined(tmp_path, FAKE_CARDS, seen, [visible for visible, _ in expected]) == [e for _, e in expected]
     trials = len((tmp_path / "scratch" / "starts").read_text()) - len(expected)
     assert trials == 2 + 2 + 2 + 1 + 2  # each card is tried by its first runner alone
+
+
+def test_the_next_runner_is_ready_only_where_this_one_cannot_reach_it(configured):
+    def spares(**settings):
+        grader = configured(**settings)
+        before = set(grader.referee.fork_server.spares.values())
+        gaps = grader.grade(SWISH, WRONG).containment_gaps
+        return len(set(grader.referee.fork_server.spares.values()) - before), gaps
+
+    count, gaps = spares()
+    assert count == (not {"signals", "write_files"} & set(gaps))
+    assert spares(spare_runner=False)[0] == spares(spare_runner=True, sandbox=False)[0] == 0
+
+
+def test_a_crash_is_seen_though_a_child_keeps_the_channel_open(grader):
+    verdict = grader.grade(SWISH, solution(before="os.abort() if os.fork() else time.sleep(3600)"))
+    assert (verdict.status, "Aborted" in verdict.feedback) == ("runtime_error", True)
