@@ -97,6 +97,8 @@ class Referee(BaseWorker):
 
     def _grade(self, request: GradeRequest) -> Graded:
         """Run the pipeline once. If the solution passes, run it on all trials and at other sizes, where asked."""
+        gaps = () if request.refusal else self._containment_gaps()  # any warning must come before the solution runs
+        gaps += request.built.containment_gaps if request.built else ()
         graded = pipeline.grade(self.executor, request)
         if graded.verdict.correct and request.regrade:
             graded = pipeline.grade(self.executor, request := replace(request, trials=None))
@@ -106,9 +108,7 @@ class Referee(BaseWorker):
         if verdict.correct and self.config.other_shapes:
             others = tuple(self._grade_other_sizes(request))
             verdict = replace(verdict, other_shapes=others, feedback=feedback.with_others(verdict.feedback, others))
-        if not request.refusal:
-            gaps = (*self._containment_gaps(), *(request.built.containment_gaps if request.built else ()))
-            verdict = replace(verdict, containment_gaps=tuple(dict.fromkeys(gaps)))
+        verdict = replace(verdict, containment_gaps=tuple(dict.fromkeys(gaps)))
         return replace(graded, verdict=self._stamped(verdict, request.task))
 
     def _grade_other_sizes(self, request: GradeRequest) -> Iterator[OtherShape]:

@@ -5,7 +5,7 @@ from weakref import WeakSet
 
 import torch
 
-from kernelgym.runner.ledger import Checksum
+from kernelgym.runner.checksums import Checksum
 from rewards.evidence import Op, OpKind
 
 

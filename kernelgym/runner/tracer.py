@@ -12,9 +12,9 @@ from kernelgym.backends.base import OutOfBoundsError, Work
 from kernelgym.devices.base import matmul_uses_tf32
 from kernelgym.runner import operators
 from kernelgym.runner.categories import categorised
+from kernelgym.runner.checksums import ChecksumTable
 from kernelgym.runner.dispatch import HostWatch, OperatorWatch, look_inside, unobserved
 from kernelgym.runner.guards import Guards
-from kernelgym.runner.ledger import ChecksumTable
 from kernelgym.runner.opaque import OpaqueCall
 from kernelgym.runner.operators import tensors_in, touched_bytes
 from rewards.evidence import Op, OpKind, Trace

@@ -14,9 +14,9 @@ from kernelgym.grader.correctness.protocols import PROTOCOLS
 from kernelgym.grader.executors.gpu_memory import needed_bytes
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.runner_session import RunnerSession
+from kernelgym.runner.checksums import checksum
 from kernelgym.runner.fork_client import ForkServer
 from kernelgym.runner.guards import Guards
-from kernelgym.runner.ledger import checksum
 from tests.standin.run import GB
 from tests.support.helpers import task
 
