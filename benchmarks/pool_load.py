@@ -18,16 +18,15 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
 
 from benchmarks import tiny
 from benchmarks.common import positive, print_table
+from benchmarks.stand_in import StandInWorker
 from kernelgym import Task, Verdict
 from kernelgym.config import PoolConfig
-from kernelgym.grader.messages import BuildArtefacts, WorkerResult
+from kernelgym.grader.messages import BuildArtefacts, CompileSpec, GradeRequest, WorkerResult
 from kernelgym.pool.local_workers import COMPILERS_PER_GPU
 from kernelgym.pool.pool import Pool
-from kernelgym.pool.station import Station
 from kernelgym.runner.client import Budget
 from rewards.verdict import Status
 
@@ -35,27 +34,35 @@ WORKERS, GROUP, REPEATS = 64, 16, 5
 Jobs = list[tuple[Task, str]]
 
 
-class StandIn:
-    def __init__(self, scale: float, gate: threading.Event) -> None:
-        self._scale, self._gate = scale, gate
+class SleepingWorker(StandInWorker):
+    """A worker that waits for `go`, and then sleeps for a time that the solution decides."""
+
+    def __init__(self, scale: float, go: threading.Event) -> None:
+        self._scale, self._go = scale, go
         self.spans: list[float] = []
 
     def grade(self, task: Task, solution: str) -> Verdict:
-        self._gate.wait()
+        self._go.wait()
         if self._scale:
             self.spans.append(seconds := self._scale * random.Random(solution).uniform(0.2, 2))
             time.sleep(seconds)
         return Verdict(status=Status.CORRECT)
 
     def close(self) -> None:
-        self._gate.set()
+        self._go.set()
 
 
-class Compiler(Station):
-    def call(self, method: str, *args: Any) -> WorkerResult | None:
-        if method != "build":
-            return None
-        time.sleep(random.Random(f"build {args[1].code}").uniform(0.2, 2))
+class SleepingCompiler:
+    """A compiler that sleeps for a time that the solution decides."""
+
+    def ping(self) -> None:
+        pass
+
+    def probe(self) -> None:
+        pass
+
+    def build(self, spec: CompileSpec, request: GradeRequest) -> WorkerResult:
+        time.sleep(random.Random(f"build {request.code}").uniform(0.2, 2))
         return WorkerResult(BuildArtefacts(b"", Budget(0, 0), ()))
 
     def close(self) -> None:
@@ -68,9 +75,9 @@ def make_jobs(count: int) -> Jobs:
 
 
 def busy_share(jobs: Jobs, bare: bool = False, compilers: int = 0) -> float:
-    (gate := threading.Event()).set()
-    worker = StandIn(1, gate)
-    workers, builders = [] if bare else [worker] * WORKERS, [Compiler(None)] * compilers
+    (go := threading.Event()).set()
+    worker = SleepingWorker(1, go)
+    workers, builders = [] if bare else [worker] * WORKERS, [SleepingCompiler()] * compilers
     with ThreadPoolExecutor(WORKERS) as threads, Pool(workers, compilers=builders) as pool:
         started = time.perf_counter()
         wait([threads.submit(worker.grade, *job) if bare else pool.submit(*job) for job in jobs])
@@ -78,10 +85,10 @@ def busy_share(jobs: Jobs, bare: bool = False, compilers: int = 0) -> float:
 
 
 def queue(jobs: Jobs) -> None:
-    gate = threading.Event()
-    with Pool([StandIn(0, gate)] * WORKERS, config=PoolConfig(max_queue=len(jobs))) as pool:
+    go = threading.Event()
+    with Pool([SleepingWorker(0, go)] * WORKERS, config=PoolConfig(max_queue=len(jobs))) as pool:
         futures = [pool.submit(*job) for job in jobs]
-        gate.set()
+        go.set()
         wait(futures)
 
 

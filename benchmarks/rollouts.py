@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.common import positive, print_table
+from benchmarks.stand_in import StandInWorker
 from kernelgym import Task, Verdict
 from kernelgym.envs.prompts import Prompts
 from kernelgym.pool.pool import Pool
@@ -50,13 +51,10 @@ class SlowPolicy:
         pass
 
 
-class SlowWorker:
+class SlowWorker(StandInWorker):
     def grade(self, task: Task, solution: str) -> Verdict:
         time.sleep(GRADING.seconds(solution))
         return Verdict(status=Status.INCORRECT)
-
-    def close(self) -> None:
-        pass
 
 
 def seconds(workers: int, cohort: int | None, seed: int) -> float:

@@ -33,7 +33,7 @@ from benchmarks import tiny
 from benchmarks.common import positive, print_table, progress
 from kernelgym import Grader, Verdict
 from kernelgym.config import GraderConfig, PoolConfig
-from kernelgym.pool.backlog import Job
+from kernelgym.pool.job_queue import Job
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.ray_start import NODE, loopback_only
 from kernelgym.pool.start import open_pool
@@ -71,13 +71,15 @@ EXPECTED = {  # by a kind's first word
 
 
 class Chaos:
+    """The faults that the soak inflicts on its cluster."""
+
     def __init__(self, cluster: Cluster, cpus: int, draws: random.Random) -> None:
         self._cluster, self._cpus, self._draws = cluster, cpus, draws
         self._node = self._add_node()
         self.kills = 0
 
     def kill_actor(self) -> None:
-        busy = [p for p in _family() if _title(p).endswith((".work", ".build"))]
+        busy = [p for p in _family() if _title(p).endswith((".judge", ".build"))]
         idle = [p for p in _family() if _title(p).startswith(("ray::Referee", "ray::Compiler"))]
         with suppress(psutil.Error):
             self._draws.choice(busy or idle).kill()
@@ -108,7 +110,7 @@ def _family() -> list[psutil.Process]:
 
 
 def _title(process: psutil.Process) -> str:
-    """Empty for one that has ended."""
+    """Return a process's command line, which is empty once it has ended."""
     try:
         return " ".join(process.cmdline()).strip()
     except psutil.Error:
@@ -116,7 +118,7 @@ def _title(process: psutil.Process) -> str:
 
 
 def census(scratch: Path) -> dict[str, int]:
-    """Over this process and all that it has started, Ray included."""
+    """Count the resources of this process and all that it has started, Ray included."""
     counts = Counter({"scratch files": sum(len(folders) + len(files) for _, folders, files in os.walk(scratch))})
     for process in (psutil.Process(), *_family()):
         with suppress(psutil.Error):
@@ -126,14 +128,14 @@ def census(scratch: Path) -> dict[str, int]:
 
 @contextmanager
 def counting_ends(ends: Counter[Hashable]) -> Iterator[None]:
-    """Of each job. A future would hide a second one."""
-    settle = Pool._settle
+    """Count how often each job ends. A future alone would hide a second ending."""
+    finish = Pool._finish
 
     def counted(pool: Pool, job: Job, result: Verdict | Exception) -> None:
-        ends[job.order.key] += 1
-        settle(pool, job, result)
+        ends[job.key] += 1
+        finish(pool, job, result)
 
-    with patch.object(Pool, "_settle", counted):
+    with patch.object(Pool, "_finish", counted):
         yield
 
 

@@ -23,6 +23,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.common import positive, print_table
+from benchmarks.stand_in import StandInWorker
 from kernelgym import Task, Verdict
 from kernelgym.config import load_config
 from kernelgym.pool.pool import Pool
@@ -39,12 +40,9 @@ def reward(reply: str) -> float:
     return zlib.crc32(reply.encode()) / 2**32
 
 
-class HashingWorker:
+class HashingWorker(StandInWorker):
     def grade(self, task: Task, solution: str) -> Verdict:
         return Verdict(status=Status.CORRECT, speedup=reward(solution), coverage=1.0, checked_size="full")
-
-    def close(self) -> None:
-        pass
 
 
 def ours(plan: Plan) -> list[float]:

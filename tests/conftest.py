@@ -88,5 +88,5 @@ def configured(grader):
 
 @pytest.fixture(scope="session")
 def pool(grader):
-    """Never closed, since it shares the grader."""
+    """A pool over the shared grader's worker. It is never closed, since that would close the grader too."""
     return Pool([grader.referee])

@@ -26,6 +26,11 @@ class CompileSpec:
     base_verdict: Verdict
     target: "tuple[Gpu, Mode, Command] | None" = None
 
+    @property
+    def usable(self) -> bool:
+        """Whether the task was prepared, so that solutions can be graded on it."""
+        return self.base_verdict.status.scored
+
 
 @dataclass(frozen=True)
 class BuildArtefacts:

@@ -1,4 +1,4 @@
-"""Workers in this process. Solutions still run in processes of their own."""
+"""How many workers and compilers a pool has, and a pool whose workers are threads of this process."""
 
 import os
 
@@ -8,12 +8,12 @@ from kernelgym.errors import UserError
 from kernelgym.grader.compiler import Compiler
 from kernelgym.grader.referee import Referee
 from kernelgym.pool.pool import Pool
-from kernelgym.pool.station import Station
 
 COMPILERS_PER_GPU = 4
 
 
 def chosen_gpus(config: PoolConfig) -> list[int]:
+    """Return the indices of the GPUs that grade: those of `pool.gpus`, or else all that are visible."""
     visible = range(local_gpus())
     if missing := [index for index in config.gpus or () if index not in visible]:
         raise UserError(f"pool.gpus names GPU {missing[0]}, but {len(visible)} GPUs are visible.")
@@ -25,6 +25,7 @@ def local_cores() -> int:
 
 
 def worker_count(config: PoolConfig, grader: GraderConfig, gpus: int, cores: int) -> int:
+    """Return `pool.workers`, or else one for each GPU or core. Refuse more workers than GPUs."""
     if grader.device != "cuda":
         return config.workers or cores
     if config.workers and config.workers > gpus:
@@ -35,18 +36,22 @@ def worker_count(config: PoolConfig, grader: GraderConfig, gpus: int, cores: int
 
 
 def compiler_count(config: PoolConfig, grader: GraderConfig, workers: int, cores: int) -> int:
-    """On `sim` a worker is a CPU core already. A GPU's worker keeps two cores, for its referee and its runner."""
+    """Return `pool.compilers`, or else as many as leave each GPU's worker two cores, for itself and its runner.
+
+    Without a GPU the default is none, since a worker is then a CPU core already.
+    """
     if config.compilers is not None:
         return config.compilers
     return max(min(COMPILERS_PER_GPU * workers, cores - 2 * workers), 1) if grader.device == "cuda" else 0
 
 
 def start_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int) -> Pool:
+    """Start a pool in this process. Solutions still run in processes of their own."""
     gpus = chosen_gpus(config)
     grader = resolve_device(grader, len(gpus))
     count = worker_count(config, grader, len(gpus), min(local_cores(), most))
     indices = gpus[:count] if grader.device == "cuda" else [0] * count
-    workers = [Station(Referee(grader, seed, index)) for index in indices]
-    compilers = compiler_count(config, grader, count, min(local_cores(), 2 * count + most))
-    stations = [Station(Compiler(grader)) for _ in range(compilers)]
-    return Pool(workers, grader.cache, compilers=stations, config=config, seed=seed)
+    workers = [Referee(grader, seed, index) for index in indices]
+    cores = min(local_cores(), 2 * count + most)
+    compilers = [Compiler(grader) for _ in range(compiler_count(config, grader, count, cores))]
+    return Pool(workers, grader.cache, compilers=compilers, config=config, seed=seed)

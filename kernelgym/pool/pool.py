@@ -1,29 +1,29 @@
-"""The pool: it takes submissions, shares work between equal ones, and delivers verdicts."""
+"""The pool: it takes submissions, makes one job of equal ones, and leads each job to its verdict."""
 
 import threading
 import time
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Self
 
 from kernelgym.config import PoolConfig
 from kernelgym.errors import UserError
+from kernelgym.grader.blame import Blame, TryFailedError
 from kernelgym.grader.cache import VerdictCache
-from kernelgym.grader.messages import GradeRequest
+from kernelgym.grader.messages import Builder, CompileSpec, GradeRequest, Worker
 from kernelgym.grader.parse import Source, read_source
-from kernelgym.pool.attendant import Attendant
-from kernelgym.pool.backlog import Job
+from kernelgym.pool.base import CLOSE_SECONDS, BasePool, Counters
+from kernelgym.pool.handles import CompilerHandle, Handle, WorkerHandle
+from kernelgym.pool.job_queue import Job, Stage, Steps
 from kernelgym.pool.scheduler import Scheduler
-from kernelgym.pool.station import Station, Worker, as_station
+from kernelgym.pool.supervisor import GpuModelRule, Supervisor
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
-CLOSE_SECONDS = 5
 COUNTS = (
     *("submitted", "verdicts", "cache_hits", "cancelled", "stopped_early", "late_builds", "reference_timings"),
     *("retries", "restarts", "probes", "blamed", "infra_errors", "regraded", "disagreed"),
@@ -32,134 +32,177 @@ COUNTS = (
 )
 
 
-class Pool:
-    """`docs/pool.md` describes it. Without `compilers`, each worker compiles for itself."""
+class Pool(BasePool):
+    """A pool with workers of its own, which it closes. Without `compilers`, each worker compiles for itself."""
 
     def __init__(
         self,
-        workers: Sequence[Station | Worker],
+        workers: Sequence[Worker],
         cache: bool = True,
         *,
-        compilers: Sequence[Station] = (),
+        compilers: Sequence[Builder] = (),
         config: PoolConfig | None = None,
         seed: int = 0,
     ) -> None:
-        self._config, self._seed, self._shares = config or PoolConfig(), seed, cache
-        self._verdicts = VerdictCache(cache)
-        self._scheduler = Scheduler(self._settle, self._config.gpu_model)
+        self._config, self._seed, self._deduplicates = config or PoolConfig(), seed, cache
+        self._counters, self._gpu_rule = Counters(), GpuModelRule(self._config.gpu_model)
+        self._scheduler = Scheduler(self._finish, self._counters)
         self.closed = self._scheduler.closed
-        self._room = threading.Condition()  # its lock guards all that follows
+        self._lock = threading.Condition()  # it guards all that follows, and each job's waiters
+        self._verdicts = VerdictCache(cache)
         self._jobs: dict[Hashable, Job] = {}
-        self._waiters: dict[Job, dict[Future[Verdict], Source]] = {}
-        self._outstanding = Counter[bool]()  # of training, and of evaluation
-        self._counts = Counter[str]()
-        self._attendants: list[Attendant] = []
+        self._outstanding = Counter[bool]()  # submissions of training, and of evaluation
+        self._supervisors: list[Supervisor] = []
         for compiler in compilers:
-            self.add(compiler, compiles=True)
+            self.add_compiler(compiler)
         for worker in workers:
             self.add(worker)
 
-    def add(self, worker: Station | Worker, compiles: bool = False) -> None:
-        """At any time. The pool closes it."""
-        with self._room:
-            if self.closed.is_set():
-                worker.close()
-                return
-            self._attendants.append(attendant := Attendant(as_station(worker), self._scheduler, compiles))
-            attendant.start()
-
     def submit(self, task: Task, reply: str, *, evaluation: bool = False) -> Future[Verdict]:
-        """It waits only while `pool.max_queue` submissions of its kind are outstanding. The future can be cancelled."""
+        """Queue a reply for grading. This blocks while `pool.max_queue` submissions of its kind are outstanding."""
         source, future = read_source(task, reply), Future[Verdict]()
-        order = self._order(task, source, evaluation)
-        key = order.key if self._shares else future
-        with self._room:
-            self._room.wait_for(lambda: self._outstanding[evaluation] < self._config.max_queue or self.closed.is_set())
+        request = self._request(task, source, evaluation)
+        key = request.key if self._deduplicates else future
+        with self._lock:
+            self._lock.wait_for(lambda: self._outstanding[evaluation] < self._config.max_queue or self.closed.is_set())
             if self.closed.is_set():
                 raise UserError("This pool is closed.")
             verdict, shared = self._verdicts.get(key), self._jobs.get(key)
-            self._counts.update(submitted=1, cache_hits=int(bool(verdict or shared)), verdicts=int(bool(verdict)))
+            self._counters.add(submitted=1, cache_hits=bool(verdict or shared), verdicts=bool(verdict))
             if not verdict:
-                job = self._jobs[key] = shared or Job(order, key, evaluation)
-                self._waiters.setdefault(job, {})[future] = source
+                job = self._jobs[key] = shared or Job(task, key, evaluation)
+                job.waiters[future] = source
                 self._outstanding[evaluation] += 1
-                future.add_done_callback(partial(self._leave, job, evaluation))
+                future.add_done_callback(partial(self._on_done, job, evaluation))
         if verdict:
             future.set_result(source.localise(verdict))
         elif not shared:
-            self._scheduler.add(job)
+            job.steps = self._grade(job, request)
+            self._scheduler.advance(job)
         elif evaluation and not job.evaluation:
-            self._scheduler.promote(job)
+            job.evaluation = True
+            self._scheduler.requeue(job)
         return future
 
+    def _grade(self, job: Job, request: GradeRequest) -> Steps:
+        """A job's whole life: prepare its task, compile it, run it, and try again if a worker fails.
+
+        Each `yield` waits in the queue of a stage. The job then goes on with a worker or a compiler, on that one's
+        thread, and keeps it until the next `yield`. The scheduler ends a job at a `yield` if it is cancelled, if
+        another job has found its task unusable, or if no worker is left.
+        """
+        task, spec, blame = job.task, None, Blame()
+        while True:
+            try:
+                if self._scheduler.compilers.handles and not request.built:
+                    if not spec:  # One job prepares the task, and the task's other jobs are given its spec.
+                        given: WorkerHandle | CompileSpec = yield Stage.PREPARE
+                        if isinstance(given, WorkerHandle):
+                            given = self._scheduler.share(task, given.prepare(task, probe_first=blame.is_retry))
+                        spec = given
+                    if not spec.usable:
+                        return spec.base_verdict
+
+                    compiler: CompilerHandle = yield Stage.COMPILE
+                    built = compiler.build(spec, request, probe_first=blame.is_retry)
+                    if isinstance(built, Verdict):
+                        self._counters.add(stopped_early=1)
+                        return built
+                    request = replace(request, built=built)
+
+                worker: WorkerHandle = yield Stage.RUN
+                spec = worker.prepare(task, probe_first=blame.is_retry)
+                if not spec.usable:
+                    return (self._scheduler.share(task, spec) if request.built else spec).base_verdict
+                if blame.solution:  # The solution is blamed again only if the worker survives the task without it.
+                    worker.run_task(task)
+                return worker.judge(request)
+
+            except TryFailedError as failure:
+                job.failure = failure  # The scheduler replaces a lost worker, and puts a retry first in its queue.
+                if verdict := blame.charge(failure, request, spec):
+                    if verdict.status is Status.TASK_ERROR:  # The task's other jobs must not kill more workers.
+                        self._scheduler.share(task, CompileSpec(verdict), stages=Stage)
+                    self._counters.add(blamed=verdict.status is Status.RUNTIME_ERROR)
+                    return verdict
+                self._counters.add(retries=1)
+
+    def add(self, worker: Worker, restart: Callable[[], None] | None = None) -> None:
+        """Add a worker, at any time. `restart` starts its process, at first and again whenever that is lost."""
+        self._supervise(WorkerHandle(worker, restart, self._counters))
+
+    def add_compiler(self, compiler: Builder, restart: Callable[[], None] | None = None) -> None:
+        """Add a compiler, as `add` does a worker."""
+        self._supervise(CompilerHandle(compiler, restart, self._counters))
+
     def metrics(self) -> dict[str, float]:
-        """Queues and states as they are now, and counts and seconds since the last call."""
-        with self._room:
-            counts, self._counts = self._counts, Counter()
-        figures = dict.fromkeys(COUNTS, 0.0) | self._scheduler.report() | dict(counts)
+        """Return queues and states as they are now, and counts and seconds since the last call."""
+        figures = dict.fromkeys(COUNTS, 0.0) | self._scheduler.report() | self._counters.take()
         figures["device_seconds_per_verdict"] = figures["device_seconds"] / max(figures["verdicts"], 1)
         figures["disagreement"] = figures["disagreed"] / max(figures["regraded"], 1)
         return {name: float(figure) for name, figure in figures.items()}
 
     def close(self) -> None:
-        """Cancel what has no verdict yet, and end the workers."""
-        with self._room:
+        """Cancel every submission that has no verdict yet, and end the workers."""
+        with self._lock:
             if self.closed.is_set():
                 return
             self._scheduler.close()
-            self._room.notify_all()
-            futures = [future for waiters in self._waiters.values() for future in waiters]
+            self._lock.notify_all()
+            futures = [future for job in self._jobs.values() for future in job.waiters]
         for future in futures:
             future.cancel()
-        for attendant in self._attendants:
-            attendant.station.close()
+        for supervisor in self._supervisors:
+            supervisor.handle.target.close()
         deadline = time.monotonic() + CLOSE_SECONDS
-        for attendant in self._attendants:
-            attendant.join(max(deadline - time.monotonic(), 0))
+        for supervisor in self._supervisors:
+            supervisor.join(max(deadline - time.monotonic(), 0))
 
-    def __enter__(self) -> Self:
-        return self
+    def _supervise(self, handle: Handle) -> None:
+        with self._lock:
+            if self.closed.is_set():
+                handle.target.close()
+                return
+            self._supervisors.append(supervisor := Supervisor(handle, self._scheduler, self._gpu_rule))
+            supervisor.start()
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _order(self, task: Task, source: Source, evaluation: bool) -> GradeRequest:
-        order = GradeRequest(task, source.code, source.refusal)
+    def _request(self, task: Task, source: Source, evaluation: bool) -> GradeRequest:
+        request = GradeRequest(task, source.code, source.refusal)
         if evaluation or not self._config.train_trials:
-            return order
+            return request
         # The sample comes from a hash, so that a verdict does not depend on what was submitted before it.
-        sampled = derive_seed(self._seed, "regrade", *order.key) < self._config.regrade_share * 2**63
-        return replace(order, trials=self._config.train_trials, regrade=sampled)
+        sampled = derive_seed(self._seed, "regrade", *request.key) < self._config.regrade_share * 2**63
+        return replace(request, trials=self._config.train_trials, regrade=sampled)
 
-    def _settle(self, job: Job, result: Verdict | Exception) -> None:
-        job.order = replace(job.order, built=None)  # a future keeps its job alive, and need not keep the artefacts
-        with self._room:
-            waiters = self._drop(job)
+    def _finish(self, job: Job, result: Verdict | Exception) -> None:
+        """Cache a job's verdict, and deliver it to all who wait, each with the line numbers of their own reply."""
+        with self._lock:
+            waiters, job.waiters = job.waiters, {}
+            if waiters:  # otherwise it was cancelled, and its key may be a newer job's
+                del self._jobs[job.key]
             if isinstance(result, Verdict):
                 self._verdicts.put(job.key, result)
-                self._counts.update(verdicts=len(waiters), infra_errors=int(result.status is Status.INFRA_ERROR))
+                self._counters.add(verdicts=len(waiters), infra_errors=result.status is Status.INFRA_ERROR)
         for future, source in waiters.items():
             with suppress(InvalidStateError):  # cancelled just now
-                if isinstance(result, Verdict):
+                try:
+                    if isinstance(result, Exception):
+                        raise result
                     future.set_result(source.localise(result))
-                else:
-                    future.set_exception(result)
+                except Exception as error:  # noqa: BLE001 - a bug of ours must not end a worker's thread
+                    future.set_exception(error)
 
-    def _leave(self, job: Job, evaluation: bool, future: Future[Verdict]) -> None:
-        with self._room:
+    def _on_done(self, job: Job, evaluation: bool, future: Future[Verdict]) -> None:
+        """Make room for another submission, and drop the job if the last of its waiters has cancelled."""
+        with self._lock:
             self._outstanding[evaluation] -= 1
-            self._room.notify_all()
+            self._lock.notify_all()
             if not future.cancelled():
                 return
             future.set_running_or_notify_cancel()  # or `concurrent.futures.wait` would never see it
-            self._counts["cancelled"] += 1
-            waiters = self._waiters.get(job, {})
-            if not waiters.pop(future, None) or waiters:
+            self._counters.add(cancelled=1)
+            if not job.waiters.pop(future, None) or job.waiters:
                 return
-            self._drop(job)
-        self._scheduler.cancel(job)
-
-    def _drop(self, job: Job) -> dict[Future[Verdict], Source]:
-        if self._jobs.get(job.key) is job:
             del self._jobs[job.key]
-        return self._waiters.pop(job, {})
+        job.cancelled = True
+        self._scheduler.requeue(job)

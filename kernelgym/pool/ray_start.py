@@ -35,8 +35,8 @@ for fd in sys.argv[1:]:
 _killers: list["subprocess.Popen[bytes]"] = []  # each waits for its input to close
 
 
-class _Job(JobConfig):
-    """Ray puts the working folder first on each actor's path, where a user's `rewards.py` would hide ours."""
+class _JobConfig(JobConfig):
+    """Keeps the working folder off each actor's path, where a user's `rewards.py` would hide our package."""
 
     def _serialize(self) -> Any:
         ours = {Path(entry).resolve() for entry in sys.path}
@@ -46,7 +46,7 @@ class _Job(JobConfig):
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """A Ray node that starts inside listens on loopback alone and contacts no other host.
+    """Make a Ray node that starts inside this block listen only on loopback, and contact no other host.
 
     Turning off usage statistics and the dashboard is not enough: the API server's process probes cloud metadata
     addresses before it reads that flag, so it must not start. And unless clusters are switched off, Ray swaps
@@ -63,21 +63,25 @@ def loopback_only() -> Iterator[None]:
 
 
 def start_local_ray(gpus: list[int]) -> None:
+    """Start a private Ray on this machine, with these GPUs."""
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(visible_id, gpus))} if gpus else {}
     with loopback_only(), patch.dict(os.environ, visible):
-        ray.init("local", num_cpus=0, num_gpus=len(gpus), job_config=_Job(), **NODE, **_QUIET)
+        ray.init("local", num_cpus=0, num_gpus=len(gpus), job_config=_JobConfig(), **NODE, **_QUIET)
     _end_agents_with_us()
 
 
 def stop_local_ray() -> None:
-    """If we started one. It holds the GPUs that it was given."""
+    """Stop the Ray that `start_local_ray` started, if there is one, so that another can have other GPUs."""
     if _killers:
         ray.shutdown()
         _killers.pop().communicate()
 
 
 def _end_agents_with_us() -> None:
-    """Ray's agents would outlive a killed driver by a minute. Unlike an id, a descriptor is never reused."""
+    """Start a process that kills Ray's agents when this one ends. They would outlive a killed driver by a minute.
+
+    It is given descriptors of the agents, since a process id could be reused.
+    """
     with suppress(OSError, psutil.Error):  # Linux has these descriptors from 5.3 on
         raylets = (child for child in psutil.Process().children() if child.name() == "raylet")
         fds = [os.pidfd_open(agent.pid) for raylet in raylets for agent in raylet.children()]
@@ -88,26 +92,27 @@ def _end_agents_with_us() -> None:
 
 
 def join_ray(address: str) -> None:
+    """Connect to an existing Ray cluster."""
     try:
         with patch.dict(os.environ, _NO_REPORTS):
-            ray.init(address, job_config=_Job(), **_QUIET)
+            ray.init(address, job_config=_JobConfig(), **_QUIET)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot join the Ray cluster at pool.address={address}: {error}") from None
 
 
-def settle_in(actor: Any) -> "ray.ObjectRef[str]":
+def bind_to_node(actor: Any) -> "ray.ObjectRef[str]":
     """Tie an actor's life to its node's, and get that node's id once the actor is ready."""
-    node: ray.ObjectRef[str] = actor.__ray_call__.remote(_settle_in)
+    node: ray.ObjectRef[str] = actor.__ray_call__.remote(_bind_to_node)
     return node
 
 
-def _settle_in(_: object) -> str:
+def _bind_to_node(_: object) -> str:
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     return str(ray.get_runtime_context().get_node_id())
 
 
 def _end_with(raylet: int) -> None:
-    """Left to Ray, an actor whose node is gone holds its GPU for minutes."""
+    """Exit when the actor's node has gone. Left to Ray, the actor would hold its GPU for minutes."""
     while os.getppid() == raylet:
         time.sleep(0.5)
     os._exit(1)

@@ -5,17 +5,16 @@ import logging
 import random
 import threading
 import time
-from collections import Counter
 from concurrent.futures import Future
 from typing import Any
 
 import httpx
 
-from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.config import GraderConfig
 from kernelgym.errors import UserError
 from kernelgym.grader.extract import MAX_REPLY_CHARS
 from kernelgym.grader.messages import infra_verdict
-from kernelgym.pool.pool import CLOSE_SECONDS, Pool
+from kernelgym.pool.base import CLOSE_SECONDS, BasePool, Counters
 from kernelgym.service.contract import TOKEN_VARIABLE, disagreement, expectations, read_token
 from kernelgym.tasks import Task
 from kernelgym.text import printable
@@ -25,15 +24,11 @@ log = logging.getLogger(__name__)
 IN_FLIGHT = 256  # requests, of training and of evaluation each
 PAUSES = (1, 2, 4, 8, 16, 32, 32, 32)  # seconds before each retry: enough for the service to be started again
 ANSWER_SECONDS = 30  # for anything but a verdict
-QUIET_SECONDS = 30  # between two mentions of a retry
-
-
-class _ServiceFailedError(Exception):
-    pass
+QUIET_SECONDS = 30  # between two warnings about retries
 
 
 def check_service(url: str, grader: GraderConfig) -> None:
-    """That it answers, takes our token, and grades as the config says."""
+    """Raise a `UserError` unless the service answers, accepts our token, and grades as `grader` says."""
     try:
         response = httpx.get(f"{url}/v1/grader", headers=_authorisation(), timeout=ANSWER_SECONDS, trust_env=False)
         if response.status_code in (401, 403):
@@ -44,24 +39,24 @@ def check_service(url: str, grader: GraderConfig) -> None:
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, TypeError) as error:
         raise UserError(f"No KernelGym service answers at pool.url={url}: {_first_line(error)}") from None
     if complaint := disagreement(expectations(grader), served):
-        hint = " kernelgym eval asks for both baselines unless eval.compile=false." * ("baseline=both was" in complaint)
+        lacks_baseline = grader.baseline == "both" != served.get("baseline")
+        hint = " kernelgym eval asks for both baselines unless eval.compile=false." if lacks_baseline else ""
         raise UserError(f"{printable(complaint)} Give the service at {url} and this config the same.{hint}")
 
 
-class RemotePool(Pool):
-    """Replies go as they were written, so their verdicts are those that the service would give anyone."""
+class RemotePool(BasePool):
+    """A client of the service at `url`. Replies are sent as written, and the service parses, caches and queues them."""
 
-    def __init__(self, config: PoolConfig, grader: GraderConfig) -> None:
-        assert config.url
-        super().__init__([], cache=False)
-        self._url, self._expected = config.url, expectations(grader)
+    def __init__(self, url: str, grader: GraderConfig, max_queue: int) -> None:
+        self._url, self._expected, self._counters = url, expectations(grader), Counters()
+        self._lock, self._closed = threading.Lock(), False
         self._http = httpx.AsyncClient(
             headers=_authorisation(),
             timeout=httpx.Timeout(ANSWER_SECONDS, read=None),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,
         )
-        self._lanes = {lane: asyncio.Semaphore(min(IN_FLIGHT, config.max_queue)) for lane in (False, True)}
+        self._slots = {evaluation: asyncio.Semaphore(min(IN_FLIGHT, max_queue)) for evaluation in (False, True)}
         self._quiet_until = 0.0
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -76,24 +71,21 @@ class RemotePool(Pool):
             "evaluation": evaluation,
             "expect": self._expected,
         }
-        with self._room:
-            if self.closed.is_set():
+        with self._lock:
+            if self._closed:
                 raise UserError("This pool is closed.")
-            self._counts["submitted"] += 1
+            self._counters.add(submitted=1)
             return asyncio.run_coroutine_threadsafe(self._grade(task, body), self._loop)
 
     def metrics(self) -> dict[str, float]:
-        """This client's counts. The service's own are at its /metrics."""
-        with self._room:
-            counts, self._counts = self._counts, Counter()
-        return {name: float(counts[name]) for name in ("submitted", "verdicts", "retries", "infra_errors")}
+        """Return this client's counts since the last call. The service's own are at its /metrics."""
+        return dict.fromkeys(("submitted", "verdicts", "retries", "infra_errors"), 0.0) | self._counters.take()
 
     def close(self) -> None:
-        with self._room:
-            if self.closed.is_set():
-                return
-            super().close()
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        with self._lock:
+            if not self._closed:
+                self._loop.call_soon_threadsafe(self._loop.stop)
+            self._closed = True
         self._thread.join(CLOSE_SECONDS)
 
     def _run(self) -> None:
@@ -101,35 +93,34 @@ class RemotePool(Pool):
             self._loop.run_forever()
 
     async def _grade(self, task: Task, body: dict[str, Any]) -> Verdict:
-        for pause in (*PAUSES, None):
-            try:
-                verdict = await self._ask(body)
-                break
-            except _ServiceFailedError as failure:
-                verdict = infra_verdict(task, f"at {self._url}, {failure}")
-            if pause is not None:
-                self._count(retries=1)
-                self._mention(verdict.feedback)
-                await asyncio.sleep(pause * random.uniform(0.9, 1.1))
-        self._count(verdicts=1, infra_errors=verdict.status is Status.INFRA_ERROR)
+        """Ask for a verdict, and after each failure of the service pause and ask again."""
+        pauses = iter(PAUSES)
+        while (verdict := await self._ask(task, body)).status is Status.INFRA_ERROR and (pause := next(pauses, None)):
+            self._counters.add(retries=1)
+            if time.monotonic() > self._quiet_until:
+                self._quiet_until = time.monotonic() + QUIET_SECONDS
+                log.warning("%s. Trying again.", verdict.feedback.rstrip("."))
+            await asyncio.sleep(pause * random.uniform(0.9, 1.1))
+        self._counters.add(verdicts=1, infra_errors=verdict.status is Status.INFRA_ERROR)
         return verdict
 
-    async def _ask(self, body: dict[str, Any]) -> Verdict:
+    async def _ask(self, task: Task, body: dict[str, Any]) -> Verdict:
+        """Make one try. A full queue is waited out, and a failure of the service becomes an `infra_error`."""
         try:
-            async with self._lanes[body["evaluation"]]:
-                while (response := await self._post(body)).status_code == 429:  # it is busy, and has not failed
+            async with self._slots[body["evaluation"]]:
+                while (response := await self._post(body)).status_code == 429:
                     await asyncio.sleep(_retry_after(response))
         except httpx.HTTPError as error:
-            raise _ServiceFailedError(_first_line(error)) from None
+            return infra_verdict(task, f"at {self._url}, {_first_line(error)}")
         if response.is_client_error:
             raise _refused(self._url, response)
         try:
             return Verdict.from_dict(response.raise_for_status().json())
         except (httpx.HTTPError, ValueError):
-            raise _ServiceFailedError(_detail(response).removeprefix("The grader failed: ")) from None
+            return infra_verdict(task, f"the service at {self._url} gave no verdict. {_detail(response)}")
 
     async def _post(self, body: dict[str, Any]) -> httpx.Response:
-        """A verdict may take any time in a long queue, so the wait ends only if the service stops answering."""
+        """Send one request, and wait for as long as the service answers health checks, since its queue may be long."""
         request = asyncio.ensure_future(self._http.post(f"{self._url}/v1/grade", json=body))
         try:
             while not (await asyncio.wait([request], timeout=ANSWER_SECONDS))[0]:
@@ -143,15 +134,6 @@ class RemotePool(Pool):
             if not request.cancelling():  # a second one would stop httpx from closing the connection
                 request.cancel()
 
-    def _count(self, **counts: int) -> None:
-        with self._room:
-            self._counts.update(counts)
-
-    def _mention(self, reason: str) -> None:
-        if time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + QUIET_SECONDS
-            log.warning("%s. Trying again.", reason.rstrip("."))
-
 
 def _authorisation() -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"} if (token := read_token()) else {}
@@ -164,11 +146,11 @@ def _refused(url: str, response: httpx.Response) -> UserError:
 
 
 def _detail(response: httpx.Response) -> str:
-    """Never the page of a proxy in between, which may quote our headers."""
+    """Return the service's own explanation. A proxy's error page is never quoted, since it may hold our token."""
     try:
         return printable(response.json()["detail"][:500])
     except (ValueError, LookupError, TypeError, AttributeError):
-        return f"the answer was {response.status_code} {response.reason_phrase}, and no verdict"
+        return f"The answer was {response.status_code} {response.reason_phrase}."
 
 
 def _retry_after(response: httpx.Response) -> float:

@@ -1,6 +1,7 @@
-"""From the config to a running pool."""
+"""Opens the kind of pool that a config asks for."""
 
 import socket
+from typing import cast
 from urllib.parse import urlsplit
 
 from kernelgym.config import GraderConfig, PoolConfig
@@ -11,7 +12,7 @@ CONNECT_SECONDS = 10
 
 
 def check_address(config: PoolConfig) -> None:
-    """Ray itself would keep trying a dead address for many minutes."""
+    """Refuse a `pool.address` where nothing listens. Ray itself would keep trying it for many minutes."""
     if not config.address or config.address == "auto":
         return
     try:
@@ -24,12 +25,12 @@ def check_address(config: PoolConfig) -> None:
 
 
 def open_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int = 16) -> Pool:
-    """Unless the config says how many, there is a worker for each GPU, or for each core up to `most`."""
+    """Open a pool. Unless the config says how many, it has a worker for each GPU, or for each core up to `most`."""
     if config.url:
         from kernelgym.pool.remote import RemotePool, check_service
 
         check_service(config.url, grader)
-        return RemotePool(config, grader)
+        return cast(Pool, RemotePool(config.url, grader, config.max_queue))  # callers use only what `BasePool` has
     check_address(config)
     # Each kind is imported on demand, so that a local pool needs no Ray.
     if config.kind == "ray":

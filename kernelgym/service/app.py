@@ -1,20 +1,34 @@
-"""The routes, behind the gate."""
+"""The FastAPI app, with KernelGym's own routes."""
 
+import asyncio
 from importlib.metadata import version
+from typing import Literal
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+from starlette.responses import PlainTextResponse
 
-from kernelgym.service.desk import Desk
-from kernelgym.service.gate import Access, Gate
-from kernelgym.service.refusal import Problem, Refusal
+from kernelgym.config import GraderConfig
+from kernelgym.service.admission import AdmissionQueue, failure_of
+from kernelgym.service.auth import Access, AuthMiddleware
+from kernelgym.service.contract import GradeRequest, disagreement
+from kernelgym.service.errors import HttpError, Problem
 from kernelgym.service.release_routes import release_routes
-from kernelgym.service.routes import own_routes
+from kernelgym.tasks import Task
+from rewards.verdict import Verdict
 
 SHOWN_PROBLEMS = 5
 
 
-def make_app(desk: Desk, access: Access) -> FastAPI:
+class Health(BaseModel):
+    """The answer of a service that can grade."""
+
+    status: Literal["healthy"]
+
+
+def make_app(queue: AdmissionQueue, access: Access) -> FastAPI:
     app = FastAPI(
         title="KernelGym",
         summary="Grades GPU kernels. Send a request again after a 429 or a 503.",
@@ -25,14 +39,52 @@ def make_app(desk: Desk, access: Access) -> FastAPI:
             503: {"model": Problem, "description": "The service failed, which says nothing about the solution."},
         },
     )
-    app.include_router(own_routes(desk))
-    app.include_router(release_routes(desk))
+    app.include_router(_own_routes(queue))
+    app.include_router(release_routes(queue))
     app.exception_handler(RequestValidationError)(_bad_request)
-    app.add_middleware(Gate, access=access)  # it answers for the routes' refusals too
+    app.add_middleware(AuthMiddleware, access=access)
     return app
 
 
+def _own_routes(queue: AdmissionQueue) -> APIRouter:
+    router, served = APIRouter(tags=["KernelGym"]), queue.grader.model_dump(mode="json")
+
+    @router.post("/v1/grade")
+    async def grade(body: GradeRequest, request: Request) -> Verdict:
+        """Grade one solution, and answer when that is done. Hanging up cancels it."""
+        if complaint := disagreement(body.expect, served):
+            raise HttpError(409, complaint)
+        future = queue.submit(Task("request", body.task, entry_point=body.entry_point), body.solution, body.evaluation)
+        hang_up = asyncio.ensure_future(request.receive())  # the body is read, so nothing else can arrive
+        try:
+            await asyncio.wait((future, hang_up), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            future.cancel()
+        if failure := failure_of(future):
+            raise failure
+        return future.result()
+
+    @router.get("/v1/grader")
+    async def grader() -> GraderConfig:
+        """The `grader.*` settings that every solution is graded under."""
+        return queue.grader
+
+    @router.get("/health")
+    async def health() -> Health:
+        """503 while it drains or has no worker. This route alone needs no token."""
+        queue.check_health()
+        return Health(status="healthy")
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return Response(generate_latest(queue.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
 async def _bad_request(_: Request, error: RequestValidationError) -> Response:
-    """400, as in the research release. FastAPI's own answer would send the whole input back."""
+    """Answer invalid input with a 400, as the research release does. FastAPI's own answer would quote all the input."""
     problems = (f"{'.'.join(map(str, one['loc']))[:200]}: {one['msg']}." for one in error.errors()[:SHOWN_PROBLEMS])
-    return Refusal(400, " ".join(problems)).response()
+    return HttpError(400, " ".join(problems)).response()

@@ -1,4 +1,4 @@
-"""What the service and a remote pool agree on: the token, the request, and when their settings fit."""
+"""What the service and a remote pool agree on: the token, the request, and when their settings match."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from kernelgym.errors import UserError, suggest
 
 TOKEN_VARIABLE = "KERNELGYM_TOKEN"
 MIN_TOKEN_CHARS = 8
-# These suit the service's machine, so a client has no say in them.
+# These settings depend on the service's machine, so a client's values need not match.
 _MACHINE_KEYS = (
     *("timeout", "build_timeout", "memory_gb", "sandbox", "spare_runner", "transport"),
     *("cache", "reuse_gb", "reference_seconds"),
@@ -21,6 +21,8 @@ _MACHINE_KEYS = (
 
 
 class GradeRequest(BaseModel):
+    """The body of `POST /v1/grade`."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     task: str = Field(min_length=1, max_length=1_000_000, description="Source in KernelBench's format.")
@@ -31,6 +33,7 @@ class GradeRequest(BaseModel):
 
 
 def read_token() -> str | None:
+    """Return the token from the environment, if one is set."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if token and not re.fullmatch(f"[!-~]{{{MIN_TOKEN_CHARS},}}", token):
         raise UserError(f"{TOKEN_VARIABLE} must hold at least {MIN_TOKEN_CHARS} ASCII characters, and no space.")
@@ -38,11 +41,12 @@ def read_token() -> str | None:
 
 
 def expectations(grader: GraderConfig) -> dict[str, Any]:
-    """The settings that say what a verdict means. A run records them, so they must be the true ones."""
+    """Return the settings that decide what a verdict means. A run records them, so the service must have the same."""
     return grader.model_dump(mode="json", exclude=set(_MACHINE_KEYS))
 
 
 def disagreement(expected: Mapping[str, Any], served: Mapping[str, Any]) -> str | None:
+    """Describe how the service's settings differ from those that a client expects, or return None if they match."""
     if (unknown := next((key for key in expected if key not in served), None)) is not None:
         return f"The service has no grader setting '{unknown:.100}'. {suggest(unknown[:100], served)}"
     keys = [key for key, value in expected.items() if not _fits(key, value, served)]
@@ -62,7 +66,7 @@ def _fits(key: str, value: Any, served: Mapping[str, Any]) -> bool:
 
 
 def _settings(keys: list[str], values: Mapping[str, Any]) -> str:
-    """As overrides on the command line."""
+    """Spell settings as overrides on the command line."""
 
     def spelled(value: Any) -> str:
         if isinstance(value, list):

@@ -6,8 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kernelgym.pool.pool import COUNTS, Pool
-from kernelgym.pool.scheduler import State
+from kernelgym.pool.base import BasePool
+from kernelgym.pool.handles import State
+from kernelgym.pool.pool import COUNTS
 from rewards.verdict import Status
 
 TIERS = ("workers", "compilers")
@@ -15,9 +16,9 @@ _SECONDS = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 180, 600, 1800)
 
 
 class Metrics(Collector):
-    """The one reader of the pool's metrics, since reading them resets the counts."""
+    """The service's Prometheus collector. Nothing else may read the pool's metrics, since that resets their counts."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: BasePool) -> None:
         self._pool, self._totals = pool, dict.fromkeys(COUNTS, 0.0)
         self.registry = registry = CollectorRegistry()
         self.verdicts = Counter("kernelgym_verdicts", "Verdicts, by status.", ["status"], registry=registry)
@@ -30,7 +31,7 @@ class Metrics(Collector):
         registry.register(self)
 
     def read(self) -> dict[str, float]:
-        """As the pool gives them, but with counts since the start."""
+        """Return the pool's metrics, with counts since the service started."""
         figures = self._pool.metrics()
         self._totals = {name: total + figures[name] for name, total in self._totals.items()}
         return figures | self._totals
@@ -40,9 +41,9 @@ class Metrics(Collector):
         for name in COUNTS:
             yield CounterMetricFamily(f"kernelgym_pool_{name}", f"The pool's {name}.", figures[name])
         queue = GaugeMetricFamily("kernelgym_queue", "Jobs that wait.", labels=["tier"])
-        seats = GaugeMetricFamily("kernelgym_workers", "How many are in each state.", labels=["tier", "state"])
+        states = GaugeMetricFamily("kernelgym_workers", "How many are in each state.", labels=["tier", "state"])
         for tier in TIERS:
             queue.add_metric([tier], figures[f"{tier}_queue"])
             for state in State:
-                seats.add_metric([tier, state], figures[f"{tier}_{state}"])
-        yield from (queue, seats)
+                states.add_metric([tier, state], figures[f"{tier}_{state}"])
+        yield from (queue, states)

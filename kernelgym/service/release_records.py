@@ -30,7 +30,7 @@ _NOT_COMPILED = (Status.COMPILE_ERROR, Status.NO_CODE, Status.TASK_ERROR)
 
 
 class Evaluation(BaseModel):
-    """Other fields are ignored."""
+    """A request to grade one kernel. Fields that are not listed here are ignored."""
 
     task_id: Id
     reference_code: Code
@@ -51,11 +51,15 @@ class Evaluation(BaseModel):
 
 
 class Batch(BaseModel):
+    """A request to grade several kernels."""
+
     batch_id: Id
     tasks: list[Evaluation] = Field(min_length=1, max_length=100)
 
 
 class Metadata(BaseModel):
+    """The verdict's own status, and the figures from its profile."""
+
     verdict: Status | None = None
     timing_source: str | None = None
     profile_source: str | None = None
@@ -66,13 +70,17 @@ class Metadata(BaseModel):
     total_kernel_run_time_in_profiling_us: float = 0
 
 
-class Standing(BaseModel):
+class JobStatus(BaseModel):
+    """How far a job has come."""
+
     task_id: str
     status: Progress
     error_message: str | None = None
 
 
-class Result(Standing):
+class Result(JobStatus):
+    """A job's status and, once it has one, its verdict in the release's fields."""
+
     compiled: bool = False
     correctness: bool = False
     decoy_kernel: bool = False
@@ -84,6 +92,7 @@ class Result(Standing):
 
     @classmethod
     def of(cls, task_id: str, verdict: Verdict, over_compiled: bool) -> Self:
+        """Translate a verdict. With `over_compiled`, the speedup is that over `torch.compile`."""
         status, error_code = _ENDINGS[verdict.status]
         speedup = (over_compiled and verdict.compiled_speedup) or verdict.speedup or 0
         timed = verdict.solution_ms is not None
@@ -113,6 +122,8 @@ class Result(Standing):
 
 
 class BatchResult(BaseModel):
+    """The results of a batch, in its order."""
+
     batch_id: str
     batch_status: Literal["completed"] = "completed"
     total_tasks: int

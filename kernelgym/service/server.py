@@ -1,6 +1,8 @@
-"""The service's life: start the pool, answer, and drain."""
+"""The service's life: listen, start the pool, answer, and drain."""
 
 import asyncio
+import ipaddress
+import os
 import resource
 import signal
 import socket
@@ -11,16 +13,17 @@ from contextlib import contextmanager
 import uvicorn
 
 from kernelgym.config import GraderConfig, ServeConfig
-from kernelgym.errors import InfraError
+from kernelgym.errors import InfraError, UserError
 from kernelgym.files import DATA
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.start import check_address, open_pool
+from kernelgym.service.admission import AdmissionQueue
 from kernelgym.service.app import make_app
-from kernelgym.service.desk import Desk
-from kernelgym.service.gate import Access
-from kernelgym.service.listener import listen, url_of
+from kernelgym.service.auth import Access
+from kernelgym.service.contract import TOKEN_VARIABLE, read_token
 from kernelgym.tasks import Task
 
+BACKLOG = 2048
 DRAIN_SECONDS = 120
 LINGER_SECONDS = 2  # the release's client asks for a result again once it has been sent
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, or a request could meet one that is just closing
@@ -28,11 +31,11 @@ SPARE_FILES = 1024
 
 
 class Server(uvicorn.Server):
-    """It listens while it drains: to uvicorn's own way of stopping, a client that polls would lose its result."""
+    """A uvicorn server that keeps listening while it drains, so that a client which polls still gets its result."""
 
-    def __init__(self, desk: Desk, access: Access) -> None:
+    def __init__(self, queue: AdmissionQueue, access: Access) -> None:
         config = uvicorn.Config(
-            make_app(desk, access),
+            make_app(queue, access),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -41,32 +44,60 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=LINGER_SECONDS,
         )
         super().__init__(config)
-        self._desk = desk
+        self._queue = queue
         self._draining: asyncio.Task[None] | None = None
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
+        """Leave the signals to `_run`. On a signal, uvicorn would stop listening at once."""
         yield
 
     def stop(self) -> None:
-        """The second call gives up on what is not graded yet."""
+        """Begin to drain. A second call gives up on what is not graded yet."""
         if self._draining:
-            self._desk.abandon()
+            self._queue.abandon()
         self._draining = self._draining or asyncio.create_task(self._drain())
 
     async def _drain(self) -> None:
-        await self._desk.drain(DRAIN_SECONDS, LINGER_SECONDS)
+        await self._queue.drain(DRAIN_SECONDS, LINGER_SECONDS)
         self.should_exit = True
 
 
 def serve(config: ServeConfig, host: str, port: int, no_token: bool) -> None:
+    """Run the service until a signal stops it."""
     check_address(config.pool)
     listener, access = listen(host, port, no_token)
     _allow_connections(2 * config.pool.max_queue)
-    with listener, open_pool(config.pool, grader := _with_free_baseline(config), config.seed) as pool:
+    with listener, open_pool(config.pool, grader := served_grader(config), config.seed) as pool:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # in place of Ray's handler
-        desk = Desk(pool, _proven(pool, grader), config.pool.max_queue)
-        asyncio.run(_run(Server(desk, access), listener, desk.grader))
+        queue = AdmissionQueue(pool, _await_worker(pool, grader), config.pool.max_queue)
+        asyncio.run(_run(Server(queue, access), listener, queue.grader))
+
+
+def listen(host: str, port: int, no_token: bool) -> tuple[socket.socket, Access]:
+    """Open the socket. Any address but loopback needs a token, unless `no_token` waives that."""
+    token = read_token()
+    os.environ.pop(TOKEN_VARIABLE, None)  # no worker needs it
+    if token and no_token:
+        raise UserError(f"--no-token is given, but {TOKEN_VARIABLE} is set. Choose one.")
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        loopback = ipaddress.ip_address(address[0]).is_loopback
+        if not (loopback or token or no_token):
+            raise UserError(
+                f"Whoever can reach {host} could run code as you. Put a secret in {TOKEN_VARIABLE}, "
+                "or give --no-token if you trust the whole network."
+            )
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot listen on port {port} of '{host}': {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms for an ACK
+    return listener, Access(host, token, loopback)
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 async def _run(server: Server, listener: socket.socket, grader: GraderConfig) -> None:
@@ -81,8 +112,8 @@ async def _run(server: Server, listener: socket.socket, grader: GraderConfig) ->
     await server.serve([listener])
 
 
-def _with_free_baseline(config: ServeConfig) -> GraderConfig:
-    """On `sim` the second baseline is only an estimate, and with it no client's choice has to be refused."""
+def served_grader(config: ServeConfig) -> GraderConfig:
+    """Return the settings to grade with. On `sim` the baseline defaults to `both`, since an estimate is free."""
     from kernelgym.devices.select import local_gpus  # brings torch, which a refused address must not wait for
 
     grader = config.grader
@@ -92,8 +123,8 @@ def _with_free_baseline(config: ServeConfig) -> GraderConfig:
     return grader
 
 
-def _proven(pool: Pool, grader: GraderConfig) -> GraderConfig:
-    """Wait until a worker answers, and learn from it what `auto` became."""
+def _await_worker(pool: Pool, grader: GraderConfig) -> GraderConfig:
+    """Wait until a worker answers, and return the settings with the device that `auto` became."""
     verdict = pool.submit(Task.from_file(DATA / "examples" / "task.py"), "").result()
     if not verdict.status.scored:
         raise InfraError(verdict.feedback)
@@ -102,6 +133,6 @@ def _proven(pool: Pool, grader: GraderConfig) -> GraderConfig:
 
 
 def _allow_connections(count: int) -> None:
-    """Each submission holds a connection. At the usual limit of 1,024 they would leave the grader no file."""
+    """Raise the limit on open files. Each submission holds a connection, and the usual 1,024 would soon be used up."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count + SPARE_FILES, hard)), hard))

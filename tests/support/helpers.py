@@ -8,7 +8,6 @@ from pathlib import Path
 from kernelgym import Task
 from kernelgym.devices.base import MeasuringDevice
 from kernelgym.devices.sim import Sim
-from kernelgym.pool.station import Station
 
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests" / "cases"
@@ -68,8 +67,14 @@ WRONG = solution("y = tl.sigmoid(x)")
 DECOY = solution(after="out = x * torch.sigmoid(x)")
 
 
-class Lent(Station):
-    """A worker that outlives its pool."""
+class Lent:
+    """A worker or a compiler that its pool does not close."""
+
+    def __init__(self, target):
+        self._target = target
+
+    def __getattr__(self, name):
+        return getattr(self._target, name)
 
     def close(self):
         pass

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 
 import httpx
 
+from benchmarks.stand_in import StandInWorker
 from kernelgym import Verdict
 from kernelgym.config import GraderConfig
 from kernelgym.pool.pool import Pool
-from kernelgym.service.desk import Desk
-from kernelgym.service.gate import Access
-from kernelgym.service.listener import url_of
-from kernelgym.service.server import Server
+from kernelgym.service.admission import AdmissionQueue
+from kernelgym.service.auth import Access
+from kernelgym.service.server import Server, url_of
 from rewards.verdict import Status
 from tests.support.helpers import ROOT
 
@@ -25,7 +25,7 @@ SIM = GraderConfig(device="sim")
 FAILURE = Verdict(status=Status.INFRA_ERROR, feedback="The grader failed: its disk is full")
 
 
-class Troubled:
+class Troubled(StandInWorker):
     """A worker that waits for `go`, and gives or raises `fault` while that is set. Otherwise it echoes the code."""
 
     def __init__(self, held=False, fault=None):
@@ -54,7 +54,7 @@ def connect(url, token=None):
 @contextmanager
 def serving(pool, grader=SIM, max_queue=1000, port=0, **access):
     """A client of a service that runs on a thread."""
-    server = Server(Desk(pool, grader, max_queue), Access(**access))
+    server = Server(AdmissionQueue(pool, grader, max_queue), Access(**access))
     listener = socket.create_server(("127.0.0.1", port))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     loop = asyncio.new_event_loop()

@@ -1,19 +1,22 @@
-"""Scheduling and faults, with stand-ins that do nothing but wait and fail. `test_tiers.py` has real workers."""
+"""Scheduling and faults, with scripted workers that only wait and fail. `test_tiers.py` has real workers."""
 
+import gc
 import threading
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
+from copy import copy
 
 import pytest
 
 from kernelgym import UserError, Verdict
 from kernelgym.config import GraderConfig, PoolConfig
-from kernelgym.grader.messages import BuildArtefacts, CompileSpec, WorkerResult
-from kernelgym.pool.backlog import MAX_OVERTAKES
+from kernelgym.grader.blame import WorkerLostError
+from kernelgym.grader.messages import BuildArtefacts, CompileSpec, ProbeFailure, WorkerResult
+from kernelgym.pool.job_queue import MAX_OVERTAKES, Job
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.scheduler import BUILT_AHEAD
 from kernelgym.pool.start import open_pool
-from kernelgym.pool.station import Station, WorkerLostError
 from rewards.verdict import Status
 from tests.support.helpers import HONEST, SWISH, eventually, task
 
@@ -21,48 +24,73 @@ OTHER = task("return x + 1")
 DEATH = WorkerLostError("it died", killed=True)
 FAILURE = Verdict(status=Status.INFRA_ERROR)
 CRASH = WorkerResult(Verdict(status=Status.RUNTIME_ERROR), suspect=True)
+BROKEN = ProbeFailure("its outputs are wrong")
+ECC_ERROR = ProbeFailure("its memory failed", hardware=True)
 
 
 def code(number):
     return f"import torch\nModelNew = {number}\n"
 
 
-class StandIn(Station):
-    """`script` gives each method the things to raise or return in turn, before it goes back to behaving."""
+class Scripted:
+    """A worker or a compiler. `script` gives each method things to raise or return in turn, before it behaves."""
 
     def __init__(self, gpu="H100", held=False, **script):
-        self.gpu, self.script, self.orders, self.tasks, self.starts = gpu, script, [], set(), 0
+        self.gpu, self.script, self.requests, self.tasks, self.starts = gpu, script, [], set(), 0
         self.go, self.working = threading.Event(), threading.Event()
         if not held:
             self.go.set()
 
-    def start(self):
+    def restart(self):
         self.starts += 1
-        self.call("start")
+        self._answer("restart")
 
-    def call(self, method, *args):
-        if method in ("judge", "build"):
-            self.orders.append(order := args[-1])
-            self.tasks.add(order.task.hash)
-            self.working.set()
-            self.go.wait()
-        if self.script.get(method):
-            if isinstance(result := self.script[method].pop(0), Exception):
-                raise result
-            return result
-        return {
-            "ping": self.gpu,
-            "prepare": CompileSpec(Verdict(status=Status.NO_CODE, gpu=self.gpu)),
-            "build": WorkerResult(BuildArtefacts(b"", None, ())),
-            "judge": WorkerResult(Verdict(status=Status.CORRECT, gpu=self.gpu), held=frozenset(self.tasks)),
-        }.get(method)
+    def ping(self):
+        return self._answer("ping", self.gpu)
+
+    def probe(self):
+        return self._answer("probe")
+
+    def prepare(self, task):
+        return self._answer("prepare", CompileSpec(Verdict(status=Status.NO_CODE, gpu=self.gpu)))
+
+    def run_task(self, task):
+        return self._answer("run_task")
+
+    def judge(self, request):
+        self._begin(request)
+        verdict = Verdict(status=Status.CORRECT, gpu=self.gpu)
+        return self._answer("judge", WorkerResult(verdict, held=frozenset(self.tasks)))
+
+    def build(self, spec, request):
+        self._begin(request)
+        return self._answer("build", WorkerResult(BuildArtefacts(b"", None, ())))
 
     def close(self):
         self.go.set()
 
     @property
     def numbers(self):
-        return [int(order.code.split()[-1]) for order in self.orders]
+        return [int(request.code.split()[-1]) for request in self.requests]
+
+    def _begin(self, request):
+        self.requests.append(request)
+        self.tasks.add(request.task.hash)
+        self.working.set()
+        self.go.wait()
+
+    def _answer(self, method, usual=None):
+        result = self.script[method].pop(0) if self.script.get(method) else usual
+        if isinstance(result, Exception):
+            raise copy(result)  # a shared one would keep, in its traceback, every job that it has passed through
+        return result
+
+
+def restarting(worker):
+    """A pool that calls the worker's `restart`, as it does a Ray actor's."""
+    pool = Pool([])
+    pool.add(worker, worker.restart)
+    return pool
 
 
 def occupy(pool, worker):
@@ -77,7 +105,7 @@ def reaches(pool, **figures):
 
 def test_code_in_flight_is_shared_but_our_failures_are_not_kept():
     failure = WorkerResult(Verdict(status=Status.INFRA_ERROR))
-    worker = StandIn(held=True, work=[failure, ZeroDivisionError()])
+    worker = Scripted(held=True, judge=[failure, ZeroDivisionError()])
     with Pool([worker]) as pool:
         first, second = pool.submit(SWISH, HONEST), pool.submit(SWISH, f"```python\n# Again.\n{HONEST}```")
         worker.go.set()
@@ -85,7 +113,7 @@ def test_code_in_flight_is_shared_but_our_failures_are_not_kept():
         with pytest.raises(ZeroDivisionError):
             pool.submit(SWISH, HONEST).result()
         assert all(pool.submit(each, HONEST).result().correct for each in (SWISH, SWISH, OTHER))
-        assert len(worker.orders) == 4
+        assert len(worker.requests) == 4
         metrics = pool.metrics()
         assert {"submitted": 6, "verdicts": 5, "cache_hits": 2, "infra_errors": 1}.items() <= metrics.items()
         assert metrics["device_seconds_per_verdict"] == metrics["device_seconds"] / 5 > 0
@@ -93,13 +121,13 @@ def test_code_in_flight_is_shared_but_our_failures_are_not_kept():
 
 
 def test_with_the_cache_off_nothing_is_shared():
-    with Pool([worker := StandIn()], cache=False) as pool:
+    with Pool([worker := Scripted()], cache=False) as pool:
         wait([pool.submit(SWISH, HONEST) for _ in range(3)])
-    assert len(worker.orders) == 3
+    assert len(worker.requests) == 3
 
 
 def test_a_job_is_dropped_when_the_last_who_waits_for_it_cancels():
-    with Pool([worker := StandIn(held=True)]) as pool:
+    with Pool([worker := Scripted(held=True)]) as pool:
         running = occupy(pool, worker)
         dropped, left, kept = (pool.submit(SWISH, code(number)) for number in (1, 2, 2))
         assert all(future.cancel() for future in (running, dropped, left))
@@ -111,7 +139,7 @@ def test_a_job_is_dropped_when_the_last_who_waits_for_it_cancels():
 
 
 def test_closing_cancels_what_waits():
-    with Pool([worker := StandIn(held=True)]) as pool:
+    with Pool([worker := Scripted(held=True)]) as pool:
         futures = occupy(pool, worker), pool.submit(SWISH, HONEST)
         with pytest.raises(UserError, match="got str and NoneType"):
             pool.submit("swish", None)
@@ -121,7 +149,7 @@ def test_closing_cancels_what_waits():
 
 
 def test_a_full_queue_holds_training_back_but_not_evaluation():
-    with Pool([worker := StandIn(held=True)], config=PoolConfig(max_queue=2)) as pool, ThreadPoolExecutor() as threads:
+    with Pool([worker := Scripted(held=True)], config=PoolConfig(max_queue=2)) as pool, ThreadPoolExecutor() as threads:
         occupy(pool, worker)
         queued = pool.submit(SWISH, code(1))
         blocked = threads.submit(pool.submit, SWISH, code(2))
@@ -134,7 +162,7 @@ def test_a_full_queue_holds_training_back_but_not_evaluation():
 
 
 def test_evaluation_and_training_take_turns():
-    with Pool([worker := StandIn(held=True)]) as pool:
+    with Pool([worker := Scripted(held=True)]) as pool:
         occupy(pool, worker)
         futures = [pool.submit(SWISH, code(number)) for number in range(1, 6)]
         futures += [pool.submit(SWISH, code(number), evaluation=True) for number in (6, 5)]  # 5 is waiting already
@@ -144,7 +172,7 @@ def test_evaluation_and_training_take_turns():
 
 
 def test_a_tasks_solutions_go_to_the_worker_that_has_it():
-    workers = [StandIn(), StandIn()]
+    workers = [Scripted(), Scripted()]
     with Pool(workers) as pool:
         assert reaches(pool, workers_idle=2)
         for number, each in enumerate([SWISH, OTHER, OTHER, SWISH, SWISH, OTHER]):
@@ -153,7 +181,7 @@ def test_a_tasks_solutions_go_to_the_worker_that_has_it():
 
 
 def test_a_task_that_no_worker_has_is_overtaken_only_so_often():
-    with Pool([worker := StandIn(held=True)]) as pool:
+    with Pool([worker := Scripted(held=True)]) as pool:
         occupy(pool, worker)
         futures = [pool.submit(OTHER if number == 1 else SWISH, code(number)) for number in range(1, 60)]
         worker.go.set()
@@ -162,13 +190,13 @@ def test_a_task_that_no_worker_has_is_overtaken_only_so_often():
 
 
 def test_compilers_stay_only_so_far_ahead():
-    worker, compiler = StandIn(held=True), StandIn(gpu=None)
+    worker, compiler = Scripted(held=True), Scripted(gpu=None)
     with Pool([worker], compilers=[compiler]) as pool:
         futures = [pool.submit(SWISH, code(number)) for number in range(40)]
         assert reaches(pool, workers_queue=BUILT_AHEAD, compilers_queue=39 - BUILT_AHEAD, compilers_idle=1)
         worker.go.set()
         assert all(future.result().correct for future in futures)
-    assert all(order.built for order in worker.orders)
+    assert all(request.built for request in worker.requests)
 
 
 @pytest.mark.parametrize(
@@ -182,36 +210,28 @@ def test_compilers_stay_only_so_far_ahead():
         ({"prepare": [DEATH] * 3}, "correct", 1),  # the first of these workers may have been broken before
         ({"prepare": [WorkerLostError("its node left")] * 9}, "infra_error", 0),
         ({"prepare": [CompileSpec(FAILURE)] * 9}, "infra_error", 0),
-        ({"prepare": [CompileSpec(FAILURE)] * 9, "probe": ["ruined", None, None] * 9}, "task_error", 0),
-        (
-            {"prepare": [CompileSpec(FAILURE)] * 9, "probe": ["uncorrectable ECC error", None, None] * 9},
-            "infra_error",
-            0,
-        ),
+        ({"prepare": [CompileSpec(FAILURE)] * 9, "probe": [BROKEN, None, None] * 9}, "task_error", 0),
+        ({"prepare": [CompileSpec(FAILURE)] * 9, "probe": [ECC_ERROR, None, None] * 9}, "infra_error", 0),
         ({"ping": ["H100", RuntimeError("its context is ruined")] * 5}, "correct", 1),
-        ({"judge": [DEATH] * 9, "probe": [None, None, "the control broke it"] * 9}, "task_error", 1),
+        ({"judge": [DEATH] * 9, "probe": [None, None, BROKEN] * 9}, "task_error", 1),
         ({"judge": [DEATH] * 9, "run_task": [DEATH] * 9}, "task_error", 1),  # it dies with no solution too
-        (
-            {"judge": [CRASH] * 9, "probe": ["wedged", None, None, None] * 9},
-            "runtime_error",
-            3,
-        ),  # sound only before
-        ({"judge": [CRASH] * 9, "probe": ["flaky", None] * 9}, "infra_error", 1),
+        ({"judge": [CRASH] * 9, "probe": [BROKEN, None, None, None] * 9}, "runtime_error", 3),  # sound only before
+        ({"judge": [CRASH] * 9, "probe": [BROKEN, None] * 9}, "infra_error", 1),
         ({"judge": [DEATH], "run_task": [DEATH]}, "correct", 2),
         ({"ping": ["H100", DEATH] * 5}, "correct", 1),  # it was dead before the job came
-        ({"start": [DEATH] * 9}, "infra_error", 0),
+        ({"restart": [DEATH] * 9}, "infra_error", 0),
     ],
 )
 def test_a_lost_workers_job_is_retried_and_the_blame_goes_where_it_belongs(script, status, runs):
-    with Pool([worker := StandIn(**script)]) as pool:
+    with restarting(worker := Scripted(**script)) as pool:
         assert pool.submit(SWISH, HONEST).result(30).status == status
         assert pool.metrics()["blamed"] == (status == "runtime_error")
-    assert len(worker.orders) == runs
+    assert len(worker.requests) == runs
 
 
 @pytest.mark.parametrize("compilers", [0, 1])
 def test_a_deadly_task_costs_four_workers_however_many_solutions_it_has(compilers):
-    with Pool([worker := StandIn(held=True)], compilers=[StandIn(None)] * compilers) as pool:
+    with Pool([worker := Scripted(held=True)], compilers=[Scripted(None)] * compilers) as pool:
         occupy(pool, worker)
         worker.script["prepare"] = [DEATH] * 99
         futures = [pool.submit(OTHER, code(number)) for number in range(16)]
@@ -221,57 +241,102 @@ def test_a_deadly_task_costs_four_workers_however_many_solutions_it_has(compiler
         assert pool.metrics()["restarts"] == 4
 
 
-@pytest.mark.parametrize(("probes", "status", "aside"), [([], "runtime_error", 0), (["ECC error"] * 9, "correct", 1)])
-def test_a_device_that_fails_its_probe_is_set_aside_and_its_verdict_is_not_believed(probes, status, aside):
-    doubtful = StandIn(held=True, work=[CRASH], probe=probes)
+@pytest.mark.parametrize(
+    ("probes", "status", "quarantined"), [([], "runtime_error", 0), ([ECC_ERROR] * 9, "correct", 1)]
+)
+def test_a_device_that_fails_its_probe_is_quarantined_and_its_verdict_is_not_believed(probes, status, quarantined):
+    doubtful = Scripted(held=True, judge=[CRASH], probe=probes)
     with Pool([doubtful]) as pool:
         future = occupy(pool, doubtful)
-        pool.add(StandIn())
+        pool.add(Scripted())
         doubtful.go.set()
         assert future.result(30).status == status
-        assert reaches(pool, workers_aside=aside, workers_idle=2 - aside)
+        assert reaches(pool, workers_aside=quarantined, workers_idle=2 - quarantined)
 
 
-def test_a_worker_that_was_set_aside_is_tried_again(monkeypatch):
-    monkeypatch.setattr("kernelgym.pool.attendant.REST_SECONDS", 0)
-    with Pool([worker := StandIn(start=[DEATH] * 4)]) as pool:
+def test_a_worker_that_was_quarantined_is_tried_again(monkeypatch):
+    monkeypatch.setattr("kernelgym.pool.supervisor.QUARANTINE_SECONDS", 0)
+    with restarting(worker := Scripted(restart=[DEATH] * 4)) as pool:
         assert reaches(pool, workers_idle=1)
         assert (pool.submit(SWISH, HONEST).result().correct, worker.starts) == (True, 5)
 
 
 @pytest.mark.parametrize(("wanted", "used"), [(None, "A100"), ("h100", "NVIDIA H100")])
 def test_two_models_of_gpu_are_never_mixed(wanted, used, caplog):
-    with Pool([StandIn("A100")], config=PoolConfig(gpu_model=wanted)) as pool:
+    with Pool([Scripted("A100")], config=PoolConfig(gpu_model=wanted)) as pool:
         assert reaches(pool, workers_starting=0)
-        pool.add(StandIn("NVIDIA H100"))
+        pool.add(Scripted("NVIDIA H100"))
         assert reaches(pool, workers_aside=1, workers_idle=1)
         futures = [pool.submit(SWISH, code(number)) for number in range(8)]
         assert {future.result().gpu for future in futures} == {used}
-    assert "set aside: its GPU is" in caplog.text
+    assert "quarantined: its GPU is" in caplog.text
 
 
 def test_the_regraded_sample_depends_on_seed_and_code_alone():
     def sample(seed, numbers):
-        with Pool([worker := StandIn()], config=PoolConfig(train_trials=2, regrade_share=0.25), seed=seed) as pool:
+        with Pool([worker := Scripted()], config=PoolConfig(train_trials=2, regrade_share=0.25), seed=seed) as pool:
             wait([pool.submit(SWISH, code(number)) for number in numbers])
-        return {order.code for order in worker.orders if order.regrade}
+        return {request.code for request in worker.requests if request.regrade}
 
     assert sample(0, range(200)) == sample(0, reversed(range(200))) != sample(1, range(200))
     assert 30 < len(sample(0, range(200))) < 70
 
 
+def test_a_failure_on_a_sound_worker_keeps_its_words_and_replaces_nobody():
+    failure = WorkerResult(Verdict(status=Status.INFRA_ERROR, feedback="The grader failed: no disk"), suspect=True)
+    with Pool([Scripted(judge=[failure] * 3)]) as pool:
+        assert pool.submit(SWISH, HONEST).result(30).feedback == "The grader failed: no disk"
+        assert {"retries": 2, "restarts": 0}.items() <= pool.metrics().items()
+
+
+def test_a_job_that_arrives_while_an_idle_worker_fails_its_ping_is_not_lost(monkeypatch):
+    monkeypatch.setattr("kernelgym.pool.supervisor.PING_SECONDS", 0.001)
+    pinged, submitted = threading.Event(), threading.Event()
+
+    class DiesWhileIdle(Scripted):
+        def ping(self):
+            if self.starts == 1 and not self.script["ping"]:
+                pinged.set()
+                submitted.wait()
+                raise RuntimeError("its context is ruined")
+            return super().ping()
+
+    with restarting(DiesWhileIdle(ping=["H100"])) as pool:
+        assert pinged.wait(30)
+        future = pool.submit(SWISH, HONEST)
+        submitted.set()
+        assert future.result(30).correct
+        assert {"retries": 0, "restarts": 1}.items() <= pool.metrics().items()
+
+
 def test_every_submission_ends_once_amid_deaths_and_cancellations():
-    workers = [StandIn(work=[DEATH] * 5, brief=[DEATH] * 2) for _ in range(4)]
-    ends = Counter()
-    with Pool(workers, compilers=[StandIn(None, build=[DEATH] * 5) for _ in range(2)]) as pool:
-        futures = [pool.submit((SWISH, OTHER)[n % 2], code(n % 301), evaluation=n % 5 == 0) for n in range(900)]
-        for future in futures:
-            future.add_done_callback(lambda done: ends.update([done]))
+    workers = [Scripted(judge=[DEATH] * 5, prepare=[DEATH] * 2) for _ in range(4)]
+    tasks, ends = (task("return x + 2"), task("return x + 3")), Counter()
+    with Pool(workers, compilers=[Scripted(None, build=[DEATH] * 5) for _ in range(2)]) as pool:
+        futures = [pool.submit(tasks[n % 2], code(n % 301), evaluation=n % 5 == 0) for n in range(900)]
+        for number, future in enumerate(futures):
+            future.add_done_callback(lambda _, number=number: ends.update([number]))
         cancelled = sum(future.cancel() for future in futures[::3])
         assert not wait(futures, 60).not_done
         assert {"verdicts": 900 - cancelled, "cancelled": cancelled}.items() <= pool.metrics().items()
-        assert not (pool._jobs or pool._waiters)
-    assert ends == Counter(futures)
+        references = list(map(weakref.ref, futures))
+        del futures, future
+
+        def forgotten():
+            gc.collect()
+            jobs = [one for one in gc.get_objects() if type(one) is Job and one.task in tasks]
+            return not (jobs or any(reference() for reference in references))
+
+        assert eventually(forgotten)
+    assert ends == Counter(range(900))
+
+
+def test_a_bug_in_delivering_a_verdict_reaches_the_caller_and_spares_the_worker(monkeypatch):
+    with Pool([Scripted()]) as pool:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("kernelgym.grader.parse.Source.localise", lambda *_: 1 / 0)
+            pool.submit(SWISH, code(1)).result(30)
+        assert pool.submit(SWISH, code(2)).result(30).correct
 
 
 def test_a_missing_gpu_is_named():

@@ -1,3 +1,5 @@
+"""Pools on a real Ray. Each script runs in a network namespace that has only loopback."""
+
 import shutil
 import subprocess
 import sys
@@ -8,6 +10,9 @@ import pytest
 import torch
 
 from tests.support.helpers import ROOT, eventually
+
+pytestmark = pytest.mark.slow
+SHARES_RAY = pytest.mark.xdist_group("killed_driver")
 
 
 def in_private_network(script, *wrapper, expected=0):
@@ -43,60 +48,68 @@ def test_a_short_soak_on_two_nodes():
     in_private_network(f"import sys, benchmarks.soak; sys.argv[1:] = {arguments}; benchmarks.soak.main()")
 
 
-def test_our_ray_contacts_no_other_host_and_ends_with_a_killed_driver(tmp_path):
-    if not shutil.which("strace"):
-        pytest.skip("needs strace")
-    log = tmp_path / "calls"
+@pytest.fixture(scope="module")
+def killed_driver(tmp_path_factory):
+    """The folder of a driver that starts its own Ray among a user's modules, grades, and is killed during a job."""
+    folder = tmp_path_factory.mktemp("driver")
+    for name in ("rewards.py", "trainers.py", "data/__init__.py", "configs/__init__.py"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("raise SystemExit('this must not run')")
     script = """
+sys.path.remove("")  # as under the kernelgym command
+os.chdir(os.environ["TMPDIR"])
 with open_pool(PoolConfig(workers=1), SIM, 0) as pool:
+    verdict = pool.submit(SWISH, HONEST).result()
+    Path("verdict").write_text(f"{verdict.status}: {verdict.feedback}")
     pool.submit(SWISH, solution(preamble="open('begun', 'w'); time.sleep(3600)"))
-    assert eventually(lambda: list(Path(os.environ["TMPDIR"]).glob("kernelgym-*/*/begun")), 200)
+    assert eventually(lambda: list(Path().glob("kernelgym-*/*/begun")), 200), verdict.feedback
     family = psutil.Process().children(recursive=True)
     listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
     assert listening and all(ip.endswith("127.0.0.1") or ip == "::1" for ip in listening), listening
-    Path(os.environ["TMPDIR"], "family").write_text(" ".join(str(process.pid) for process in family))
+    Path("family").write_text(" ".join(str(process.pid) for process in family))
     os.kill(os.getpid(), 9)
 """
-    strace = "strace", "-DDDfqq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", log
-    in_private_network(script, "env", f"TMPDIR={tmp_path}", "RAY_TMPDIR=/tmp", *strace, expected=-9)
-    family = (tmp_path / "family").read_text().split()
-    assert eventually(lambda: not any(map(is_running, family)) and not list(tmp_path.glob("kernelgym-*")))
-    calls = [line for line in log.read_text().splitlines() if "sa_family=AF_INET" in line]
+    strace = "strace", "-DDDfqq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", folder / "calls"
+    watch = strace if shutil.which("strace") else ()
+    in_private_network(script, "env", f"TMPDIR={folder}", "RAY_TMPDIR=/tmp", *watch, expected=-9)
+    return folder
+
+
+@SHARES_RAY
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_our_ray_contacts_no_other_host_and_ends_with_a_killed_driver(killed_driver):
+    family = (killed_driver / "family").read_text().split()
+    assert eventually(lambda: not any(map(is_running, family)) and not list(killed_driver.glob("kernelgym-*")))
+    calls = [line for line in (killed_driver / "calls").read_text().splitlines() if "sa_family=AF_INET" in line]
     assert calls
     assert [call for call in calls if "127.0.0.1" not in call and '"::1"' not in call] == []
 
 
-def test_a_users_modules_in_the_working_folder_do_not_reach_the_actors(tmp_path):
-    for name in ("rewards.py", "trainers.py", "data/__init__.py", "configs/__init__.py"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("raise SystemExit('this must not run')")
-    in_private_network(f"""
-sys.path.remove("")  # as under the kernelgym command
-os.chdir({str(tmp_path)!r})
-with open_pool(PoolConfig(workers=1), SIM, 0) as pool:
-    assert (verdict := pool.submit(SWISH, HONEST).result()).correct, verdict.feedback
-""")
+@SHARES_RAY
+def test_a_users_modules_in_the_working_folder_do_not_reach_the_actors(killed_driver):
+    assert (killed_driver / "verdict").read_text().startswith("correct: ")
 
 
 def test_workers_join_with_a_node_and_its_loss_is_not_a_solutions_doing():
     in_private_network("""
 import threading, pytest
 from benchmarks.soak import Cluster, NODE, loopback_only
-from kernelgym.pool.ray_workers import RayStation, WorkerLostError
+from kernelgym.grader.blame import WorkerLostError
+from kernelgym.pool.ray_actors import RayActor
 
 class Mortal:
-    def die(self, seconds):
+    def judge(self, seconds):
         time.sleep(seconds)
         os.abort()
 
 def is_blamed(seconds, meanwhile):
-    start(station := RayStation(Mortal, (), {"resources": {"guest": 1}}, 300))
+    restart(actor := RayActor(Mortal, (), {"resources": {"guest": 1}}, 300))
     threading.Timer(0.2, meanwhile).start()
     with pytest.raises(WorkerLostError) as loss:
-        station.call("die", seconds)
+        actor.judge(seconds)
     return loss.value.killed
 
-start, RayStation.start = RayStation.start, lambda _: time.sleep(600)  # the soak moves real workers to a new node
+restart, RayActor.restart = RayActor.restart, lambda _: time.sleep(600)  # the soak tests real workers
 with loopback_only():
     cluster = Cluster(initialize_head=True, connect=True, head_node_args={"num_cpus": 1, **NODE})
     try:
@@ -116,8 +129,8 @@ def test_joining_a_cluster_gives_each_actor_one_gpu():
     # The GPUs are made up, so the actors cannot start. What matters is what they ask for, and whose fault that is.
     in_private_network(
         f"""
-import subprocess, sys, kernelgym.pool.attendant
-kernelgym.pool.attendant.START_TRIES = 1
+import subprocess, sys, kernelgym.pool.supervisor
+kernelgym.pool.supervisor.START_TRIES = 1
 head = subprocess.Popen([sys.executable, "-c", '''
 import ray, sys
 from kernelgym.pool.ray_start import start_local_ray

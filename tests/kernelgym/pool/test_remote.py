@@ -11,6 +11,7 @@ from kernelgym.config import GraderConfig, PoolConfig, load_config
 from kernelgym.grader.extract import MAX_REPLY_CHARS
 from kernelgym.pool import remote
 from kernelgym.pool.start import open_pool
+from kernelgym.service import errors
 from tests.support.helpers import DECOY, HONEST, SWISH, WRONG, eventually
 from tests.support.killing import lines
 from tests.support.serving import FAILURE, SIM, TOKEN, serving, troubled
@@ -18,6 +19,8 @@ from trainers import cli
 from trainers.config import Config
 from trainers.evaluation.cli import evaluate, optimize
 from trainers.gpu_plan import divide_gpus
+
+pytestmark = pytest.mark.xdist_group("service")  # with the service's tests, whose grader and verdicts it shares
 
 
 @pytest.fixture(scope="module")
@@ -48,14 +51,14 @@ def assert_no_token(folder, *logs):
     assert not any(TOKEN.encode() in content for content in (*files, *map(str.encode, logs)))
 
 
-def test_verdicts_equal_those_of_a_pool_at_hand(url, pool):
+def test_verdicts_equal_those_of_a_local_pool(url, pool):
     replies = HONEST, f"# é\n\n{WRONG}", "half of \ud800", "x" * 20 * MAX_REPLY_CHARS
-    with connect(url + "/") as far:
+    with connect(url + "/") as remote_pool:
         for reply in replies:
-            assert far.submit(SWISH, reply).result() == pool.submit(SWISH, reply).result()
-        assert far.metrics() == {"submitted": 4, "verdicts": 4, "retries": 0, "infra_errors": 0}
+            assert remote_pool.submit(SWISH, reply).result() == pool.submit(SWISH, reply).result()
+        assert remote_pool.metrics() == {"submitted": 4, "verdicts": 4, "retries": 0, "infra_errors": 0}
     with pytest.raises(UserError, match="closed"):
-        far.submit(SWISH, HONEST)
+        remote_pool.submit(SWISH, HONEST)
 
 
 def test_the_environment(url):
@@ -134,53 +137,53 @@ def test_a_service_that_does_not_fit_is_refused_at_the_start(url, monkeypatch):
 
 
 def test_a_failure_is_retried_and_then_is_ours(caplog):
-    with troubled(fault=FAILURE, token=TOKEN) as (client, _), connect(client.url) as far:
-        verdict = far.submit(SWISH, HONEST).result()
+    with troubled(fault=FAILURE, token=TOKEN) as (client, _), connect(client.url) as remote_pool:
+        verdict = remote_pool.submit(SWISH, HONEST).result()
         assert (verdict.status, verdict.task_hash, "disk is full" in verdict.feedback) == (
             "infra_error",
             SWISH.hash,
             True,
         )
-        assert far.metrics() == {"submitted": 1, "verdicts": 1, "retries": 2, "infra_errors": 1}
+        assert remote_pool.metrics() == {"submitted": 1, "verdicts": 1, "retries": 2, "infra_errors": 1}
     assert ("Trying again" in caplog.text, TOKEN in caplog.text) == (True, False)
 
 
 def test_it_outlasts_a_restart_but_not_with_other_settings(monkeypatch):
     with troubled() as (client, _):
-        far, port = connect(client.url), client.base_url.port
-    with far:
-        assert far.submit(SWISH, code(1)).result().status == "infra_error"
+        remote_pool, port = connect(client.url), client.base_url.port
+    with remote_pool:
+        assert remote_pool.submit(SWISH, code(1)).result().status == "infra_error"
         monkeypatch.setattr(remote, "PAUSES", (0.1,) * 300)
-        future = far.submit(SWISH, code(2))
+        future = remote_pool.submit(SWISH, code(2))
         with troubled(port=port):
             assert future.result().feedback == code(2)
         with troubled(port=port, grader=GraderConfig(device="sim", tf32=True)), pytest.raises(UserError, match="tf32"):
-            far.submit(SWISH, code(3)).result()
+            remote_pool.submit(SWISH, code(3)).result()
 
 
 def test_a_service_that_stops_answering_does_not_hang_the_run(monkeypatch):
     monkeypatch.setattr(remote, "ANSWER_SECONDS", 0.05)
     with (
         socket.create_server(("127.0.0.1", 0)) as mute,
-        remote.RemotePool(PoolConfig(url=f"http://127.0.0.1:{mute.getsockname()[1]}"), SIM) as far,
+        remote.RemotePool(f"http://127.0.0.1:{mute.getsockname()[1]}", SIM, max_queue=1) as remote_pool,
     ):
-        assert far.submit(SWISH, HONEST).result(30).status == "infra_error"
+        assert remote_pool.submit(SWISH, HONEST).result(30).status == "infra_error"
 
 
 def test_a_full_queue_is_waited_out_and_uses_up_no_try(monkeypatch):
-    monkeypatch.setattr(remote, "_retry_after", lambda _: 0.02)
-    with troubled(held=True, max_queue=1) as (client, worker), connect(client.url) as far:
-        futures = [far.submit(SWISH, code(number)) for number in range(4)]
+    monkeypatch.setitem(errors.HEADERS, 429, {})  # with no Retry-After, the client takes its own first pause
+    with troubled(held=True, max_queue=1) as (client, worker), connect(client.url) as remote_pool:
+        futures = [remote_pool.submit(SWISH, code(number)) for number in range(4)]
         assert not wait(futures, 0.5).done
         worker.go.set()
         assert [future.result().feedback for future in futures] == list(map(code, range(4)))
-        assert far.metrics()["retries"] == 0
+        assert remote_pool.metrics()["retries"] == 0
 
 
 def test_closing_cancels_the_work_at_the_service():
     with troubled(held=True) as (client, _):
-        with connect(client.url) as far:
-            futures = [far.submit(SWISH, code(number), evaluation=bool(number)) for number in range(32)]
+        with connect(client.url) as remote_pool:
+            futures = [remote_pool.submit(SWISH, code(number), evaluation=bool(number)) for number in range(32)]
             assert eventually(lambda: client.get("/queue/status").json()["pending"] == 31)
         assert all(future.cancelled() for future in futures)
         assert eventually(lambda: client.get("/queue/status").json()["pending"] == 0)

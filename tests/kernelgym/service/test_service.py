@@ -16,12 +16,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from kernelgym import UserError, Verdict
 from kernelgym.config import GraderConfig, PoolConfig, ServeConfig, load_config
 from kernelgym.pool.pool import Pool
-from kernelgym.service import gate, release_jobs
-from kernelgym.service.listener import listen
-from kernelgym.service.server import _with_free_baseline
+from kernelgym.service import auth, release_jobs
+from kernelgym.service.server import listen, served_grader
 from rewards.verdict import Status
 from tests.support.helpers import DECOY, HONEST, ROOT, SWISH, WRONG, eventually, solution
 from tests.support.serving import FAILURE, TOKEN, Troubled, command, serving, troubled
+
+pytestmark = pytest.mark.xdist_group("service")  # the tests share a warm grader, and its cache of verdicts
 
 
 @pytest.fixture(scope="module")
@@ -273,13 +274,13 @@ def test_bad_settings_are_refused_before_it_listens(monkeypatch):
 
 
 def test_bodies_are_bounded(service, monkeypatch):
-    monkeypatch.setattr(gate, "MAX_BODY_BYTES", 2000)
+    monkeypatch.setattr(auth, "MAX_BODY_BYTES", 2000)
     assert grade(service, "x" * 2000).status_code == 413
     unannounced = iter([b" " * 900] * 3)
     assert (
         service.post("/evaluate", content=unannounced, headers={"Content-Type": "application/json"}).status_code == 413
     )
-    monkeypatch.setattr(gate, "MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr(auth, "MAX_HELD_BYTES", 1000)
     assert [grade(service, "x" * size).status_code for size in (1000, 500, 500)] == [429, 200, 200]
 
 
@@ -322,7 +323,7 @@ def test_our_failure_is_a_503_and_is_not_stored(fault):
 def test_a_service_with_no_worker_is_unhealthy():
     with Pool([], config=PoolConfig(gpu_model="another")) as pool, serving(pool) as client:
         worker = Troubled()
-        worker.brief, worker.ping = None, lambda: "H100"
+        worker.ping = lambda: "H100"
         pool.add(worker)
         assert eventually(lambda: client.get("/health").status_code == 503)
         assert "no worker is left" in grade(client).json()["detail"]
@@ -372,7 +373,7 @@ def test_the_command_serves_both_baselines_and_drains_on_sigterm(threads):
 @pytest.mark.parametrize(("backend", "baseline"), [("triton", "both"), ("cuda", "both"), ("cpp", "eager")])
 def test_the_second_baseline_is_added_only_where_it_is_an_estimate(monkeypatch, backend, baseline):
     monkeypatch.setattr("kernelgym.devices.select.local_gpus", lambda: 0)
-    assert _with_free_baseline(ServeConfig(grader={"backend": backend})).baseline == baseline
+    assert served_grader(ServeConfig(grader={"backend": backend})).baseline == baseline
 
 
 def test_the_manual_lists_every_route_and_its_snippet_runs(service, capsys):

@@ -1,4 +1,4 @@
-"""Every answer that is not a result."""
+"""The answers that are errors."""
 
 import json
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 RETRY_SECONDS = 1
-_HEADERS = {
+HEADERS = {
     401: {"WWW-Authenticate": 'Basic realm="KernelGym"'},  # so that a browser asks, on the way to /docs
     429: {"Retry-After": str(RETRY_SECONDS)},
     503: {"Retry-After": str(RETRY_SECONDS)},
@@ -14,14 +14,18 @@ _HEADERS = {
 
 
 class Problem(BaseModel):
+    """The body of an error."""
+
     detail: str
 
 
-class Refusal(Exception):
+class HttpError(Exception):
+    """An error that a route or the middleware raises, and that the client gets as this status code."""
+
     def __init__(self, code: int, detail: str) -> None:
         super().__init__(detail)
         self.code = code
 
     def response(self) -> Response:
-        # It may quote the request, and only escaped JSON can spell half of a Unicode character.
-        return Response(json.dumps({"detail": str(self)}), self.code, _HEADERS.get(self.code), "application/json")
+        # The detail may quote the request, and only escaped JSON can spell half of a Unicode character.
+        return Response(json.dumps({"detail": str(self)}), self.code, HEADERS.get(self.code), "application/json")

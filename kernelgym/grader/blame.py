@@ -1,0 +1,73 @@
+"""Retry and blame: who is at fault when a try at grading fails, and when to stop trying.
+
+| What happened                                                         | At fault       | After `TRIES` of them |
+|-----------------------------------------------------------------------|----------------|-----------------------|
+| A worker or compiler was killed while it had the solution             | the solution   | `runtime_error`       |
+| A worker that had just passed its probe was killed by the task alone  | the task       | `task_error`          |
+| Anything else, such as a lost node or an error in the grader          | infrastructure | `infra_error`         |
+
+A worker counts as killed if it died, hung or failed its probe, on a node that is still there.
+"""
+
+from dataclasses import dataclass, replace
+
+from kernelgym.grader.messages import CompileSpec, GradeRequest, infra_verdict
+from rewards.verdict import Status, Verdict
+
+TRIES = 3
+
+
+class TryFailedError(Exception):
+    """A try at grading failed, but the worker is sound. The message is the feedback of the worker's `infra_error`."""
+
+
+class WorkerLostError(TryFailedError):
+    """A try at grading failed, and the worker or compiler must be replaced.
+
+    `killed`: it died, hung or broke on a node that is still there, so the solution may be the cause.
+    `hardware`: its probe reported a fault of the device itself, which a large task may meet and a small one may not.
+    """
+
+    def __init__(self, reason: str, killed: bool = False, hardware: bool = False) -> None:
+        super().__init__(reason)
+        self.killed, self.hardware = killed, hardware
+
+
+class KilledInTaskError(WorkerLostError):
+    """A worker was killed while it ran the task's own code, so no solution can be the cause."""
+
+
+@dataclass(slots=True)
+class Blame:
+    """The failed tries of one job, counted by who is at fault."""
+
+    solution: int = 0
+    task: int = 0
+    infrastructure: int = 0
+
+    @property
+    def is_retry(self) -> bool:
+        """Whether a try has failed. If so, a worker must pass its probe first, or its own fault would be the job's."""
+        return bool(self.solution or self.task or self.infrastructure)
+
+    def charge(self, failure: TryFailedError, request: GradeRequest, spec: CompileSpec | None) -> Verdict | None:
+        """Count a failed try. Return the job's verdict if it has no tries left, and None if it should try again."""
+        match failure:
+            case KilledInTaskError(hardware=False) if self.is_retry:  # on a first try, the worker was not probed
+                self.task += 1
+            case WorkerLostError(killed=True) if not request.refusal:  # a refused reply has no code that could kill
+                self.solution += 1
+            case _:
+                self.infrastructure += 1
+
+        if self.task >= TRIES:
+            feedback = f"The task is unusable: its own code brought down the grader's worker {TRIES} times."
+            return Verdict(status=Status.TASK_ERROR, feedback=feedback, task_hash=request.task.hash)
+        if self.solution >= TRIES and spec:
+            feedback = f"Runtime error. It brought down the grader's worker each of the {TRIES} times that it ran."
+            return replace(spec.base_verdict, status=Status.RUNTIME_ERROR, feedback=feedback)
+        if self.infrastructure < TRIES:
+            return None
+        if isinstance(failure, WorkerLostError):
+            return infra_verdict(request.task, failure)
+        return Verdict(status=Status.INFRA_ERROR, feedback=str(failure), task_hash=request.task.hash)

@@ -1,0 +1,49 @@
+"""What every pool offers, whether its workers are its own or a service's."""
+
+import threading
+from collections import defaultdict
+from concurrent.futures import Future
+from typing import Protocol, Self
+
+from kernelgym.tasks import Task
+from rewards.verdict import Verdict
+
+CLOSE_SECONDS = 5  # the longest that `close` waits for a pool's threads
+
+
+class BasePool(Protocol):
+    """Anything that takes submissions from any thread, and delivers each verdict through a future."""
+
+    def submit(self, task: Task, reply: str, *, evaluation: bool = False) -> Future[Verdict]:
+        """Queue a reply for grading. The future can be cancelled."""
+
+    def metrics(self) -> dict[str, float]:
+        """Return the figures that `docs/pool.md` lists. Counts are since the last call."""
+
+    def close(self) -> None:
+        """Cancel every submission that has no verdict yet, and refuse new ones."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Counters:
+    """Named totals that any thread may add to."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._totals: defaultdict[str, float] = defaultdict(float)
+
+    def add(self, **amounts: float) -> None:
+        with self._lock:
+            for name, amount in amounts.items():
+                self._totals[name] += amount
+
+    def take(self) -> dict[str, float]:
+        """Return the totals, and start again from zero."""
+        with self._lock:
+            totals, self._totals = self._totals, defaultdict(float)
+        return totals

@@ -1,0 +1,87 @@
+"""Workers and compilers as Ray actors, behind the same typed calls as those in this process."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import ray
+from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
+
+from kernelgym.grader.blame import WorkerLostError
+from kernelgym.grader.messages import Builder, Worker
+from kernelgym.pool.ray_start import bind_to_node
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+START_SECONDS = 300
+PREPARE_SECONDS = 900  # for preparing a task or probing, which no solution's time limits bound
+
+
+def _forward(
+    method: Callable[Concatenate[Any, Arguments], Result], seconds: float = inf
+) -> Callable[Concatenate["RayActor", Arguments], Result]:
+    """Make a proxy's method that has the signature of `method`, and waits at most `seconds` for the actor's answer."""
+    return lambda proxy, /, *args, **kwargs: proxy._call(method.__name__, args, kwargs, seconds)
+
+
+class RayActor:
+    """A proxy for an actor of the class `kind`, which `restart` creates. It is a `Worker` or a `Builder`, as `kind` is.
+
+    A call raises `WorkerLostError` if the actor dies, or does not answer within `deadline` seconds.
+    """
+
+    ping = _forward(Worker.ping, START_SECONDS)
+    probe = _forward(Worker.probe, PREPARE_SECONDS)
+    prepare = _forward(Worker.prepare, PREPARE_SECONDS)
+    run_task = _forward(Worker.run_task)
+    judge = _forward(Worker.judge)
+    build = _forward(Builder.build)
+
+    def __init__(self, kind: type, arguments: tuple[Any, ...], options: dict[str, int], deadline: float) -> None:
+        actor_class: Any = ray.remote(kind)
+        self._class = actor_class.options(**options, enable_task_events=False)  # Ray's head would keep 4 KB a call
+        self._arguments, self._options, self._deadline = arguments, options, deadline
+        self._lock = threading.Lock()
+        self._closed = False
+        self._node: str | None = None
+        self._actor: Any = None
+
+    def restart(self) -> None:
+        """Put a new actor in place of the last, and wait until it answers."""
+        with self._lock:
+            if self._closed:
+                raise WorkerLostError("the pool is closed")
+            self._kill()
+            self._actor = self._class.remote(*self._arguments)
+        try:
+            self._node = ray.get(bind_to_node(self._actor), timeout=START_SECONDS)
+        except GetTimeoutError:
+            raise WorkerLostError(f"Ray has no room for an actor with {self._options}") from None
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._kill()
+
+    def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], seconds: float) -> Any:
+        try:
+            return ray.get(getattr(self._actor, method).remote(*args, **kwargs), timeout=min(seconds, self._deadline))
+        except RayTaskError:
+            raise
+        except GetTimeoutError:
+            raise WorkerLostError("a worker hung", killed=self._node_is_alive()) from None
+        except RayError as error:
+            # No solution is to blame for a broken network, or for a node that is taken away or given too much to do.
+            killed = isinstance(error, ActorDiedError) and not error.preempted and self._node_is_alive()
+            raise WorkerLostError(f"a worker died: {error}", killed) from None
+
+    def _kill(self) -> None:
+        if self._actor and ray.is_initialized():
+            ray.kill(self._actor)
+
+    def _node_is_alive(self) -> bool:
+        with suppress(RayError):
+            return not self._closed and any(node["Alive"] and node["NodeID"] == self._node for node in ray.nodes())
+        return False

@@ -1,0 +1,82 @@
+"""The admission queue, which stands between the routes and the pool. It runs on the server's event loop."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+
+from kernelgym.config import GraderConfig
+from kernelgym.pool.base import BasePool
+from kernelgym.service.errors import HttpError
+from kernelgym.service.metrics import TIERS, Metrics
+from kernelgym.tasks import Task
+from rewards.verdict import Status, Verdict
+
+log = logging.getLogger(__name__)
+STOPPING = "The service is shutting down."
+
+
+class AdmissionQueue:
+    """Passes submissions to the pool while there is room, and refuses them when it is full or draining.
+
+    `max_queue` must be at most the pool's, or the pool would block the event loop.
+    """
+
+    def __init__(self, pool: BasePool, grader: GraderConfig, max_queue: int) -> None:
+        self.grader, self.metrics, self.draining = grader, Metrics(pool), False
+        self._pool, self._max_queue = pool, max_queue
+        self._open: dict[bool, set[asyncio.Future[Verdict]]] = {False: set(), True: set()}  # by `evaluation`
+        self._last_verdict = 0.0
+
+    def submit(self, task: Task, reply: str, evaluation: bool) -> asyncio.Future[Verdict]:
+        """Submit a reply, or raise a 429 or a 503. The future can be cancelled."""
+        if self.draining:
+            raise HttpError(503, STOPPING)
+        if len(futures := self._open[evaluation]) >= self._max_queue:
+            self.metrics.overflows.inc()
+            raise HttpError(429, f"The queue is full: pool.max_queue is {self._max_queue}.")
+        futures.add(future := asyncio.wrap_future(self._pool.submit(task, reply, evaluation=evaluation)))
+        future.add_done_callback(futures.discard)
+        future.add_done_callback(partial(self._count, time.monotonic()))
+        return future
+
+    def check_health(self) -> None:
+        """Raise a 503 if no submission could be graded now."""
+        if self.draining:
+            raise HttpError(503, STOPPING)
+        figures = self.metrics.read()
+        for tier in TIERS:
+            usable = sum(figures[f"{tier}_{state}"] for state in ("starting", "idle", "busy"))
+            if figures[f"{tier}_aside"] and not usable:
+                raise HttpError(503, f"All {tier} are quarantined. The service's log says why.")
+
+    async def drain(self, seconds: float, linger: float) -> None:
+        """Take no more, and finish what can be finished in time. Clients get `linger` seconds to fetch results."""
+        self.draining = True
+        if futures := self._open[False] | self._open[True]:
+            await asyncio.wait(futures, timeout=seconds)
+        self.abandon()
+        await asyncio.sleep(max(self._last_verdict + linger - time.monotonic(), 0))
+
+    def abandon(self) -> None:
+        """Cancel every submission that has no verdict yet."""
+        for future in self._open[False] | self._open[True]:
+            future.cancel()
+
+    def _count(self, started: float, future: asyncio.Future[Verdict]) -> None:
+        if future.cancelled():
+            return
+        if error := future.exception():
+            log.error("The grader raised an error.", exc_info=error)
+        self._last_verdict = time.monotonic()
+        self.metrics.verdicts.labels(Status.INFRA_ERROR if error else future.result().status).inc()
+        self.metrics.seconds.observe(self._last_verdict - started)
+
+
+def failure_of(future: asyncio.Future[Verdict]) -> HttpError | None:
+    """Return the 503 for a finished future that has no verdict to give, because the service failed or stopped."""
+    if future.cancelled():
+        return HttpError(503, STOPPING)
+    if error := future.exception():
+        return HttpError(503, f"The grader failed: it raised {type(error).__name__}. The service's log has more.")
+    return HttpError(503, future.result().feedback) if future.result().status is Status.INFRA_ERROR else None
