@@ -36,7 +36,8 @@ class Scripted:
     """A worker or a compiler. `script` gives each method things to raise or return in turn, before it behaves."""
 
     def __init__(self, gpu="H100", held=False, **script):
-        self.gpu, self.script, self.requests, self.tasks, self.starts = gpu, script, [], set(), 0
+        self.gpu, self.requests, self.tasks, self.starts = gpu, [], set(), 0
+        self.script = {method: list(results) for method, results in script.items()}
         self.go, self.working = threading.Event(), threading.Event()
         if not held:
             self.go.set()
