@@ -8,8 +8,8 @@ from kernelgym.backends.base import Launching, Mode
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.errors import SolutionError
 from kernelgym.grader import feedback
+from kernelgym.grader.blame import again_if_killed
 from kernelgym.grader.messages import BuildArtefacts, CompileSpec, GradeRequest, ProbeFailure, WorkerResult
-from kernelgym.grader.retry import again_if_killed
 from kernelgym.grader.runners import Runners
 from kernelgym.grader.stage_timer import StageTimer
 from kernelgym.grader.worker import BaseWorker

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from kernelgym.errors import SolutionError
 from kernelgym.grader import feedback
+from kernelgym.grader.blame import again_if_killed
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
@@ -15,7 +16,6 @@ from kernelgym.grader.performance.hardware import achieved, write_floor_ms
 from kernelgym.grader.performance.profile import MAX_ROWS, displaced_work, slowest_trace, time_share
 from kernelgym.grader.performance.timing import speedup_interval
 from kernelgym.grader.prepare import PreparedTask
-from kernelgym.grader.retry import again_if_killed
 from kernelgym.grader.stages import Check, Graded, Profile, Times
 from rewards.evidence import Evidence
 from rewards.hacking import find_hacks

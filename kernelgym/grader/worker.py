@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from kernelgym.config import GraderConfig
 from kernelgym.devices.torch_errors import as_device_errors
+from kernelgym.grader.blame import retry_our_failures
 from kernelgym.grader.messages import ProbeFailure, infra_verdict
-from kernelgym.grader.retry import retry_our_failures
 from kernelgym.runner.fork_client import ForkServer
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict

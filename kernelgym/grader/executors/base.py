@@ -9,6 +9,7 @@ from kernelgym.backends.base import Launching, Mode
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import Device
 from kernelgym.errors import SolutionError
+from kernelgym.grader.blame import failing_at
 from kernelgym.grader.compiler import artefacts_of
 from kernelgym.grader.correctness.protocols import protocol_for
 from kernelgym.grader.correctness.trials import TrialSet
@@ -16,7 +17,6 @@ from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.performance.profile import estimated_profile, slowest_trace
 from kernelgym.grader.prepare import PreparedTask, Preparer
-from kernelgym.grader.retry import failing_at
 from kernelgym.grader.reuse import ReferenceTimes, TaskCache
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.grader.runners import CompileTarget, Runners

@@ -2,10 +2,10 @@
 
 from functools import cache
 
+from kernelgym.grader.blame import as_our_failure
 from kernelgym.grader.correctness.trials import Trial
 from kernelgym.grader.executors.measuring import MeasuringExecutor
 from kernelgym.grader.performance.timing import EXTRA_PER_CALL, FEWEST_TIMED_CALLS, WARM_UP_CALLS, Call, while_quick
-from kernelgym.grader.retry import as_our_failure
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.runner import linux
 from rewards.evidence import Timing

@@ -6,11 +6,11 @@ from functools import partial
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.devices.torch_errors import as_device_errors
 from kernelgym.errors import RunnerFaultError, SolutionError
+from kernelgym.grader.blame import again_if_device_full, as_our_failure
 from kernelgym.grader.correctness.trials import Trial
 from kernelgym.grader.executors.gpu_memory import refuse_if_too_large
 from kernelgym.grader.executors.measuring import MeasuringExecutor
 from kernelgym.grader.prepare import PreparedTask
-from kernelgym.grader.retry import again_if_device_full, as_our_failure
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.tasks import Task
 from rewards.evidence import Timing

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
+from kernelgym.grader.blame import as_our_failure, failing_at
 from kernelgym.grader.correctness.trials import Trial, TrialSet
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.performance.profile import measured_profile
 from kernelgym.grader.performance.timing import WARM_UP_CALLS, Timer, time_interleaved
 from kernelgym.grader.prepare import PreparedTask
-from kernelgym.grader.retry import as_our_failure, failing_at
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.grader.stages import Baseline, Build, Check, Profile, Times
 from kernelgym.runner.client import Budget

@@ -9,12 +9,12 @@ from itertools import islice
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.config import GraderConfig
 from kernelgym.errors import SolutionError
+from kernelgym.grader.blame import failing_at
 from kernelgym.grader.correctness.compare import layout_mismatch
 from kernelgym.grader.executors import shrink_validity as validity
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.executors.shrunk_task import ShrunkTask
 from kernelgym.grader.meta_task import MetaTask
-from kernelgym.grader.retry import failing_at
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.grader.stages import Build, Check
 from kernelgym.runner.scratch import SourceBundle

@@ -9,11 +9,11 @@ import pytest
 
 from kernelgym.config import PoolConfig
 from kernelgym.devices.gpus import gpu_spec
+from kernelgym.grader.blame import WorkerLostError
 from kernelgym.grader.compiler import Compiler
 from kernelgym.grader.executors import measuring as measuring_executor
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.pool.pool import Pool
-from kernelgym.pool.station import WorkerLostError
 from kernelgym.runner.client import Runner
 from kernelgym.runner.commands import DryRun, TracedCall
 from tests.support.helpers import HONEST, SWISH, WRONG, HostClock, Lent, solution, task
