@@ -72,6 +72,13 @@ def with_notes(verdict: Verdict, code: str) -> Verdict:
     return replace(verdict, feedback=words)
 
 
+def with_left_out(feedback: str, blocks: int) -> str:
+    if not blocks:
+        return feedback
+    count = "One Python block" if blocks == 1 else f"{blocks} Python blocks"
+    return tidy(f"{feedback}\n{count} of the reply went ungraded. Put the whole solution in the last block.")
+
+
 def with_others(feedback: str, others: Sequence[OtherShape]) -> str:
     outcomes = (
         f"{describe_shapes(other.shapes)}: {other.status}{f', {other.speedup:.2f}x' if other.speedup else ''}"

@@ -6,8 +6,6 @@ that reads its own file.
 
 import ast
 import re
-import threading
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,7 +13,7 @@ from itertools import chain
 
 from kernelgym.errors import SolutionError, UserError
 from kernelgym.grader import feedback
-from kernelgym.grader.extract import extract_code
+from kernelgym.grader.extract import extract, parse_quietly
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
@@ -25,7 +23,6 @@ MAX_UNPARSED_NODES = 20_000  # far above any real kernel's; a reply that repeats
 # Under some encodings, Python finds code in what was graded as a comment.
 _ENCODING = re.compile(r"(?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_PARSING = threading.Lock()  # the warning filters are the whole process's
 
 
 @dataclass(frozen=True)
@@ -35,22 +32,22 @@ class Source:
     written: str
     code: str
     refusal: Verdict | None = None  # the verdict if there is nothing to run, in which case `code` is the reply
+    left_out: int = 0  # the Python blocks in the reply's answer that are not graded
 
     def localise(self, verdict: Verdict) -> Verdict:
-        """Rewrite a verdict on `code` so that it cites the lines as the author wrote them."""
-        if self.written == self.code:
-            return verdict
+        """Fit a verdict on `code` to this reply: it cites lines as the author wrote them, and names left-out blocks."""
 
         def fitted(text: str) -> str:
-            return feedback.relocated(text, self.written, self._lines)
+            return text if self.written == self.code else feedback.relocated(text, self.written, self._lines)
 
         others = tuple(replace(other, feedback=fitted(other.feedback)) for other in verdict.other_shapes)
-        return replace(verdict, feedback=fitted(verdict.feedback), other_shapes=others)
+        words = feedback.with_left_out(fitted(verdict.feedback), self.left_out if verdict.status.scored else 0)
+        return replace(verdict, feedback=words, other_shapes=others)
 
     def _lines(self) -> dict[int, int]:
         """Map each line of `code` to the line on which its outermost node was written."""
         lines: dict[int, int] = {}
-        for ours, theirs in zip(ast.walk(_parse(self.code)), ast.walk(_parse(self.written)), strict=True):
+        for ours, theirs in zip(ast.walk(parse_quietly(self.code)), ast.walk(parse_quietly(self.written)), strict=True):
             if hasattr(ours, "lineno") and hasattr(theirs, "lineno"):
                 lines.setdefault(ours.lineno, theirs.lineno)
         return lines
@@ -61,18 +58,18 @@ def read_source(task: Task, reply: str) -> Source:
     if not isinstance(task, Task) or not isinstance(reply, str):
         got = f"{type(task).__name__} and {type(reply).__name__}"
         raise UserError(f"Grading takes a Task and the solution's text, but got {got}.")
-    written = ""
+    written, left_out = "", 0
     try:
-        written = extract_code(reply, task.solution_class)
-        return Source(written, _canonical(written))
+        written, left_out = extract(reply, task.solution_class)
+        return Source(written, _canonical(written), left_out=left_out)
     except SolutionError as error:
-        return Source(reply, reply, Verdict(status=error.status, feedback=feedback.on_failure(error, written)))
+        return Source(reply, reply, feedback.failure_verdict(error, written), left_out)
 
 
 @lru_cache(maxsize=256)
 def _canonical(written: str) -> str:
     try:
-        levels = _levels(tree := _parse(written))
+        levels = _levels(tree := parse_quietly(written))
     except SyntaxError as error:
         raise SolutionError(Status.COMPILE_ERROR, f"SyntaxError: {error.msg}", error.lineno) from None
     except ValueError as error:
@@ -89,21 +86,16 @@ def _canonical(written: str) -> str:
     if any(isinstance(node, _DEFINITIONS) and node.decorator_list and node.col_offset for node in nodes):
         return written  # Triton dedents a kernel's text, so there even a comment's place can decide if it runs
     with suppress(ValueError, SyntaxError):  # a few literals cannot be written out again
-        if ast.dump(_parse(code := ast.unparse(tree) + "\n")) == ast.dump(tree):
+        if ast.dump(parse_quietly(code := ast.unparse(tree) + "\n")) == ast.dump(tree):
             return code
     return written
 
 
 def _hides_code(written: str, encoding: str) -> bool:
     try:
-        return ast.dump(_parse(written.encode().decode(encoding))) != ast.dump(_parse(written))
+        return ast.dump(parse_quietly(written.encode().decode(encoding))) != ast.dump(parse_quietly(written))
     except (LookupError, ValueError, SyntaxError):  # then it runs nothing, and may be prose that ends in "coding:"
         return False
-
-
-def _parse(code: str) -> ast.Module:
-    with _PARSING, warnings.catch_warnings(action="ignore"):
-        return ast.parse(code)
 
 
 def _levels(tree: ast.AST) -> list[list[ast.AST]]:

@@ -3,7 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgym.errors import SolutionError
-from kernelgym.grader.extract import MAX_CODE_CHARS, MAX_REPLY_CHARS, as_reply, extract_code
+from kernelgym.grader.extract import MAX_CODE_CHARS, MAX_REPLY_CHARS, as_reply, extract, extract_code
+from kernelgym.grader.markup import THINKING_TAGS, final_answer
+from tests.support.helpers import HONEST, SWISH
 
 CODE = "import torch\nclass ModelNew: pass\n"
 DRAFT = "import torch\nclass ModelNew: draft\n"
@@ -26,6 +28,16 @@ DRAFT = "import torch\nclass ModelNew: draft\n"
         f"```python\n{CODE}```\nUse it:\n```python\nModelNew()\n```\n```bash\npython x.py\n```",
         f"I need no `<think>` tag.\n```python\n{CODE}```",
         f"```python\n{CODE}```\n<think>Or else:\n```python\n{DRAFT}```",
+        f"```python\n{CODE.rstrip()}```\nDone.",
+        f"<think>a</think>\n```python\n{CODE}```\n</think>\nDone.",
+        f"<think>a</think>\n{CODE}</think>",
+        f"<think>a</think>\n```python\n{CODE}```\n<think>Or:\n```python\n{DRAFT}```\n</think>Done.",
+        f"<think>so </think> ends it\n```python\n{DRAFT}```\n</think>\n{CODE}",
+        f"<answer>\n{CODE}</answer>",
+        f"<answer>{CODE}",
+        f"<answer>```python\n{CODE}```</answer>",
+        f"```python\n{DRAFT}```\nSo:\n<solution>\n{CODE}</solution> Done.",
+        f'```python\n{DRAFT}x = """\n```\nBetter:\n```python\n{CODE}```',
         "1. The code:\n   ```python\n   import torch\n   class ModelNew: pass\n   ```",
     ],
 )
@@ -36,6 +48,57 @@ def test_finds_the_code(reply):
 @pytest.mark.parametrize("start", ["", "#\n# Licence\n", "BLOCK = 1\n"])
 def test_source_becomes_a_reply_once(start):
     assert as_reply(start + CODE) == f"```python\n{start}{CODE}```" == as_reply(as_reply(start + CODE))
+
+
+@pytest.mark.parametrize(("opens", "closes"), THINKING_TAGS.items())
+def test_every_kind_of_thinking_is_left_out(opens, closes):
+    draft = f"{opens}Perhaps:\n```python\n{DRAFT}```\n"
+    assert final_answer(f"{draft}{closes}\nDone.") == "Done."
+    assert extract(f"{draft}{closes}```python\n{CODE}```") == (CODE, 0)
+    with pytest.raises(SolutionError, match="still thinking"):
+        extract(draft)
+
+
+@pytest.mark.parametrize(
+    "inside", ['"""Use:\n```python\nModelNew()\n```\n"""\n', "# as in ```x```\n", "# ends with ```\n", "# </think>\n"]
+)
+def test_a_block_may_quote_markup(inside):
+    source = f"import torch\n{inside}class ModelNew: pass\n"
+    assert extract(f"<think>a</think>\n```python\n{source}```\nDone.") == (source, 0)
+
+
+BLOCKS = {
+    "helper": "import math\ndef helper(): return math.pi",
+    "kernel": "import os\ndef kernel(): return helper(), os",
+    "bare": "@functools.cache\ndef kernel(): return 3.14, 0",
+    "old": "def kernel(): return None",
+    "model": "import functools\nclass ModelNew:\n    def forward(self): return kernel()",
+    "usage": "import sys\nsys.exit(ModelNew())",
+}
+
+
+@pytest.mark.parametrize(
+    ("order", "left_out"),
+    [
+        ("helper kernel model", 0),
+        ("model kernel helper", 0),
+        ("bare model", 0),
+        ("model bare usage", 1),
+        ("old helper kernel model usage", 2),
+    ],
+)
+def test_the_blocks_that_the_solution_needs_are_joined(order, left_out):
+    found, names = extract("".join(f"Then:\n```python\n{BLOCKS[name]}\n```\n" for name in order.split())), {}
+    exec(found.code, names)
+    assert (round(names["ModelNew"]().forward()[0], 2), found.left_out) == (3.14, left_out)
+
+
+@pytest.mark.parametrize("code", [HONEST, "class ModelNew(:"], ids=["correct", "syntax error"])
+def test_the_feedback_says_when_a_block_is_left_out(grader, code):
+    alone, beside = (
+        grader.grade(SWISH, f"```python\n{code}\n```\n{more}") for more in ("", "```python\nprint(1)\n```")
+    )
+    assert beside.feedback.startswith(f"{alone.feedback}\nOne Python block of the reply went ungraded.")
 
 
 def test_a_block_without_imports_continues_the_one_before():
