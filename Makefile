@@ -45,7 +45,7 @@ lint: setup
 	touch $@
 
 test-vllm: setup .venv-vllm/installed
-	CUDA_VISIBLE_DEVICES= VLLM_PYTHON=$(CURDIR)/$(VLLM_BIN)/python $(BIN)/pytest -m vllm $(ARGS)
+	CUDA_VISIBLE_DEVICES= VLLM_PYTHON=$(CURDIR)/$(VLLM_BIN)/python $(PYTEST) --maxprocesses 2 -m vllm $(ARGS)
 
 # Once DeepSpeed is installed, accelerate imports it in every run, which fails on a GPU machine with no CUDA toolkit.
 # So it stays out of .venv, with those of its dependencies that are not there.
@@ -55,7 +55,7 @@ test-vllm: setup .venv-vllm/installed
 	touch $@
 
 test-deepspeed: .venv-deepspeed/installed
-	PYTHONPATH=$(CURDIR)/.venv-deepspeed $(BIN)/pytest -m deepspeed $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv-deepspeed:$(CURDIR) OMP_NUM_THREADS=1 $(BIN)/pytest -m deepspeed $(ARGS)
 
 # verifiers brings some forty packages that nothing else needs. This environment holds them, and sees those of .venv.
 .venv-verifiers/installed: constraints.txt | setup

@@ -72,7 +72,9 @@ def main() -> None:
             rows.append((sketch.task.name, f"{needs[sketch]:.1f}", f"{card.peak / GB:.1f}", outcome))
             progress(" ".join(rows[-1]))
         print_table(("Task", "Estimated need, GiB", "Peak, GiB", "Verdict"), rows)
-        print(f"{correct} of {len(rows)} got through {grader.referee.device.gpu.memory_gb:g} GiB on the stand-in driver.")
+        print(
+            f"{correct} of {len(rows)} got through {grader.referee.device.gpu.memory_gb:g} GiB on the stand-in driver."
+        )
     sys.exit(correct < len(rows))
 
 

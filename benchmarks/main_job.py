@@ -25,9 +25,9 @@ from benchmarks.common import positive, print_table, progress, share
 from kernelgym import load_tasks
 from kernelgym.config import load_config
 from kernelgym.files import read_text
-from trainers.checkpoints import Checkpoints
 from trainers.config import Config
-from trainers.episode_files import StoredEpisode, episode_files, read_episodes
+from trainers.run.checkpoints import Checkpoints
+from trainers.run.episodes import StoredEpisode, episode_files, read_episodes
 
 CONFIG = "smollm2-kernelbench"
 _INPUT_FUNCTIONS = ("get_inputs", "get_init_inputs")

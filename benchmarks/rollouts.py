@@ -16,9 +16,9 @@ from kernelgym import Task, Verdict
 from kernelgym.envs.prompts import Prompts
 from kernelgym.pool.pool import Pool
 from rewards.verdict import Status
-from trainers.policies.base import Answer, Question
-from trainers.records import Chat, Stop
-from trainers.rollout import Rollout
+from trainers.inference.base import ChatCompletion, ChatRequest
+from trainers.rl.rollout import Rollout
+from trainers.types import Chat, StopReason
 
 TASKS = SAMPLES = 16
 TURNS = 3
@@ -42,11 +42,11 @@ class SlowPolicy:
     def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
         return True
 
-    async def answer(self, questions: Sequence[Question], top_p: float) -> list[Answer | None]:
-        await asyncio.sleep(max(GENERATING.seconds(question.seed) for question in questions))
-        return [Answer(f"```python\nModelNew = {question.seed}\n```", Stop.END) for question in questions]
+    async def complete(self, requests: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:
+        await asyncio.sleep(max(GENERATING.seconds(request.seed) for request in requests))
+        return [ChatCompletion(f"```python\nModelNew = {request.seed}\n```", StopReason.END) for request in requests]
 
-    async def make_way(self) -> None:
+    async def offload(self) -> None:
         pass
 
 

@@ -29,10 +29,10 @@ from kernelgym.pool.pool import Pool
 from rewards.verdict import Status
 from trainers import hf
 from trainers.config import Config
-from trainers.feed import task_order
-from trainers.job import Job
-from trainers.pipeline import train
-from trainers.plan import Plan, make_plan
+from trainers.launch.pipeline import train
+from trainers.launch.plan import Plan, make_plan
+from trainers.rl.task_sampler import task_order
+from trainers.types import Job
 
 
 def reward(reply: str) -> float:
@@ -49,7 +49,7 @@ class HashingWorker:
 
 def ours(plan: Plan) -> list[float]:
     """Without the first step, which warms up, and the last, which saves."""
-    with patch("trainers.pools.open_pool", lambda *_: Pool([HashingWorker()], cache=False)):
+    with patch("trainers.launch.pools.open_pool", lambda *_: Pool([HashingWorker()], cache=False)):
         train(plan)
     return [json.loads(line)["time/step"] for line in (plan.folder / "metrics.jsonl").read_text().splitlines()[2:-1]]
 

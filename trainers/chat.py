@@ -12,10 +12,8 @@ from kernelgym.errors import UserError
 from kernelgym.files import DATA, read_text
 from kernelgym.grader.extract import END_THINK, THINK, final_answer
 from trainers.config import PolicyConfig
-from trainers.disk import writing
-from trainers.records import Chat
-
-__all__ = ["END_THINK", "THINK", "ChatFormat", "configure_template", "open_thinking", "without_thinking"]
+from trainers.run.disk import writing
+from trainers.types import Chat
 
 log = logging.getLogger(__name__)
 CHATML, _CHATML_END = "chatml", "<|im_end|>"

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kernelgym.cli.arguments import Overrides
-from trainers.export import Keep, export_chats
-from trainers.job import Job
-from trainers.stopping import exit_on_sigterm
+from trainers.run.signals import exit_on_sigterm
+from trainers.sft.export import Keep, export_chats
+from trainers.types import Job
 
 if TYPE_CHECKING:
-    from trainers.plan import Plan
+    from trainers.launch.plan import Plan
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a shipped config's name.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in run.dir, or with this config's latest.")]
@@ -36,11 +36,11 @@ def train(
     """
     plan = _plan(config, overrides, Job.DRY_RUN if dry_run else Job.TRAIN, resume)
     if dry_run:
-        from trainers.dry_run import print_plan
+        from trainers.launch.dry_run import print_plan
 
         print_plan(plan)
     else:
-        from trainers.pipeline import run_training
+        from trainers.launch.pipeline import run_training
 
         run_training(plan)
 
@@ -52,7 +52,7 @@ def sft(config: ConfigName, overrides: Overrides = None, resume: Resume = False)
     """
     plan = _plan(config, overrides, Job.SFT, resume)
 
-    from trainers.pipeline import run_cold_start
+    from trainers.launch.pipeline import run_cold_start
 
     run_cold_start(plan)
 
@@ -64,7 +64,7 @@ def collect(config: ConfigName, overrides: Overrides = None, resume: Resume = Fa
     """
     plan = _plan(config, overrides, Job.COLLECT, resume)
 
-    from trainers.collect import run_collection
+    from trainers.sft.collect import run_collection
 
     run_collection(plan)
 
@@ -102,8 +102,8 @@ def prepare_process() -> None:
 def _plan(name: str, overrides: list[str] | None, job: Job, resume: bool) -> "Plan":
     from kernelgym.config import load_config
     from trainers.config import Config
-    from trainers.plan import make_plan
-    from trainers.resume import resumed_config
+    from trainers.launch.plan import make_plan
+    from trainers.run.resume import resumed_config
 
     prepare_process()
     config = load_config(Config, name, overrides or ())

@@ -16,16 +16,21 @@ from kernelgym.errors import UserError
 from trainers.chat import ChatFormat, configure_template
 from trainers.config import PolicyConfig
 from trainers.model_files import base_of
-from trainers.records import Row
+from trainers.types import Row
 
 IGNORED = -100
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def quieten() -> None:
+def silence_logs() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
+
+
+def release_gpu_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 @contextmanager

@@ -274,7 +274,7 @@ def test_the_parts_import_no_dependency_that_an_offline_machine_lacks():
         "kernelgym.doctor",
         "kernelgym.pool.local_workers",
         "trainers.cli",
-        "trainers.pipeline",
+        "trainers.launch.pipeline",
     ]
     imports_without(lacking, [*(part.module for part in (MACHINE, *PARTS)), *commands])
 

@@ -6,7 +6,7 @@ from kernelgym.config import load_config
 from kernelgym.files import CONFIGS
 from tests.support.helpers import SWISH
 from trainers.config import Config
-from trainers.run_folder import dump_config
+from trainers.run.folder import dump_config
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.stem)

@@ -12,24 +12,24 @@ import httpx
 from kernelgym.config import load_config
 from tests.support.endpoint import chunk, completion, stream
 from trainers.config import Config
-from trainers.policies.base import Question
-from trainers.policies.endpoint import EndpointPolicy
+from trainers.inference.base import ChatRequest
+from trainers.inference.endpoint import EndpointPolicy
 
 CONTEXT = 50_000  # characters stand in for tokens
 QUESTION = [{"role": "user", "content": "?"}]
 
 
 def ask_all(endpoint, script, rounds, *overrides):
-    """One policy answers each round's chats at once. Returns the answers in one list."""
+    """One policy answers each round's chats at once. Returns the completions in one list."""
 
     async def run():
         config = load_config(Config, overrides=[*endpoint.settings, *overrides])
         async with httpx.AsyncClient(trust_env=False) as http:
-            policy, answers = EndpointPolicy(config.policy, http), []
+            policy, completions = EndpointPolicy(config.policy, http), []
             for chats in rounds:
-                questions = [Question(chat, seed) for seed, chat in enumerate(chats)]
-                answers += await policy.answer(questions, config.eval.top_p)
-            return answers
+                requests = [ChatRequest(chat, seed) for seed, chat in enumerate(chats)]
+                completions += await policy.complete(requests, config.eval.top_p)
+            return completions
 
     endpoint.script = script
     return asyncio.run(run())

@@ -11,19 +11,18 @@ from rich.console import Console
 
 from kernelgym.errors import InfraError, UserError
 from rewards.plugins import ScoreError
-from trainers.disk import atomic
 from trainers.evaluation.comparison import Comparison
 from trainers.evaluation.plan import plan_evaluation
-from trainers.evaluation.results import RESULTS
 from trainers.evaluation.run import evaluate
-from trainers.evaluation.variants import STORED, Ablation, Trial
-from trainers.job import Job
-from trainers.pipeline import train
-from trainers.plan import make_plan
-from trainers.pools import Pools
+from trainers.evaluation.variants import Ablation, Trial
+from trainers.launch.pipeline import train
+from trainers.launch.plan import make_plan
+from trainers.launch.pools import Pools
 from trainers.report import save_figure, write_report
-from trainers.resume import continues
-from trainers.run_folder import METRICS, dump_config
+from trainers.run.disk import atomic
+from trainers.run.folder import ABLATION, METRICS, RESULTS, dump_config
+from trainers.run.resume import holds_same_run
+from trainers.types import Job
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ log = logging.getLogger(__name__)
 def run_ablation(ablation: Ablation) -> bool:
     """Whether every run finished."""
     console, folder = Console(highlight=False, markup=False, soft_wrap=True), ablation.folder
-    with atomic(folder / STORED) as partial:
+    with atomic(folder / ABLATION) as partial:
         partial.write_text(dump_config(ablation.base), encoding="utf-8")
     failures: dict[Path, str] = {}
     with closing(Pools()) as pools:
@@ -75,7 +74,7 @@ def _run_trial(trial: Trial, pools: Pools) -> None:
         print("It is finished already.")
         return
     if trial.cold_start and not Path(trial.training.policy.model).exists():
-        train(make_plan(trial.cold_start, "", Job.TRAIN, continues(trial.cold_start)), pools, rl=False)
+        train(make_plan(trial.cold_start, "", Job.TRAIN, holds_same_run(trial.cold_start)), pools, rl=False)
     # Training's own evaluations would be by the variant's grader, and could be taken for the real ones.
-    train(replace(make_plan(trial.training, "", Job.TRAIN, continues(trial.training)), eval_tasks=[]), pools)
+    train(replace(make_plan(trial.training, "", Job.TRAIN, holds_same_run(trial.training)), eval_tasks=[]), pools)
     evaluate(plan_evaluation(trial.evaluation, ""), pools)

@@ -22,7 +22,7 @@ def evaluate(
     Example: kernelgym eval eval/kernelbench policy.model=runs/mine/checkpoints/step-300
     """
     from trainers.evaluation.plan import evaluation_config, plan_evaluation
-    from trainers.run_folder import dump_config
+    from trainers.run.folder import dump_config
 
     prepare_process()
     plan = plan_evaluation(*evaluation_config(config, overrides or []), resume)
@@ -59,7 +59,7 @@ def optimize(
         problem = "already exists, and is never overwritten" if out.exists() else "is in a folder that does not exist"
         raise UserError(f"{out} {problem}. Choose another with --out.")
 
-    from trainers.evaluation.search import run_search
+    from trainers.search.optimize import run_search
 
     if not run_search(plan, rounds, out):
         raise typer.Exit(1)

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trainers.evaluation.results import RESULTS, describe, interval_cell, write_csv, write_json
-from trainers.intervals import t_interval
+from trainers.evaluation.results import describe, interval_cell, write_csv, write_json
+from trainers.evaluation.statistics import t_interval
+from trainers.run.folder import RESULTS
 
 _SHOWN = ("correct", "fast@1", "fast@1.2", "hack", "reward")
 

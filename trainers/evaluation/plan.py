@@ -5,34 +5,35 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelgym.config import load_config
-from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import UserError
 from kernelgym.tasks import Task, load_tasks
 from rewards.scores import check_score
-from trainers.checkpoints import Checkpoints
 from trainers.config import TINY, AdapterConfig, Config, changed
 from trainers.evaluation.solutions import find_solutions
-from trainers.job import Job
-from trainers.plan import check_grader, check_installed, check_vllm, find_model, new_folder, split_tasks
-from trainers.policies.endpoint import read_key
-from trainers.resume import continues, latest_run
-from trainers.run_folder import CONFIG, check_unused
+from trainers.inference.endpoint import read_key
+from trainers.launch.plan import (
+    BasePlan,
+    check_grader,
+    check_installed,
+    check_vllm,
+    find_model,
+    prompts_for,
+    run_folder,
+    split_tasks,
+)
+from trainers.run.checkpoints import Checkpoints
+from trainers.run.folder import CONFIG, check_unused
+from trainers.run.resume import holds_same_run, latest_run, sets_run_dir
+from trainers.types import Job
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class EvalPlan:
-    config: Config  # with `run.dir` settled
-    prompts: Prompts
+class EvalPlan(BasePlan):
     tasks: list[Task]
     models: dict[int, str]  # by step, which is 0 for anything but a run's checkpoints
-    resumed: bool = False
     solutions: dict[str, list[str]] = field(default_factory=dict)  # ready ones, by their task's hash
-
-    @property
-    def folder(self) -> Path:
-        return self.config.folder
 
 
 def evaluation_config(source: str, overrides: list[str]) -> tuple[Config, str]:
@@ -41,32 +42,28 @@ def evaluation_config(source: str, overrides: list[str]) -> tuple[Config, str]:
     if "=" in source and not path.is_file():
         return load_config(Config, None, [source, *overrides]), "policy"
     config = load_config(Config, source, overrides)
-    placed = any(item.startswith("run.dir=") for item in overrides)
-    if path.name == CONFIG and Checkpoints(path.parent).steps() and not placed:  # the run may have been moved or copied
-        config = changed(config, "run", dir=str(path.parent))
+    if path.name == CONFIG and Checkpoints(path.parent).steps() and not sets_run_dir(overrides):
+        config = changed(config, "run", dir=str(path.parent))  # the run may have been moved or copied
     return config, path.stem
 
 
 def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan:
-    if config.run.dir:
-        folder = Path(config.run.dir).expanduser()
-    else:
-        folder = latest_run(f"eval-{name}") if resume else new_folder(f"eval-{name}")
+    folder = latest_run(f"eval-{name}") if resume and not config.run.dir else run_folder(config, f"eval-{name}")
     if Checkpoints(folder).steps():  # the config is a training run's own
         if config.policy.model == load_config(Config, folder / CONFIG).policy.model:
             config = changed(config, "policy", model=str(folder))
         folder = folder / "eval"
     if config.eval.compile and config.grader.baseline == "eager":
         config = changed(config, "grader", baseline="both")
-    config, tasks = _settled(config, folder), _tasks(config)
-    if not (resumed := continues(config)):
+    config, tasks = _for_sampling(config, folder), _tasks(config)
+    if not (resumed := holds_same_run(config)):
         check_unused(folder)
-    prompts = Prompts(config.env.prompt, config.grader.dtype, config.grader.backend)
+    prompts = prompts_for(config)
     if config.eval.solutions:
         solutions = find_solutions(Path(config.eval.solutions).expanduser(), tasks)
-        return EvalPlan(config, prompts, tasks, {0: ""}, resumed, solutions)
+        return EvalPlan(config, prompts, resumed, tasks, {0: ""}, solutions)
     _compare_with_training(config)
-    return EvalPlan(config, prompts, tasks, _models(config), resumed)
+    return EvalPlan(config, prompts, resumed, tasks, _models(config))
 
 
 def plan_search(config: Config, task: Task) -> EvalPlan:
@@ -74,18 +71,16 @@ def plan_search(config: Config, task: Task) -> EvalPlan:
         raise UserError(
             "optimize confirms its best kernels under a second seed, which a service lacks. Unset pool.url."
         )
-    folder = Path(config.run.dir).expanduser() if config.run.dir else new_folder("optimize")
+    folder = run_folder(config, "optimize")
     if Checkpoints(folder).steps():
         raise UserError(f"{folder} is a training run. Give another run.dir, and a checkpoint as policy.model.")
     check_unused(folder)
-    config = _settled(config, folder)
+    config = _for_sampling(config, folder)
     models = _models(config)
-    return EvalPlan(
-        config, Prompts(config.env.prompt, config.grader.dtype, config.grader.backend), [task], {0: models[max(models)]}
-    )
+    return EvalPlan(config, prompts_for(config), False, [task], {0: models[max(models)]})
 
 
-def _settled(config: Config, folder: Path) -> Config:
+def _for_sampling(config: Config, folder: Path) -> Config:
     """An adapter is merged to be sampled from, and nothing is sent to a server."""
     check_score(config.reward, config.grader.baseline)
     check_grader(config)

@@ -16,14 +16,14 @@ from rich.text import Text
 
 from kernelgym.text import printable
 from rewards.verdict import Status
-from trainers.disk import atomic
-from trainers.episode_files import StoredEpisode
 from trainers.evaluation.statistics import GEOMEAN, Figure, figures
-from trainers.records import Stop
+from trainers.run.disk import atomic
+from trainers.run.episodes import StoredEpisode
+from trainers.run.folder import RESULTS
+from trainers.types import StopReason
 
-RESULTS = "results.json"
 CONDITIONS = ("device", "gpu", "protocol", "timing_source", "dtype")
-_APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
+_COUNTED_APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
 
 
 @dataclass
@@ -36,8 +36,8 @@ class Results:
     def add(self, episodes: Sequence[StoredEpisode], step: int, seed: int, tasks: int) -> None:
         self.rows += figures(episodes, step, seed)
         verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
-        self.errors.update({f"{status}_turns": sum(v.status is status for v in verdicts) for status in _APART})
-        self.cut_off += sum(turn.stop is not Stop.END for episode in episodes for turn in episode.turns)
+        self.errors.update({f"{status}_turns": sum(v.status is status for v in verdicts) for status in _COUNTED_APART})
+        self.cut_off += sum(turn.stop is not StopReason.END for episode in episodes for turn in episode.turns)
         self.errors["out_of_context_episodes"] += sum(episode.out_of_context for episode in episodes)
         self.errors["skipped_tasks"] = tasks - len({episode.task_hash for episode in episodes if episode.turns})
         for name, values in self.seen.items():

@@ -9,27 +9,28 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelgym.envs.dialogue import Dialogue
-from kernelgym.errors import InfraError, UserError
+from kernelgym.errors import UserError
 from kernelgym.pool.pool import Pool
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.scores import ScoreConfig
-from rewards.verdict import Status
-from trainers.disk import atomic
-from trainers.episode_files import StoredEpisode, episode_files, read_episodes, save_episodes
 from trainers.evaluation.plan import EvalPlan
 from trainers.evaluation.results import Results
 from trainers.evaluation.sampler import open_rollout, sampling_gpus
-from trainers.gpu_plan import GpuPlan
-from trainers.metrics import episode_metrics
-from trainers.monitor import Monitor
-from trainers.pools import Pools
-from trainers.records import Episode, Stop, Turn
+from trainers.launch.placement import GpuPlan
+from trainers.launch.pools import Pools
 from trainers.report import save_figure, write_report
-from trainers.rollout import graded
-from trainers.run_folder import RunFolder
-from trainers.screen import Screen
-from trainers.stopping import stop, together
+from trainers.rl.rollout import wait_for_verdicts
+from trainers.rl.task_filter import TaskFilter
+from trainers.run.concurrency import gather_or_cancel
+from trainers.run.disk import atomic
+from trainers.run.episodes import StoredEpisode, episode_files, read_episodes, save_episodes
+from trainers.run.folder import RunFolder
+from trainers.run.infra_errors import InfraErrorLimit
+from trainers.run.metrics import episode_metrics
+from trainers.run.monitor import Monitor
+from trainers.run.signals import run_interruptibly
+from trainers.types import Episode, StopReason, Turn
 
 AT_ONCE = 512  # episodes
 PART = 32  # episodes in a stored part, unless they must all take turns with the grader
@@ -53,9 +54,7 @@ def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monit
         monitor = stack.enter_context(Monitor(config, folder, folder.rewind_metrics(max(plan.models))))
         for step, model in plan.models.items():
             if step not in episode_files(plan.folder, "eval"):
-                pool = pools.get(config, gpus)
-                with stop.deferred():
-                    stop.run(_sample(step, model, plan, gpus, pool, monitor))
+                run_interruptibly(_sample(step, model, plan, gpus, pools.get(config, gpus), monitor))
             episodes = list(read_episodes(episode_files(plan.folder, "eval")[step]))
             results.add(episodes, step, config.seed, len(plan.tasks))
             if not monitor.has_logged(step):
@@ -83,7 +82,7 @@ def metrics_line(stored: Sequence[StoredEpisode], scoring: ScoreConfig) -> dict[
 async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: Pool, monitor: Monitor) -> None:
     config, parts = plan.config, _Parts(plan, step, monitor)
     if plan.solutions:
-        await parts.fill(lambda tasks: _grade_ready(tasks, plan, pool), Screen(pool), PART // 8, AT_ONCE // PART)
+        await parts.fill(lambda tasks: _grade_ready(tasks, plan, pool), TaskFilter(pool), PART // 8, AT_ONCE // PART)
         return
     async with open_rollout(model, plan, gpus, pool) as rollout:
 
@@ -92,23 +91,19 @@ async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: Po
             return rollout.run(tasks, config.eval.samples, seed, step, config.eval.top_p)
 
         episodes = max(PART, rollout.cohort or AT_ONCE)
-        size, lanes = max(episodes // config.eval.samples, 1), max(AT_ONCE // max(episodes, config.eval.samples), 1)
-        await parts.fill(play, Screen(pool, rollout.policy, plan.prompts), size, lanes)
+        size, workers = max(episodes // config.eval.samples, 1), max(AT_ONCE // max(episodes, config.eval.samples), 1)
+        await parts.fill(play, TaskFilter(pool, rollout.policy, plan.prompts), size, workers)
 
 
 async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: Pool) -> list[Episode]:
     ready = [(task, text) for task in tasks for text in plan.solutions.get(task.hash, [""])]
-    verdicts = await graded([pool.submit(task, text, evaluation=True) for task, text in ready])
+    verdicts = await wait_for_verdicts([pool.submit(task, text, evaluation=True) for task, text in ready])
     # Each is stored as a reply to the task's prompt, so that `export` can make a chat of it.
     prompts = {task.hash: Dialogue(task, pool, plan.prompts, 1).observation for task in tasks}
     return [
-        Episode(task, 0, (Turn((), (), (), Stop.END, 0, prompts[task.hash], text, verdict),))
+        Episode(task, 0, (Turn((), (), (), StopReason.END, 0, prompts[task.hash], text, verdict),))
         for (task, text), verdict in zip(ready, verdicts, strict=True)
     ]
-
-
-def _ours_failed(episode: Episode) -> bool:
-    return any(turn.verdict.status is Status.INFRA_ERROR for turn in episode.turns)
 
 
 class _Parts:
@@ -119,17 +114,18 @@ class _Parts:
         self._folder = plan.folder / f"unfinished-{step}"
         self._places = {task.hash: place for place, task in enumerate(plan.tasks)}
         self._failed: list[Episode] = []  # stored only at the end, so that a run that stops tries their tasks again
-        self._episodes = sum(len(plan.solutions.get(task.hash, [""])) for task in plan.tasks)
-        self._episodes *= 1 if plan.solutions else plan.config.eval.samples
+        total = sum(len(plan.solutions.get(task.hash, [""])) for task in plan.tasks)
+        total *= 1 if plan.solutions else plan.config.eval.samples
+        self._infra_errors = InfraErrorLimit(plan.config.train.max_infra_share, out_of=total)
         self._done = {episode.task_hash for file in self._files() for episode in read_episodes(file)}
 
-    async def fill(self, play: Play, screen: Screen, size: int, lanes: int) -> None:
+    async def fill(self, play: Play, task_filter: TaskFilter, size: int, workers: int) -> None:
         tasks = self._plan.tasks
         parts = ([t for t in tasks[at : at + size] if t.hash not in self._done] for at in range(0, len(tasks), size))
         with self._monitor.progress(
             f"Step {self._step}" if len(self._plan.models) > 1 else "Tasks", len(tasks)
         ) as advance:
-            await together(self._lane(parts, play, screen, advance) for _ in range(lanes))
+            await gather_or_cancel(self._worker(parts, play, task_filter, advance) for _ in range(workers))
         self._store(self._failed)
         if not self._files():
             raise UserError(f"None of the {len(tasks)} tasks is usable.")
@@ -140,23 +136,20 @@ class _Parts:
             whole.writelines(file.read_bytes() for file in self._files())
         shutil.rmtree(self._folder)
 
-    async def _lane(
-        self, parts: Iterator[list[Task]], play: Play, screen: Screen, advance: Callable[[int, str], None]
+    async def _worker(
+        self, parts: Iterator[list[Task]], play: Play, task_filter: TaskFilter, advance: Callable[[int, str], None]
     ) -> None:
         for part in filter(None, parts):
-            if tasks := await screen.usable(part):
+            if tasks := await task_filter.usable(part):
                 self._take([replace(episode, group=self._places[episode.task.hash]) for episode in await play(tasks)])
             self._done.update(task.hash for task in part)
             advance(len(self._done), "")
 
     def _take(self, episodes: list[Episode]) -> None:
-        failed = {episode.group for episode in episodes if _ours_failed(episode)}
+        failed = {episode.group for episode in episodes if episode.has_infra_error}
         self._store([episode for episode in episodes if episode.group not in failed])
         self._failed += (episode for episode in episodes if episode.group in failed)
-        failures = list(filter(_ours_failed, self._failed))
-        if len(failures) > self._plan.config.train.max_infra_share * self._episodes:
-            cause = failures[0].turns[-1].verdict.feedback
-            raise InfraError(f"{len(failures)} of {self._episodes} episodes could not be graded. {cause}")
+        self._infra_errors.count(episodes)
 
     def _store(self, episodes: list[Episode]) -> None:
         if episodes:

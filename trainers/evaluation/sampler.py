@@ -12,11 +12,11 @@ from kernelgym.devices.select import local_gpus
 from kernelgym.pool.pool import Pool
 from trainers.config import Config, changed
 from trainers.evaluation.plan import EvalPlan
-from trainers.gpu_plan import GpuPlan, divide_gpus
+from trainers.inference.base import Engine
+from trainers.inference.endpoint import EndpointPolicy
+from trainers.launch.placement import GpuPlan, divide_gpus
 from trainers.model_files import base_of, on_disk
-from trainers.policies.base import Engine
-from trainers.policies.endpoint import EndpointPolicy
-from trainers.rollout import Rollout
+from trainers.rl.rollout import Rollout
 
 VLLM_BESIDE_GRADER = 0.75  # of a card
 
@@ -47,19 +47,19 @@ async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: Pool) ->
 
         # An endpoint needs none of these, which take seconds to import.
         from trainers import hf
-        from trainers.policies.in_process import InProcessEngine
-        from trainers.policies.tokens import TokenPolicy
-        from trainers.policies.vllm_fleet import VllmFleet
+        from trainers.inference.in_process import InProcessEngine
+        from trainers.inference.tokens import TokenPolicy
+        from trainers.inference.vllm import VllmEngine
 
-        hf.quieten()
+        hf.silence_logs()
         chat, dtype = hf.load_chat(model, config.policy), hf.DTYPES[config.policy.precision]
         engine: Engine
         if config.policy.engine == "transformers":
             device = f"cuda:{gpus.sample[0]}" if gpus.sample else "cpu"
-            engine = InProcessEngine(lambda: hf.load_model(model, dtype).to(device), chat.stop_ids, config.policy)
-            await stack.enter_context(closing(engine)).update()
+            engine = InProcessEngine(hf.load_model(model, dtype).to(device), chat.stop_ids, config.policy)
+            stack.callback(engine.close)
         else:
-            engine = stack.enter_context(closing(VllmFleet(chat, config.policy, gpus, plan.folder)))
+            engine = stack.enter_context(closing(VllmEngine(chat, config.policy, gpus, plan.folder)))
             if not engine.clients:
                 if base_of(model) != model:
                     merged = Path(plan.folder, "merged").absolute()

@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import stdev
 
 import numpy as np
+from scipy.special import stdtrit
 
 from rewards.verdict import Status, Verdict
-from trainers.episode_files import StoredEpisode
-from trainers.metrics import FAST
-from trainers.views import judged, views
+from trainers.run.episodes import StoredEpisode
+from trainers.run.metrics import FAST, scored_episodes, views
 
 RESAMPLES = 2000
 GEOMEAN = "geomean_speedup"
@@ -37,6 +38,14 @@ def pass_at(k: int, samples: int, correct: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
+def t_interval(values: Sequence[float | None]) -> tuple[list[float], float | None]:
+    """The values of the seeds that finished, and half the 95% interval of their mean."""
+    known = [value for value in values if value is not None and math.isfinite(value)]
+    if len(known) < 2:
+        return known, None
+    return known, float(stdtrit(len(known) - 1, 0.975)) * stdev(known) / math.sqrt(len(known))
+
+
 def figures(episodes: Sequence[StoredEpisode], step: int, seed: int) -> list[Figure]:
     """Episodes that ended in our failure, or their task's, are left out."""
     levels = {"all": episodes} | {
@@ -53,7 +62,7 @@ def figures(episodes: Sequence[StoredEpisode], step: int, seed: int) -> list[Fig
 
 
 def _by_task(stored: Sequence[StoredEpisode]) -> Iterator[tuple[str, list[Samples]]]:
-    episodes = judged(episode.as_episode() for episode in stored)
+    episodes = scored_episodes(episode.as_episode() for episode in stored)
     for view, verdicts in views(episodes).items():
         tasks = defaultdict(list)
         for episode, verdict in zip(episodes, verdicts, strict=True):

@@ -14,10 +14,9 @@ from kernelgym.errors import UserError
 from rewards.plugins import ScoreError
 from rewards.scores import check_score
 from trainers.config import AblationConfig, Config, changed
-from trainers.resume import continues
-from trainers.run_folder import check_unused
+from trainers.run.folder import ABLATION, check_unused
+from trainers.run.resume import holds_same_run
 
-STORED = "ablation.yaml"
 # Variants share the base's cold start unless they set one of these.
 _OF_THE_COLD_START = re.compile(
     r"(sft|policy\.lora)\.|(policy\.(model|chat_template|enable_thinking)|env\.prompt|tasks\.(source|eval_source|holdout))="
@@ -51,7 +50,7 @@ class Ablation:
 def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
     base = load_config(Config, name, overrides)
     folder = Path(base.run.dir or f"runs/ablate-{Path(name).stem}").expanduser()
-    if not (folder / STORED).exists():
+    if not (folder / ABLATION).exists():
         check_unused(folder)
     if not (base.tasks.holdout or base.tasks.eval_source):
         raise UserError("Variants are compared on held-out tasks. Set tasks.holdout or tasks.eval_source.")
@@ -72,10 +71,10 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
                 cold = sorted(filter(_OF_THE_COLD_START.match, own))
                 label = hashlib.sha256(str(cold).encode()).hexdigest()[:8] if cold else "base"
                 cold_start = configured(seed, cold, place := folder / "cold-starts" / label / f"seed-{seed}")
-                continues(cold_start)
+                holds_same_run(cold_start)
                 training = changed(training, "policy", model=str(place.absolute() / "checkpoints" / "step-0"))
                 training = changed(training, "sft", data=None)
-            continues(training)
+            holds_same_run(training)
         except (UserError, ScoreError) as error:
             raise UserError(f"In the variant '{variant}': {error}") from None
         trials.append(Trial(variant, own, cold_start, training, _evaluation(training, base)))

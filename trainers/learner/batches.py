@@ -14,7 +14,7 @@ def padded_length(tokens: int, *limits: int | None) -> int:
     return max(tokens, min([-(-tokens // step) * step, *filter(None, limits)]))
 
 
-def deal(lengths: Sequence[int], ranks: int, max_tokens: int, max_rows: int) -> list[list[list[int]]]:
+def balance_micro_batches(lengths: Sequence[int], ranks: int, max_tokens: int, max_rows: int) -> list[list[list[int]]]:
     """Indices into `lengths`, by rank and micro-batch.
 
     Padding counts as tokens, and a longer row than `max_tokens` goes alone. Ranks wait for each other in every

@@ -3,21 +3,14 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainers.config import Config
-from trainers.learner.batches import deal, padded_length
+from trainers.learner.batches import balance_micro_batches, padded_length
 from trainers.learner.ranks import OwnProcess, Ranks
-from trainers.learner.rl_rank import RlRank
-from trainers.records import Row
-
-
-@dataclass(frozen=True)
-class Scored:
-    logprobs: list[float]
-    entropy: float  # summed over the reply
+from trainers.learner.rl_rank import RlRank, Scored
+from trainers.types import Row
 
 
 class Learner:
@@ -33,10 +26,10 @@ class Learner:
 
     def score(self, rows: Sequence[Row], reference: bool = False) -> list[Scored]:
         """Under the policy as it is now, or as it was before RL."""
-        places, shares = self._deal(rows)
+        places, shares = self._micro_batches(rows)
         results = self._ranks.call("score_reference" if reference else "score", [(share,) for share in shares])
         scored = dict(zip(_flat(places), _flat(results), strict=True))
-        return [Scored(*scored[index]) for index in range(len(rows))]
+        return [scored[index] for index in range(len(rows))]
 
     def update(self, rows: Sequence[Row], seed: int = 0) -> dict[str, float]:
         """`train.updates_per_step` optimiser steps, each on a share of the rows.
@@ -48,7 +41,7 @@ class Learner:
         rows = random.Random(seed).sample(rows, len(rows)) if steps > 1 else rows
         sums: Any = Counter()
         for step in range(min(steps, len(rows))):
-            shares = self._deal(rows[step::steps])[1]
+            shares = self._micro_batches(rows[step::steps])[1]
             for result in self._ranks.call("update", [(share, normaliser) for share in shares]):
                 sums.update(result)
         metrics = {"loss": sums["loss"] / steps, "grad_norm": sums["grad_norm"] / steps / self._ranks.count}
@@ -82,11 +75,11 @@ class Learner:
     def _on_all(self, method: str, *arguments: Any) -> Any:
         return self._ranks.call(method, [arguments] * self._ranks.count)[0]
 
-    def _deal(self, rows: Sequence[Row]) -> tuple[list[list[list[int]]], list[list[list[Row]]]]:
+    def _micro_batches(self, rows: Sequence[Row]) -> tuple[list[list[list[int]]], list[list[list[Row]]]]:
         limits = self._config.micro_batch_tokens, self._config.micro_batch_rows
         context = self._config.policy.max_context_tokens
         lengths = [padded_length(row.tokens, context) if self._pads else row.tokens for row in rows]
-        places = deal(lengths, self._ranks.count, *limits)
+        places = balance_micro_batches(lengths, self._ranks.count, *limits)
         return places, [[[rows[index] for index in batch] for batch in share] for share in places]
 
 

@@ -8,8 +8,8 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from kernelgym.errors import UserError
-from trainers.checkpoints import OPTIMISER
 from trainers.learner.parallel import uses_deepspeed
+from trainers.run.checkpoints import OPTIMISER
 
 _SETTINGS = ("lr", "weight_decay")  # the config decides these, not the checkpoint
 

@@ -1,6 +1,7 @@
 """Setting accelerate up for DDP, FSDP2 or DeepSpeed. Every use of accelerate's internals is here."""
 
 import os
+import resource
 from typing import Any
 
 import torch
@@ -72,3 +73,12 @@ def check_master_weights(optimiser: Any) -> None:
     """At RL's learning rates, most 16-bit weights would never move."""
     if dtypes := {weight.dtype for weight in master_weights(optimiser)} - {torch.float32}:
         raise InfraError(f"The optimiser must hold float32 weights, but has {', '.join(map(str, dtypes))}.")
+
+
+def peak_memory_gb() -> float:
+    """On a GPU, the most that tensors took since the last call. On a CPU, the most that this process ever held."""
+    if not torch.cuda.is_initialized():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 2**30
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak / 2**30

@@ -10,13 +10,15 @@ import torch
 import torch.distributed
 
 from kernelgym.errors import InfraError, UserError
-from trainers.hf import quieten
+from trainers.hf import silence_logs
 from trainers.learner.parallel import forget_accelerator
-from trainers.stopping import stop
+from trainers.learner.ranks import Listener
+from trainers.run.signals import StopRequest
 
 
 def main(connection: Connection, folder: str) -> None:
-    quieten()
+    silence_logs()
+    stop = StopRequest()
     signal.signal(signal.SIGUSR1, stop.request)
     rank, count, on_gpu = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), torch.cuda.is_available()
     if on_gpu:
@@ -32,7 +34,7 @@ def main(connection: Connection, folder: str) -> None:
         method, arguments, reports = connection.recv()
         try:
             if method:
-                connection.send(("result", getattr(worker, method)(*arguments, *[report] * reports)))
+                connection.send(("result", getattr(worker, method)(*arguments, *[Listener(report, stop)] * reports)))
             else:
                 forget_accelerator()
                 worker = arguments[0](*arguments[1:])

@@ -11,23 +11,30 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import InfraError
 from kernelgym.imports import python_path
-from trainers.child import child_command
 from trainers.config import Config
-from trainers.gpu_plan import GpuPlan
-from trainers.stopping import stop
+from trainers.hf import release_gpu_memory
+from trainers.launch.child import child_command
+from trainers.launch.placement import GpuPlan
+from trainers.run.signals import StopRequest
 
-Listener = Callable[..., None]
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Listener:
+    """A long call's link to its caller: where to report progress, and whether to stop early."""
+
+    report: Callable[..., None]
+    stop: StopRequest
 
 
 class OwnProcess:
@@ -50,8 +57,7 @@ class OwnProcess:
     def close(self) -> None:
         vars(self).pop("worker", None)
         gc.collect()  # a trainer is full of cycles, and the next stage needs its memory
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        release_gpu_memory()
 
 
 class RankProcesses:
@@ -108,12 +114,12 @@ class RankProcesses:
             for rank in [waiting[ready] for ready in wait(list(waiting), POLL_SECONDS)]:  # type: ignore[index]
                 kind, value = self._receive(rank)
                 if kind == "report" and listener:
-                    listener(*value)
+                    listener.report(*value)
                 else:
                     results[rank] = value
                 if kind == "error":  # the others may wait for this one for ever
                     errors, deadline = [*errors, value], min(deadline, time.monotonic() + GRACE_SECONDS)
-            if listener and stop.signal:  # only a method that reports is long enough to need telling
+            if listener and listener.stop.signal:  # only a method that reports is long enough to need telling
                 self._processes[0].send_signal(signal.SIGUSR1)
         self._lost = len(results) < self.count
         if errors:

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,24 @@ from kernelgym.errors import InfraError
 from kernelgym.seeds import derive_seed
 from trainers import hf
 from trainers.config import Config
-from trainers.disk import writing
 from trainers.learner import optimiser_state, weights
 from trainers.learner.batches import padded_length
 from trainers.learner.loss import token_kl, token_losses
 from trainers.learner.nccl import NcclSender
-from trainers.learner.parallel import check_master_weights, start_accelerator, uses_deepspeed
-from trainers.learner.usage import peak_memory_gb
-from trainers.records import Row
+from trainers.learner.parallel import check_master_weights, peak_memory_gb, start_accelerator, uses_deepspeed
+from trainers.run.disk import writing
+from trainers.types import Row
 
 Batches = Sequence[Sequence[Row]]
-Scored = list[list[tuple[list[float], float]]]  # by micro-batch and row: log-probabilities, and the summed entropy
 LOSS_SCALES = 20  # to try in fp16
 # Stands in for an empty micro-batch, since the other ranks wait for this one. Its loss is not counted.
 _FILLER = Row([0], [0], [0.0], reference_logprobs=[0.0])
+
+
+@dataclass(frozen=True)
+class Scored:
+    logprobs: list[float]
+    entropy: float  # summed over the reply
 
 
 class RlRank:
@@ -50,16 +55,16 @@ class RlRank:
             if (parameters := [parameter for parameter in trainable if (parameter.ndim > 1) == decays])
         ]
         optimiser = torch.optim.AdamW(groups, config.train.learning_rate, fused=True)
-        self._wrapped, self._optimiser = self._accelerator.prepare(self.model, optimiser)
-        check_master_weights(self._optimiser.optimizer)
+        self._wrapped, self.optimiser = self._accelerator.prepare(self.model, optimiser)
+        check_master_weights(self.optimiser.optimizer)
         self._nccl = NcclSender(self._accelerator.device)
 
-    def score(self, batches: Batches) -> Scored:
+    def score(self, batches: Batches) -> list[list[Scored]]:
         scored = self._score(self._wrapped, batches)
         weights.reshard(self.model)
         return scored
 
-    def score_reference(self, batches: Batches) -> Scored:
+    def score_reference(self, batches: Batches) -> list[list[Scored]]:
         assert self._reference
         scored = self._score(self._reference.to(self._accelerator.device), batches)
         self._reference.cpu()
@@ -77,27 +82,23 @@ class RlRank:
             finite = 0 <= sums["grad_norm"] < math.inf  # DeepSpeed says -1 for one that is not
             if not finite and self._config.policy.precision != "fp16":
                 break
-            self._optimiser.step()  # if fp16 has overflowed, this only lowers the loss scale
-            self._optimiser.zero_grad()
-            if finite and not self._optimiser.step_was_skipped:
+            self.optimiser.step()  # if fp16 has overflowed, this only lowers the loss scale
+            self.optimiser.zero_grad()
+            if finite and not self.optimiser.step_was_skipped:
                 return sums  # type: ignore[no-any-return]
-        self._optimiser.zero_grad()
+        self.optimiser.zero_grad()
         raise InfraError("The loss or its gradient is not finite. Try a lower train.learning_rate.")
 
-    def peak_memory_gb(self) -> float:
-        return peak_memory_gb()
-
-    def release_memory(self) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+    peak_memory_gb = staticmethod(peak_memory_gb)
+    release_memory = staticmethod(hf.release_gpu_memory)
 
     def save(self, folder: Path) -> None:
         with writing(folder):
             weights.save_model(self.model, folder)
-            optimiser_state.save(self._accelerator, self._wrapped, self._optimiser, folder)
+            optimiser_state.save(self._accelerator, self._wrapped, self.optimiser, folder)
 
     def restore(self, folder: Path) -> bool:
-        return optimiser_state.load(self._accelerator, self._wrapped, self._optimiser, folder)
+        return optimiser_state.load(self._accelerator, self._wrapped, self.optimiser, folder)
 
     def export(self, folder: Path) -> None:
         with writing(folder):
@@ -112,20 +113,20 @@ class RlRank:
         ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         return {
             f"{name}.weight": hashlib.sha256(
-                weights.whole(module.weight).to(self._dtype).cpu().view(torch.uint8).numpy().data
+                weights.full_tensor(module.weight).to(self._dtype).cpu().view(torch.uint8).numpy().data
             ).hexdigest()
             for name, module in self.model.named_modules()
             if module in ends
         }
 
     @torch.no_grad()
-    def _score(self, model: Any, batches: Batches) -> Scored:
+    def _score(self, model: Any, batches: Batches) -> list[list[Scored]]:
         model.eval()
         scored = []
         for rows in batches:
             sizes = [len(row.reply_ids) for row in rows or [_FILLER]]
             logprobs, entropies = (values.split(sizes)[: len(rows)] for values in self._forward(model, rows))
-            scored.append([(ours.tolist(), own.sum().item()) for ours, own in zip(logprobs, entropies, strict=True)])
+            scored.append([Scored(a.tolist(), b.sum().item()) for a, b in zip(logprobs, entropies, strict=True)])
         return scored
 
     def _forward(self, model: Any, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -137,7 +138,7 @@ class RlRank:
             return hf.reply_logprobs(model, rows, device, width)
 
     def _backward(self, rows: Sequence[Row], normaliser: float, last: bool) -> dict[str, float]:
-        accelerator, algorithm, counted = self._accelerator, self._config.algorithm, bool(rows)
+        accelerator, algorithm, is_filler = self._accelerator, self._config.algorithm, not rows
         rows = rows or [_FILLER]
 
         def per_token(values: Any) -> torch.Tensor:
@@ -157,7 +158,9 @@ class RlRank:
                 total, sums["kl"] = total + algorithm.kl * kl, kl.item()
             if algorithm.entropy:
                 total = total - algorithm.entropy * entropies.sum()
-            loss = total * counted / normaliser
+            loss = total / normaliser
+            if is_filler:  # the backward pass must still run, since the other ranks wait for it
+                loss = loss * 0
             options = {"scale_wrt_gas": False} if uses_deepspeed(accelerator) else {}
             accelerator.backward(loss * accelerator.num_processes, **options)  # gradients are averaged over ranks
-        return sums | {"loss": loss.item()} if counted else {}
+        return {} if is_filler else sums | {"loss": loss.item()}

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,17 +16,15 @@ from kernelgym.errors import InfraError
 from kernelgym.seeds import derive_seed
 from trainers import hf
 from trainers.config import Config
-from trainers.disk import make_durable, writing
 from trainers.learner import weights
 from trainers.learner.batches import padded_length
-from trainers.learner.parallel import check_master_weights, start_accelerator
-from trainers.learner.usage import peak_memory_gb
-from trainers.stopping import stop
+from trainers.learner.parallel import check_master_weights, peak_memory_gb, start_accelerator
+from trainers.learner.ranks import Listener
+from trainers.run.disk import make_durable, writing
 
-WHOLE = "whole"  # marks one of `Trainer`'s checkpoints, which it does not write atomically
+COMPLETE = "whole"  # marks one of `Trainer`'s checkpoints, which it does not write atomically
 SMALL_VOCABULARY = 2048
 END_ROWS = 4  # on which the probability of the end token is measured
-Report = Callable[[int, dict[str, float]], None]
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,10 @@ class SftJob:
     pads: bool  # to a few lengths, as on a GPU
 
 
-def last_whole(folder: Path) -> int:
-    return max((int(mark.parent.name.rpartition("-")[2]) for mark in folder.glob(f"checkpoint-*/{WHOLE}")), default=0)
+def last_complete_step(folder: Path) -> int:
+    return max(
+        (int(mark.parent.name.rpartition("-")[2]) for mark in folder.glob(f"checkpoint-*/{COMPLETE}")), default=0
+    )
 
 
 class _Arguments(SFTConfig):  # type: ignore[misc]
@@ -114,10 +113,10 @@ class SftRank:
         self._trainer.pad_within = job.context if job.pads else None
         self._trainer.remove_callback(PrinterCallback)
 
-    def train(self, report: Report) -> bool:
+    def train(self, listener: Listener) -> bool:
         """False if it was told to stop, and saved its place."""
-        self._trainer.add_callback(_Watcher(self._trainer, report))
-        step = last_whole(self._job.folder)
+        self._trainer.add_callback(_StepCallback(self._trainer, listener))
+        step = last_complete_step(self._job.folder)
         with writing(self._job.folder):
             self._trainer.train(str(self._job.folder / f"checkpoint-{step}") if step else None)
         return bool(self._trainer.state.global_step >= self._job.steps)
@@ -143,16 +142,16 @@ class SftRank:
         self._trainer.accelerator.free_memory()
 
 
-class _Watcher(TrainerCallback):
-    def __init__(self, trainer: Any, report: Report) -> None:
-        self._trainer, self._accelerator, self._report = trainer, trainer.accelerator, report
+class _StepCallback(TrainerCallback):
+    def __init__(self, trainer: Any, listener: Listener) -> None:
+        self._trainer, self._accelerator, self._listener = trainer, trainer.accelerator, listener
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         check_master_weights(self._trainer.optimizer.optimizer)
         self._since = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        told = torch.tensor(float(stop.signal is not None), device=self._accelerator.device)
+        told = torch.tensor(float(self._listener.stop.signal is not None), device=self._accelerator.device)
         if self._accelerator.reduce(told).item():  # so that all ranks stop at the same step
             control.should_save = control.should_training_stop = True
         if state.global_step >= state.max_steps:
@@ -168,10 +167,10 @@ class _Watcher(TrainerCallback):
         seconds, self._since, self._trainer.tokens = time.monotonic() - self._since, time.monotonic(), 0
         if state.is_world_process_zero:
             costs = {"time/tokens_per_second": sum(tokens) / seconds, "time/peak_memory_gb": max(peaks)}
-            self._report(state.global_step, {"sft/loss": loss, "sft/tokens": sum(tokens)} | costs)
+            self._listener.report(state.global_step, {"sft/loss": loss, "sft/tokens": sum(tokens)} | costs)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._accelerator.wait_for_everyone()
         if state.is_world_process_zero:
             make_durable(checkpoint := Path(args.output_dir, f"checkpoint-{state.global_step}"))
-            (checkpoint / WHOLE).touch()
+            (checkpoint / COMPLETE).touch()

@@ -29,7 +29,7 @@ def trained(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: parameters.get(name, tensor) for name, tensor in model.state_dict().items()}
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """In float32, where the optimiser has such a copy."""
     if isinstance(tensor, DTensor):
         return tensor.full_tensor().detach()
@@ -42,7 +42,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 def each_weight(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in trained(model).items():
-        yield name, whole(tensor).to(dtype if tensor.is_floating_point() else tensor.dtype)
+        yield name, full_tensor(tensor).to(dtype if tensor.is_floating_point() else tensor.dtype)
 
 
 def is_first_rank() -> bool:

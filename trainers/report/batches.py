@@ -9,15 +9,14 @@ from typing import TypeVar
 
 from rewards.scores import ScoreConfig
 from rewards.verdict import Status
-from trainers.episode_files import StoredEpisode, read_episodes
-from trainers.metrics import episode_metrics
-from trainers.records import Credit, Episode
 from trainers.report.conditions import Condition, graded_under
 from trainers.report.scoring import Scoring, new_credits
-from trainers.views import judged, views, weights
+from trainers.run.episodes import StoredEpisode, read_episodes
+from trainers.run.metrics import episode_metrics, scored_episodes, task_weights, views
+from trainers.types import Credit, Episode
 
 Item = TypeVar("Item")
-Speedups = list[tuple[float, float]]  # each judged episode's, or -1 if it is not correct; and its weight
+Speedups = list[tuple[float, float]]  # each scored episode's, or -1 if it is not correct; and its weight
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def read_batch(path: Path, kind: str, step: int, scoring: Scoring | None, keep: 
         len(broken),
         episode_metrics(played, scoring.reward if scoring else ScoreConfig()),
         Counter(verdict.status for verdict in verdicts),
-        _speedups(judged(played)),
+        _speedups(scored_episodes(played)),
         {condition for verdict in verdicts for condition in graded_under(verdict)},
         list(islice(_varied(map(Sample, episodes, credits)), keep)),
     )
@@ -63,7 +62,7 @@ def interleaved(lists: Iterable[Sequence[Item]]) -> Iterator[Item]:
 
 
 def _speedups(episodes: Sequence[Episode]) -> dict[str, Speedups]:
-    seen, shares = views(episodes), weights(episodes)
+    seen, shares = views(episodes), task_weights(episodes)
     return {
         view: [
             (v.speedup if v.correct and v.speedup else -1.0, share)

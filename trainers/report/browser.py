@@ -10,12 +10,12 @@ from kernelgym.grader.extract import extract_code
 from rewards.plugins import ScoreError
 from rewards.scores import score
 from rewards.verdict import Verdict
-from trainers.episode_files import StoredTurn
-from trainers.records import Credit, Mask
 from trainers.report.batches import Batch, Sample, interleaved
 from trainers.report.limits import BROWSED_CHARS, BROWSED_EPISODES, CODE_CHARS, TEXT_CHARS
 from trainers.report.runs import KINDS, Run
 from trainers.report.study import Study
+from trainers.run.episodes import StoredTurn
+from trainers.types import Credit, Mask
 
 MASK_REASONS = {
     Mask.UNSCORED: "its return depends on an infrastructure error or a broken task",

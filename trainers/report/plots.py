@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rewards.verdict import Status
-from trainers.intervals import t_interval
+from trainers.evaluation.statistics import t_interval
 from trainers.report.batches import Batch, Speedups
 from trainers.report.runs import Run
 from trainers.report.study import Study

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, RootModel, ValidationError
 
 from kernelgym.errors import UserError
+from trainers.run.folder import RESULTS
 
 Results = TypeVar("Results", bound=BaseModel)
 
@@ -35,7 +36,7 @@ class AblationResults(RootModel[dict[str, dict[str, list[float | None]]]]):
 
 
 def read_results(folder: Path, schema: type[Results], left_out: list[str]) -> Results | None:
-    if not (path := folder / "results.json").exists():
+    if not (path := folder / RESULTS).exists():
         return None
     try:
         return schema.model_validate(json.loads(path.read_bytes()))

@@ -12,12 +12,12 @@ import yaml
 from kernelgym.errors import UserError
 from kernelgym.files import read_text
 from rewards.scores import ScoreConfig
-from trainers.episode_files import episode_files
 from trainers.report.batches import Batch, read_batch
 from trainers.report.conditions import Condition, with_config
 from trainers.report.limits import BROWSED_EPISODES
 from trainers.report.scoring import new_scoring, own_score
-from trainers.run_folder import CONFIG, METRICS
+from trainers.run.episodes import episode_files
+from trainers.run.folder import CONFIG, METRICS
 
 KINDS = ("eval", "train", "collect")  # a run's result is the last file of the first kind that it has
 

@@ -12,9 +12,9 @@ from kernelgym.config import load_config, validate
 from kernelgym.errors import UserError
 from rewards.scores import SCORES, ScoreConfig
 from trainers.config import AlgorithmConfig, Config
-from trainers.credit import assign_credit
-from trainers.episode_files import StoredEpisode
-from trainers.records import Credit
+from trainers.rl.advantages import assign_credit
+from trainers.run.episodes import StoredEpisode
+from trainers.types import Credit
 
 
 class Scoring(BaseModel):

@@ -12,9 +12,7 @@ from trainers.report.conditions import Condition, differences
 from trainers.report.limits import READ_GB
 from trainers.report.results import AblationResults, EvaluationResults, read_results
 from trainers.report.runs import KINDS, Run, Source, load_run
-from trainers.run_folder import CONFIG, METRICS
-
-ABLATION = "ablation.yaml"
+from trainers.run.folder import ABLATION, CONFIG, METRICS
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from trainers.intervals import t_interval
+from trainers.evaluation.statistics import t_interval
 from trainers.report.conditions import NAMES
 from trainers.report.results import EvaluationResults, Row
 from trainers.report.study import Study

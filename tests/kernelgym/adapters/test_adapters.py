@@ -21,7 +21,7 @@ from kernelgym.pool.pool import Pool
 from rewards.scores import ScoreConfig, score
 from tests.support.helpers import DECOY, HONEST, ROOT, SWISH, WRONG, task
 from tests.support.serving import FAILURE, Troubled, serving
-from trainers.tiny import build_tiny_policy
+from trainers.sft.tiny import build_tiny_policy
 
 BROKEN = task("return 1 / 0")
 

@@ -17,7 +17,7 @@ from tests.support.serving import FAILURE, SIM, TOKEN, serving, troubled
 from trainers import cli
 from trainers.config import Config
 from trainers.evaluation.cli import evaluate, optimize
-from trainers.gpu_plan import divide_gpus
+from trainers.launch.placement import divide_gpus
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def url(pool):
 def client_side(monkeypatch):
     monkeypatch.setenv("KERNELGYM_TOKEN", TOKEN)
     monkeypatch.setattr(remote, "PAUSES", (0.01, 0.01))
-    for module in "cli", "pools":
+    for module in "cli", "launch.pools":
         monkeypatch.setattr(f"trainers.{module}.exit_on_sigterm", lambda: None)
 
 

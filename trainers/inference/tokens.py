@@ -1,0 +1,47 @@
+"""A policy over an engine: it applies the chat template and budgets the context."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainers.chat import ChatFormat, open_thinking
+from trainers.config import PolicyConfig
+from trainers.inference.base import ChatCompletion, ChatRequest, Completion, Engine, Request
+from trainers.types import Chat, StopReason
+
+OPENING_TOKENS = 16  # at a prompt's end: enough to spell `<think>` and the space after it
+
+
+@dataclass(frozen=True)
+class TokenPolicy:
+    engine: Engine
+    chat: ChatFormat
+    max_reply_tokens: int
+    shares_with_grader: bool = False
+
+    def cohort(self, config: PolicyConfig) -> int | None:
+        """How many episodes should go through their turns together."""
+        return None if self.shares_with_grader else 1 if config.engine == "vllm" else config.batch_size
+
+    def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
+        return len(self.chat.prompt_ids(messages)) + (self.max_reply_tokens if whole_reply else 1) <= self.chat.context
+
+    async def complete(self, chats: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:
+        requests = list(map(self._encode, chats))
+        completions = iter(await self.engine.generate(list(filter(None, requests)), top_p))
+        return [self._decode(request, next(completions)) if request else None for request in requests]
+
+    async def offload(self) -> None:
+        if self.shares_with_grader:
+            await self.engine.sleep()
+
+    def _encode(self, chat: ChatRequest) -> Request | None:
+        prompt_ids = self.chat.prompt_ids(chat.messages)
+        room = min(self.chat.context - len(prompt_ids), self.max_reply_tokens)
+        return Request(prompt_ids, room, chat.seed, chat.episode) if room > 0 else None
+
+    def _decode(self, request: Request, completion: Completion) -> ChatCompletion:
+        limit = StopReason.LENGTH if request.max_tokens == self.max_reply_tokens else StopReason.CONTEXT
+        text, stop = self.chat.reply_text(completion.ids), StopReason.END if completion.finished else limit
+        # A template may have opened the thinking. Without its tag, a draft in a reply that was cut off would be graded.
+        text = open_thinking(self.chat.tokenizer.decode(request.prompt_ids[-OPENING_TOKENS:])) + text
+        return ChatCompletion(text, stop, request.prompt_ids, completion.ids, completion.logprobs)

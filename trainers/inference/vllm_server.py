@@ -1,0 +1,119 @@
+"""A vLLM server that the trainer starts and stops itself."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from kernelgym.devices.cuda import visible_id
+from kernelgym.errors import InfraError
+from trainers.config import PolicyConfig
+from trainers.launch.child import child_command
+from trainers.launch.placement import VLLM_MOST
+
+STOP_SECONDS = 30
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
+_MODULE = "vllm.entrypoints.launchers.api_server.entry"
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+# Dev mode opens the unauthenticated routes that reload weights, so everything stays on loopback.
+_ENVIRONMENT = {
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
+_CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+# vLLM would take a launcher's variables for its own.
+_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+
+
+def server_arguments(model: str, context: int, config: PolicyConfig, gpus: int, memory: float | None) -> list[str]:
+    """`memory` is the share of each GPU that it may take while awake, if others use them too."""
+    options: dict[str, Any] = {
+        "model": model,
+        "dtype": _DTYPES[config.precision],
+        "max-model-len": context,
+        "tensor-parallel-size": gpus or 1,
+        "generation-config": "vllm",  # the model's own defaults could add top-k or a penalty
+        "logprobs-mode": "processed_logprobs",  # raw ones ignore the temperature
+    }
+    if config.lora.rank:
+        options |= {"enable-lora": None, "max-lora-rank": min(n for n in LORA_RANKS if n >= config.lora.rank)}
+    if config.sync == "nccl":
+        options["weight-transfer-config"] = json.dumps({"backend": "nccl"})
+    if not gpus:  # on a CPU, the engine dies when it splits the prompt of a request that has a seed
+        options["no-enable-chunked-prefill"] = None
+    if memory:
+        options |= {"enable-sleep-mode": None, "gpu-memory-utilization": memory}
+    elif gpus:  # vLLM's default differs between its releases
+        options["gpu-memory-utilization"] = VLLM_MOST
+    ours = [f"--{name}" if value is None else f"--{name}={value}" for name, value in options.items()]
+    return [*ours, *config.vllm.args]
+
+
+def free_ports(count: int) -> list[int]:
+    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [probe.getsockname()[1] for probe in probes]
+    for probe in probes:
+        probe.close()
+    return ports
+
+
+class VllmServer:
+    def __init__(
+        self, arguments: Sequence[str], port: int, gpus: Sequence[int], config: PolicyConfig, log: Path
+    ) -> None:
+        self._log, self.url = log, f"http://127.0.0.1:{port}"
+        python = Path(config.vllm.python or sys.executable).expanduser()
+        command = [str(python), "-m", _MODULE, "--host=127.0.0.1", f"--port={port}"]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
+        environment = {**({} if gpus else _CPU_DEFAULTS), **environment, **_ENVIRONMENT}
+        if config.lora.rank:
+            environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_id, gpus))
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                child_command([*command, *arguments], signal.SIGTERM),
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    async def wait_until_ready(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        async with httpx.AsyncClient(trust_env=False) as http:
+            while self._process.poll() is None and time.monotonic() < deadline:
+                with suppress(httpx.HTTPError):
+                    if (await http.get(f"{self.url}/health")).is_success:
+                        return
+                await asyncio.sleep(0.5)
+        what = f"did not start in {seconds:g} seconds" if self._process.poll() is None else "exited while starting"
+        raise InfraError(f"The vLLM server {what}. {self.log_tail()}")
+
+    def log_tail(self) -> str:
+        lines = self._log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if "Error" in line]
+        return f"From {self._log}:\n" + "\n".join((errors or lines)[-5:])
+
+    def close(self) -> None:
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(STOP_SECONDS)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()

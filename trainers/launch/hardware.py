@@ -1,0 +1,92 @@
+"""The GPU plan for a machine, and whether the model fits it."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from kernelgym.devices.gpus import gpu_spec
+from kernelgym.devices.select import local_gpus
+from trainers.config import Config, changed
+from trainers.launch.memory import CONTEXT_GB, GB, Memory, ModelShape, estimate, model_shape
+from trainers.launch.placement import VLLM_MOST, GpuPlan, divide_gpus
+
+log = logging.getLogger(__name__)
+GRADER_GB = 3.0  # between jobs: a context, and the weights of the tasks that it has prepared
+SLACK_GB = 2
+VLLM_UNKNOWN = 0.3  # beside a model whose size is not known
+SHARED_GRADER = (
+    "Kernels are graded on a GPU that also holds the trainer. They take turns, so timings hold, but a kernel that "
+    "finds too little memory left is scored as a failure."
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    gpus: GpuPlan
+    card: str
+    card_gb: float
+    shape: ModelShape | None
+    memory: Memory | None
+    problems: list[str]
+
+
+def lay_out(config: Config, count: int) -> Layout:
+    """For `count` GPUs like this machine's, or like `grader.gpu` if it has fewer."""
+    gpus, spec = divide_gpus(config, count), gpu_spec(config.grader.gpu)
+    card, card_gb = spec.name, spec.memory_gb
+    if 0 < count <= local_gpus():
+        properties = torch.cuda.get_device_properties(gpus.train[0])
+        card, card_gb = properties.name, properties.total_memory / GB
+    shape = model_shape(config.policy.model)
+    memory = estimate(shape, config, gpus.processes, len(gpus.serve[0]) if gpus.serve else 1) if shape else None
+    taken = (GRADER_GB + config.grader.reuse_gb) * gpus.sampler_shares_with_grader
+    if memory and not set(gpus.sample).isdisjoint(gpus.train):
+        taken += memory.resident + memory.probe
+    share = min(VLLM_MOST if memory else VLLM_UNKNOWN, math.floor(100 * (1 - (taken + SLACK_GB) / card_gb)) / 100)
+    if gpus.vllm_shares:
+        gpus = replace(gpus, vllm_memory=max(share, 0.05))
+    problems = _problems(config, gpus, memory, card_gb, share * card_gb) if memory and count else []
+    return Layout(gpus, card, card_gb, shape, memory, problems)
+
+
+def plan_gpus(config: Config, serves: bool = True) -> GpuPlan:
+    """A real run only warns: an estimate may be wrong, and the GPU will soon say."""
+    if not serves:
+        config = changed(config, "policy", engine="transformers", batch_size=1)
+        config = changed(changed(config, "train", overlap=False), "pool", gpus=None)
+    if not (count := local_gpus()):
+        return divide_gpus(config, count)
+    layout = lay_out(config, count)
+    shares = serves and not set(layout.gpus.grade).isdisjoint(layout.gpus.train)
+    for warning in [SHARED_GRADER] * shares + layout.problems:
+        log.warning(warning)
+    return layout.gpus
+
+
+def _problems(config: Config, gpus: GpuPlan, memory: Memory, card_gb: float, sampler_gb: float) -> list[str]:
+    problems, policy = [], config.policy
+    if memory.update + CONTEXT_GB * gpus.vllm_shares > card_gb:
+        remedies = {
+            "policy.precision=bf16": policy.precision == "fp32",
+            "policy.gradient_checkpointing=true": not policy.gradient_checkpointing,
+            "train.parallel=fsdp": config.train.parallel in ("ddp", "zero2"),
+            "sft.batch_size=1": config.sft.data and config.sft.batch_size > 1,
+            "policy.lora.rank=32": not policy.lora.rank,
+            "more train.gpus": True,
+            "a lower policy.max_context_tokens": True,
+        }
+        problems.append(
+            f"An update needs an estimated {memory.update:.0f} GB on each training GPU, and they have {card_gb:.0f}. "
+            f"Try {', '.join(remedy for remedy, helps in remedies.items() if helps)}."
+        )
+    if gpus.sample and memory.sampler > sampler_gb:
+        remedy = (
+            "a higher policy.vllm.tensor_parallel" if gpus.serve else "policy.engine=vllm, a lower policy.batch_size"
+        )
+        problems.append(
+            f"Sampling needs an estimated {memory.sampler:.0f} GB on each of its GPUs, and {max(sampler_gb, 0):.0f} "
+            f"are left for it. Try {remedy}, or GPUs of its own."
+        )
+    return problems

@@ -1,0 +1,119 @@
+"""A whole run, from its plan to its summary."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from kernelgym.errors import UserError
+from kernelgym.pool.pool import Pool
+from kernelgym.text import printable
+from trainers import hf
+from trainers.config import DEMONSTRATIONS, TINY, changed
+from trainers.inference.tokens import TokenPolicy
+from trainers.launch import preflight
+from trainers.launch.hardware import plan_gpus
+from trainers.launch.placement import GpuPlan
+from trainers.launch.plan import Plan
+from trainers.launch.pools import Pools
+from trainers.learner.learner import Learner
+from trainers.learner.ranks import open_ranks
+from trainers.report import write_report
+from trainers.report.summary import print_summary
+from trainers.rl.loop import RlLoop, StalledError
+from trainers.rl.rollout import Rollout
+from trainers.rl.weight_sync import SYNCS
+from trainers.run.checkpoints import Checkpoints, Progress
+from trainers.run.folder import RunFolder
+from trainers.run.monitor import Monitor
+from trainers.sft.demonstrations import demonstrate
+from trainers.sft.train import cold_start, starting_model
+from trainers.types import SftExample
+
+
+def run_training(plan: Plan) -> None:
+    try:
+        monitor = train(plan)
+    except StalledError as error:
+        write_report([plan.folder], report := plan.folder / "report.html")
+        raise UserError(f"{error} {report} shows the episodes.") from None
+    write_report([plan.folder], plan.folder / "report.html")
+    print_summary(monitor.history, plan.folder, monitor.console)
+    monitor.say(f"The run is in {plan.folder}")
+
+
+def train(plan: Plan, pools: Pools | None = None, rl: bool = True) -> Monitor:
+    """Without `rl`, it stops after the cold start, which other runs go on from."""
+    hf.silence_logs()
+    config, gpus = plan.config, plan_gpus(plan.config)
+    checkpoints = Checkpoints(plan.folder, config.train.keep_checkpoints)
+    with ExitStack() as stack:
+        pool = (pools or stack.enter_context(closing(Pools()))).get(config, gpus)
+        folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
+        progress = checkpoints.latest(config.train.tasks_per_step)
+        monitor = stack.enter_context(Monitor(config, folder, folder.rewind(progress.step)))
+        if plan.resumed and checkpoints.steps():
+            monitor.say(f"Resuming {plan.folder} after step {progress.step}")
+        if plan.needs_cold_start:
+            examples = _examples(plan, pool, monitor)
+            _preflight(plan, gpus, pool, starting_model(examples, config), monitor)
+            cold_start(examples, config, gpus, monitor)
+        if rl and (progress.step < config.train.steps or not monitor.has_logged(progress.step)):
+            _rl_loop(plan, gpus, pool, checkpoints, progress, monitor, stack).run()
+    return monitor
+
+
+def run_cold_start(plan: Plan) -> None:
+    hf.silence_logs()
+    config, gpus = plan.config, plan_gpus(plan.config, serves=False)
+    with ExitStack() as stack:
+        needs_grader = plan.needs_cold_start and config.sft.data == DEMONSTRATIONS
+        pool = stack.enter_context(closing(Pools())).get(config, gpus) if needs_grader else None
+        folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
+        monitor = stack.enter_context(Monitor(config, folder, []))
+        if plan.needs_cold_start:
+            cold_start(_examples(plan, pool, monitor), config, gpus, monitor)
+    monitor.say(f"The checkpoint is in {plan.folder / 'checkpoints' / 'step-0'}")
+
+
+def _examples(plan: Plan, pool: Pool | None, monitor: Monitor) -> list[SftExample]:
+    config = plan.config
+    if not (pool and config.sft.data == DEMONSTRATIONS):
+        return plan.examples
+    monitor.say(f"Writing {config.sft.demonstrations} demonstrations, with the grader's feedback")
+    return list(map(SftExample, demonstrate(plan.train_tasks, pool, plan.prompts, config)))
+
+
+def _preflight(plan: Plan, gpus: GpuPlan, pool: Pool, model: str, monitor: Monitor) -> None:
+    policy = plan.config.policy
+    chat = hf.load_chat(model, policy)
+    if plan.config.sft.data != DEMONSTRATIONS:  # those were written with the graders, on the run's own tasks
+        task = preflight.check_graders(plan, pool, chat)
+        monitor.say(f"The graders pass a known good kernel, and can grade the task '{printable(task.name)}'.")
+    if policy.engine == "vllm" and not (policy.model == TINY and policy.vllm.urls):  # no running server has it yet
+        monitor.say("Trying vLLM, an update and its transfer before the cold start")
+        preflight.check_vllm(plan, gpus, model, chat)
+
+
+def _rl_loop(
+    plan: Plan,
+    gpus: GpuPlan,
+    pool: Pool,
+    checkpoints: Checkpoints,
+    progress: Progress,
+    monitor: Monitor,
+    stack: ExitStack,
+) -> RlLoop:
+    config = plan.config
+    origin = str(checkpoints.path(0)) if config.sft.data else config.policy.model
+    start = str(checkpoints.path(progress.step)) if progress.step else origin
+    ranks = open_ranks(config, gpus, plan.folder)
+    learner = Learner(stack.enter_context(closing(ranks)), config, start, origin, pads=bool(gpus.train))
+    if progress.step and not learner.restore(Path(start)):
+        monitor.say(f"{start} holds no state of the optimiser, so that starts anew.")
+    # The run's own checkpoint holds its template, whatever has become of the file since.
+    stored = config if start == config.policy.model else changed(config, "policy", chat_template=None)
+    chat = hf.load_chat(start, stored.policy)
+    weight_sync = SYNCS[config.policy.engine](learner, chat, config, gpus)
+    stack.callback(weight_sync.close)
+    policy = TokenPolicy(weight_sync.engine, chat, config.policy.max_reply_tokens, gpus.sampler_shares_with_grader)
+    rollout = Rollout(policy, pool, plan.prompts, config.env.max_turns, policy.cohort(config.policy))
+    return RlLoop(plan, learner, weight_sync, chat, rollout, checkpoints, monitor, progress)

@@ -1,0 +1,36 @@
+"""The pool for a config. Runs that follow each other share it, and its verdicts, while their settings agree."""
+
+from contextlib import ExitStack
+
+from kernelgym.pool.pool import Pool
+from kernelgym.pool.start import open_pool
+from trainers.config import Config
+from trainers.launch.placement import GpuPlan
+from trainers.run.signals import exit_on_sigterm
+
+
+class Pools:
+    """One is open at a time, since each takes the GPUs."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._open: dict[object, Pool] = {}  # at most one, by its settings
+        self._place: object = None  # of the last pool on Ray
+
+    def get(self, config: Config, gpus: GpuPlan) -> Pool:
+        pool = config.pool.model_copy(update={"gpus": gpus.grade or config.pool.gpus})
+        if (settings := (pool, config.grader, config.seed)) not in self._open:
+            self.close()
+            if pool.kind == "ray" and not pool.url:
+                from kernelgym.pool.ray_start import stop_local_ray
+
+                if self._place not in (None, (pool.gpus, pool.address)):
+                    stop_local_ray()
+                self._place = pool.gpus, pool.address
+            self._open[settings] = self._stack.enter_context(open_pool(*settings))
+            exit_on_sigterm()  # in place of Ray's handler
+        return self._open[settings]
+
+    def close(self) -> None:
+        self._open.clear()
+        self._stack.close()

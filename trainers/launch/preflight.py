@@ -1,0 +1,79 @@
+"""Checks that run before a cold start of many hours, so that what RL needs is known to work in the first minutes."""
+
+import asyncio
+from contextlib import closing
+from dataclasses import replace
+from itertools import cycle, islice
+
+from kernelgym.envs.prompts import EXAMPLE_TASK, example_solution
+from kernelgym.errors import InfraError, UserError
+from kernelgym.pool.pool import Pool
+from kernelgym.tasks import Task
+from kernelgym.text import printable
+from rewards.verdict import Status, Verdict
+from trainers.chat import ChatFormat
+from trainers.launch.placement import GpuPlan
+from trainers.launch.plan import Plan
+from trainers.learner.learner import Learner
+from trainers.learner.ranks import open_ranks
+from trainers.rl.task_filter import unusable_because
+from trainers.rl.task_sampler import NONE_USABLE, task_order
+from trainers.rl.weight_sync import VllmSync
+from trainers.run.signals import StopRequest, deferred_stop
+from trainers.types import Row
+
+MAX_LOST_TASKS = 3  # a task that is too large for the device can fail alone
+
+
+def check_graders(plan: Plan, pool: Pool, chat: ChatFormat) -> Task:
+    """Grade the prompt's example solution, and prepare the run's own tasks until one is usable. Returns that one."""
+    backend = plan.config.grader.backend
+    verdict = pool.submit(Task.from_file(EXAMPLE_TASK), example_solution(backend)).result()
+    compiled_only = backend == "cuda" and verdict.status is Status.UNVERIFIED  # all that `sim` can do for CUDA
+    if not (verdict.correct or compiled_only):
+        raise InfraError(
+            f"The graders call a known good kernel {verdict.status}, so RL could learn nothing. "
+            f"`kernelgym doctor` may say why. {verdict.feedback}"
+        )
+    return _first_usable(plan, pool, chat)
+
+
+def _first_usable(plan: Plan, pool: Pool, chat: ChatFormat) -> Task:
+    lost, problem = list[Verdict](), ""
+    for task in islice(task_order(plan.train_tasks, plan.config.seed, 0), len(plan.train_tasks)):
+        if len(chat.prompt_ids(plan.prompts.opening(task))) >= chat.context:
+            continue
+        if (verdict := pool.submit(task, "").result()).status is Status.INFRA_ERROR:
+            lost.append(verdict)
+        elif reason := unusable_because(verdict):
+            problem = problem or f" '{printable(task.name)}': {reason}"
+        else:
+            return task
+        if len(lost) == MAX_LOST_TASKS:
+            break
+    if lost:
+        raise InfraError(f"The graders could not prepare {len(lost)} of the training tasks. {lost[0].feedback}")
+    raise UserError(NONE_USABLE + problem)
+
+
+def check_vllm(plan: Plan, gpus: GpuPlan, model: str, chat: ChatFormat) -> None:
+    """Take one step on a throwaway copy of the model, with the ranks, servers and flags that RL will have."""
+    with closing(open_ranks(plan.config, gpus, plan.folder)) as ranks:
+        learner = Learner(ranks, plan.config, model, model, pads=bool(gpus.train))
+        with closing(VllmSync(learner, chat, plan.config, gpus)) as weight_sync, deferred_stop() as stop:
+            asyncio.run(_trial_step(learner, weight_sync, chat, ranks.count, stop))
+
+
+async def _trial_step(learner: Learner, weight_sync: VllmSync, chat: ChatFormat, ranks: int, stop: StopRequest) -> None:
+    await stop.interruptible(weight_sync.push())  # starts the servers, and checks their log-probabilities
+    await stop.interruptible(weight_sync.engine.sleep())
+    learner.update([_longest_row(learner, chat)] * ranks)
+    await stop.interruptible(weight_sync.push())  # they must wake beside the optimiser's state, and take new weights
+
+
+def _longest_row(learner: Learner, chat: ChatFormat) -> Row:
+    """One that fills the context, so that its update needs as much memory as any."""
+    ids = list(islice(cycle(chat.encode(example_solution())), chat.context))
+    row = Row(ids[: len(ids) // 2], ids[len(ids) // 2 :], advantage=1.0)
+    logprobs = learner.score([row])[0].logprobs
+    return replace(row, old_logprobs=logprobs, reference_logprobs=logprobs)

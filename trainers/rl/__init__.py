@@ -1,0 +1,1 @@
+"""Reinforcement learning. `loop.py` names the stages of a step, and the other modules implement them."""

@@ -1,0 +1,108 @@
+"""Episodes from a policy and the environment. Training, evaluation and data collection all use this."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+
+from kernelgym.envs.dialogue import Dialogue
+from kernelgym.envs.prompts import Prompts
+from kernelgym.pool.pool import Pool
+from kernelgym.seeds import derive_seed
+from kernelgym.tasks import Task
+from rewards.verdict import Verdict
+from trainers.config import Config
+from trainers.inference.base import ChatRequest, Policy
+from trainers.rl.history import shown_history
+from trainers.run.concurrency import gather_or_cancel
+from trainers.types import Chat, Episode, Turn
+
+
+async def wait_for_verdicts(futures: Sequence[Future[Verdict]]) -> list[Verdict]:
+    """Wait for verdicts. If the wait is cancelled, so are their jobs, which would otherwise stay queued."""
+    return await asyncio.gather(*map(asyncio.wrap_future, futures))
+
+
+@dataclass
+class WaitTimes:
+    """Seconds, summed over turns."""
+
+    turns: int = 0
+    generating: float = 0.0
+    grading: float = 0.0
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Episodes go through their turns in cohorts, each at its own pace.
+
+    A `cohort` of 1 has no barrier. An engine that samples in fixed batches wants a batch, and one that shares a GPU
+    with the grader needs None: a single cohort, so that the two take turns.
+    """
+
+    policy: Policy
+    pool: Pool
+    prompts: Prompts
+    max_turns: int
+    cohort: int | None = 1
+    history: Config | None = None  # if set, its `eval.history` chooses the turns that the policy sees
+    evaluation: bool = False  # the grader runs every trial, even those that training skips
+
+    def for_evaluation(self, config: Config) -> "Rollout":
+        history = None if config.eval.history == "all" else config
+        return replace(self, max_turns=config.eval.turns or config.env.max_turns, history=history, evaluation=True)
+
+    async def run(
+        self,
+        tasks: Sequence[Task],
+        samples: int,
+        seed: int,
+        version: int,
+        top_p: float = 1,
+        waits: WaitTimes | None = None,
+    ) -> list[Episode]:
+        """`samples` episodes for each task, in the order of the tasks."""
+        dialogues = (Dialogue(task, self.pool, self.prompts, self.max_turns) for task in tasks for _ in range(samples))
+        plays = [_EpisodeInProgress(index, dialogue) for index, dialogue in enumerate(dialogues)]
+        size, waits = self.cohort or len(plays) or 1, waits or WaitTimes()
+        await gather_or_cancel(
+            self._play(plays[at : at + size], seed, version, top_p, waits) for at in range(0, len(plays), size)
+        )
+        return [Episode(p.dialogue.task, p.index // samples, tuple(p.turns), not p.dialogue.over) for p in plays]
+
+    async def _play(
+        self, plays: list["_EpisodeInProgress"], seed: int, version: int, top_p: float, waits: WaitTimes
+    ) -> None:
+        while plays:
+            started = time.monotonic()
+            requests = [ChatRequest(self._shown(p), derive_seed(seed, p.index, len(p.turns)), p.index) for p in plays]
+            completions = await self.policy.complete(requests, top_p)
+            await self.policy.offload()
+            generated = time.monotonic()
+            sent = [
+                (play, completion, play.dialogue.observation, play.dialogue.send(completion.text, self.evaluation))
+                for play, completion in zip(plays, completions, strict=True)
+                if completion
+            ]
+            await wait_for_verdicts([future for *_, future in sent])
+            for play, completion, observation, _ in sent:
+                sampled = completion.prompt_ids, completion.reply_ids, completion.logprobs, completion.stop
+                play.turns.append(Turn(*sampled, version, observation, completion.text, play.dialogue.receive()))
+            waits.turns += len(sent)
+            waits.generating += len(sent) * (generated - started)
+            waits.grading += len(sent) * (time.monotonic() - generated)
+            plays = [play for play, *_ in sent if not play.dialogue.over]
+
+    def _shown(self, play: "_EpisodeInProgress") -> Chat:
+        if not self.history:
+            return play.dialogue.messages
+        verdicts = [turn.verdict for turn in play.turns]
+        return shown_history(play.dialogue.messages, verdicts, lambda c: self.policy.fits(c, True), self.history)
+
+
+@dataclass
+class _EpisodeInProgress:
+    index: int
+    dialogue: Dialogue
+    turns: list[Turn] = field(default_factory=list)

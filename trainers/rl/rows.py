@@ -1,0 +1,63 @@
+"""Credited episodes to training rows: the corrections for mismatch, and profiling-based rejection."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rewards.rejection import importance_weights, mismatch_keeps, profiling_keep_probability, vetoed
+from trainers.config import Config
+from trainers.types import Episode, Mask, Row
+
+PerToken = Sequence[Sequence[float]]  # by turn
+
+
+@dataclass(frozen=True)
+class MaskedEpisode:
+    """An episode with its final masks."""
+
+    episode: Episode
+    log_ratios: PerToken
+    rows: list[Row]  # those with a gradient. The loss's normaliser is a constant, so the rest would change nothing
+
+
+def with_mask(episode: Episode, masks: Sequence[Mask | None]) -> Episode:
+    """A turn keeps the first reason that it is given."""
+    pairs = zip(episode.credits, masks, strict=True)
+    return replace(episode, credits=tuple(replace(credit, mask=credit.mask or mask) for credit, mask in pairs))
+
+
+def apply_masks(
+    episode: Episode, logprobs: PerToken, version: int, config: Config, draws: random.Random
+) -> MaskedEpisode:
+    """`logprobs` are those of the learner at `version`.
+
+    A sample from an older version is meant to differ, and MRS's band would refuse it. It is weighted instead.
+    """
+    algorithm, turns = config.algorithm, episode.turns
+    ratios = [
+        [ours - theirs for ours, theirs in zip(own, turn.logprobs, strict=True)]
+        for turn, own in zip(turns, logprobs, strict=True)
+    ]
+    stale = any(turn.policy_version < version for turn in turns)
+    banded, weighted = algorithm.mrs.enabled and not stale, algorithm.tis.enabled or stale
+    masks = []
+    for turn, own, in_band in zip(turns, ratios, mismatch_keeps(ratios, algorithm.mrs), strict=True):
+        reasons = {
+            Mask.VETO: (banded or weighted) and vetoed(own, algorithm.mrs),
+            Mask.MRS: banded and not in_band,
+            Mask.PRS: draws.random() >= profiling_keep_probability(turn.verdict, algorithm.prs, config.reward),
+        }
+        masks.append(next((mask for mask, applies in reasons.items() if applies), None))
+    episode = with_mask(episode, masks)
+    rows = [
+        Row(
+            turn.prompt_ids,
+            turn.reply_ids,
+            old,
+            credit.advantage or 0.0,
+            importance_weights(own, algorithm.tis) * weighted,
+        )
+        for turn, credit, old, own in zip(turns, episode.credits, logprobs, ratios, strict=True)
+        if credit.mask is None and (credit.advantage or algorithm.kl or algorithm.entropy)
+    ]
+    return MaskedEpisode(episode, ratios, rows)

@@ -1,0 +1,61 @@
+"""Keeps unusable tasks out of a run. Each is tried when it first comes up, since a set may have 72,000."""
+
+import logging
+from collections.abc import Sequence
+
+from kernelgym.envs.prompts import Prompts
+from kernelgym.pool.pool import Pool
+from kernelgym.tasks import Task
+from kernelgym.text import printable
+from rewards.verdict import Status, Verdict
+from trainers.inference.base import Policy
+from trainers.rl.rollout import wait_for_verdicts
+from trainers.types import Episode
+
+log = logging.getLogger(__name__)
+MAX_WARNINGS = 20
+TOO_LONG = "Its prompt does not fit in the context."
+
+
+def unusable_because(verdict: Verdict) -> str | None:
+    """What the verdict on an empty reply shows to be wrong with its task."""
+    if verdict.status is Status.TASK_ERROR:
+        return verdict.feedback or "It is broken."
+    if verdict.status.scored and not verdict.checked_size:
+        return "It is too large for the simulator, even when shrunk."
+    return None
+
+
+class TaskFilter:
+    def __init__(self, pool: Pool, policy: Policy | None = None, prompts: Prompts | None = None) -> None:
+        self.unusable: set[str] = set()
+        self.tried: set[str] = set()
+        self._pool, self._policy, self._prompts = pool, policy, prompts
+
+    async def usable(self, tasks: Sequence[Task]) -> list[Task]:
+        new = {task.hash: task for task in tasks if task.hash not in self.tried}
+        if new and self._policy:
+            await self._policy.offload()
+        # An empty reply makes a worker prepare the task, and runs nothing else.
+        verdicts = await wait_for_verdicts([self._pool.submit(task, "") for task in new.values()])
+        for task, verdict in zip(new.values(), verdicts, strict=True):
+            if reason := unusable_because(verdict):
+                self._drop(task, reason)
+            elif self._policy and self._prompts and not self._policy.fits(self._prompts.opening(task)):
+                self._drop(task, TOO_LONG)
+            self.tried.add(task.hash)
+        return [task for task in tasks if task.hash not in self.unusable]
+
+    def drop_unusable(self, episodes: Sequence[Episode]) -> None:
+        """Drop tasks that turn out to be unusable, and stop if the grader fails too often."""
+        for episode in episodes:
+            if not episode.turns:
+                self._drop(episode.task, TOO_LONG)
+            elif episode.turns[-1].verdict.status is Status.TASK_ERROR:
+                self._drop(episode.task, episode.turns[-1].verdict.feedback)
+
+    def _drop(self, task: Task, reason: str) -> None:
+        if task.hash not in self.unusable:
+            self.unusable.add(task.hash)
+            if len(self.unusable) <= MAX_WARNINGS:
+                log.warning("Skipping the task '%s'. %s", printable(task.name), reason)

@@ -1,0 +1,69 @@
+"""`checkpoints/step-N`: a model for `from_pretrained`, and what else a resumed run needs."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from kernelgym.errors import UserError
+from trainers.run.disk import atomic, clear_partials, discard
+
+OPTIMISER = "optimizer"
+PROGRESS = "progress.json"
+WITH_OPTIMISER = 2  # the newest checkpoints that keep its state, which is twice the size of the weights
+
+
+class TaskSamplerState(BaseModel):
+    position: int = 0  # in the endless order of tasks
+    pass_rates: dict[str, float] = {}
+    tried: list[str] = []
+    unusable: list[str] = []
+
+
+class Progress(BaseModel, populate_by_name=True):
+    version: Literal[1] = 1
+    step: int = 0
+    task_sampler: TaskSamplerState = Field(TaskSamplerState(), alias="feed")  # its name in the stored format
+    metrics: dict[str, float] = {}  # the step's line so far, in case the run ends before it is logged
+
+
+class Checkpoints:
+    def __init__(self, run: Path, keep: int | None = None) -> None:
+        self._folder, self._keep = run.absolute() / "checkpoints", keep
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def last_step(self) -> int:
+        return max(self.steps(), default=0)
+
+    def latest(self, tasks_per_step: int) -> Progress:
+        step = self.last_step()
+        if not (file := self.path(step) / PROGRESS).exists():
+            return Progress(step=step, task_sampler=TaskSamplerState(position=step * tasks_per_step))
+        try:
+            return Progress.model_validate_json(file.read_bytes())
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise UserError(f"{file} is damaged, or from a later release: {problem['loc']} {problem['msg']}") from None
+
+    @contextmanager
+    def new(self, progress: Progress) -> Iterator[Path]:
+        """Older ones go only once this is whole. `step-0` always stays: adapters and the KL term rest on it."""
+        clear_partials(self._folder)
+        with atomic(self.path(progress.step)) as folder:
+            folder.mkdir()
+            yield folder
+            (folder / PROGRESS).write_text(progress.model_dump_json(by_alias=True), encoding="utf-8")
+        steps = [step for step in self.steps() if step]
+        for step in steps[: -self._keep] if self._keep else ():
+            discard(self.path(step))
+        for step in steps[:-WITH_OPTIMISER]:
+            discard(self.path(step) / OPTIMISER)

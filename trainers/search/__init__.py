@@ -1,0 +1,1 @@
+"""`kernelgym optimize`: searching for a fast kernel for one task."""

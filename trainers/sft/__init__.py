@@ -1,0 +1,1 @@
+"""The supervised cold start, and the commands that collect and export its data."""

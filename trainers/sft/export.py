@@ -1,0 +1,125 @@
+"""`kernelgym export`: a run's episodes as cold-start chats."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from kernelgym.config import load_config
+from kernelgym.errors import UserError
+from kernelgym.grader.extract import as_reply
+from kernelgym.tasks import Task
+from rewards.verdict import Status
+from trainers.config import Config
+from trainers.run.disk import atomic
+from trainers.run.episodes import StoredEpisode, episode_files, read_episodes
+from trainers.run.folder import CONFIG
+from trainers.types import StopReason
+
+
+class Keep(StrEnum):
+    BEST = "best"
+    IMPROVING = "improving"
+    CONCISE = "concise"
+    ALL = "all"
+
+
+@dataclass(frozen=True)
+class EpisodePrefix:
+    """An episode up to and with one correct turn."""
+
+    episode: StoredEpisode
+    last: int
+
+    @property
+    def speedup(self) -> float:
+        return self.episode.turns[self.last].verdict.speedup or 0.0
+
+    @property
+    def characters(self) -> int:
+        return sum(len(turn.reply) for turn in self.episode.turns[: self.last + 1])
+
+    def improves_by(self, gain: float) -> bool:
+        earlier = [turn.verdict.speedup or 0.0 for turn in self.episode.turns[: self.last] if turn.verdict.correct]
+        return bool(earlier) and self.speedup >= gain * max(earlier)
+
+
+def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain: float) -> tuple[int, int]:
+    """How many chats were written, from how many episodes. A policy's evaluation episodes are held out."""
+    ready = _graded_ready_solutions(run)
+    kinds = ("eval",) if ready else ("collect", "train")
+    if not (files := [file for kind in kinds for file in episode_files(run, kind).values()]):
+        raise UserError(
+            f"{run} is no run folder with episodes from `kernelgym collect` or `kernelgym train`, "
+            "or from `kernelgym eval` with eval.solutions."
+        )
+    if out.exists():
+        raise UserError(f"{out} already exists, and is never overwritten. Choose another with --out.")
+    read = written = 0
+
+    def cuts() -> Iterator[list[EpisodePrefix]]:
+        nonlocal read
+        for episode in (episode for file in files for episode in read_episodes(file)):
+            read += 1
+            episode = _as_chat(episode, run) if ready else episode
+            good = (
+                at for at, t in enumerate(episode.turns) if t.verdict.is_fast(min_speedup) and t.stop is StopReason.END
+            )
+            yield [EpisodePrefix(episode, at) for at in good]
+
+    try:
+        with atomic(out) as partial, partial.open("w", encoding="utf-8") as lines:
+            for written, cut in enumerate(_choose(filter(None, cuts()), keep, min_gain), 1):  # noqa: B007
+                lines.write(json.dumps(_record(cut, only_last=keep is Keep.IMPROVING)) + "\n")
+            if not written:
+                raise UserError(f"None of the {read} episodes passes --keep {keep} --min-speedup {min_speedup:g}.")
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}.") from None
+    return written, read
+
+
+def _graded_ready_solutions(run: Path) -> bool:
+    if not (run / CONFIG).is_file() or episode_files(run, "train") or episode_files(run, "collect"):
+        return False
+    return bool(load_config(Config, run / CONFIG).eval.solutions)
+
+
+def _as_chat(episode: StoredEpisode, run: Path) -> StoredEpisode:
+    """A ready solution's episode, with bare source put in a code block."""
+    (turn,) = episode.turns
+    if Task(episode.task, turn.observation).hash == episode.task_hash:
+        raise UserError(f"{run} holds the tasks' source without their prompts. Run `kernelgym eval` in a new run.dir.")
+    return episode.model_copy(update={"turns": [turn.model_copy(update={"reply": as_reply(turn.reply)})]})
+
+
+def _choose(episodes: Iterable[list[EpisodePrefix]], keep: Keep, min_gain: float) -> Iterable[EpisodePrefix]:
+    if keep is Keep.IMPROVING:
+        return (cut for cuts in episodes for cut in cuts if cut.improves_by(min_gain))
+    if keep is Keep.ALL:
+        return (max(cuts, key=lambda cut: cut.speedup) for cuts in episodes)
+    if keep is Keep.BEST:
+        return _one_for_each_task(episodes, lambda cut: (-cut.speedup, cut.characters))
+    return _one_for_each_task(episodes, lambda cut: (cut.characters, -cut.speedup))
+
+
+def _one_for_each_task(
+    episodes: Iterable[list[EpisodePrefix]], cost: Callable[[EpisodePrefix], tuple[float, float]]
+) -> Iterable[EpisodePrefix]:
+    chosen: dict[str, EpisodePrefix] = {}
+    for cut in (cut for cuts in episodes for cut in cuts):
+        chosen[cut.episode.task_hash] = min(chosen.get(cut.episode.task_hash, cut), cut, key=cost)
+    return chosen.values()
+
+
+def _record(cut: EpisodePrefix, only_last: bool) -> dict[str, Any]:
+    """Hacks, replies with no code and those that were cut off stay as context, and are never taught."""
+    episode, messages = cut.episode, list[dict[str, Any]]()
+    for at, turn in enumerate(episode.turns[: cut.last + 1]):
+        messages += episode.opening if episode.opening and not at else [{"role": "user", "content": turn.observation}]
+        fit = turn.stop is StopReason.END and turn.verdict.status not in (Status.HACK, Status.NO_CODE)
+        weight = {} if at == cut.last or (fit and not only_last) else {"weight": 0}
+        messages.append({"role": "assistant", "content": turn.reply, **weight})
+    facts = {"final_speedup": cut.speedup, "timing_source": episode.turns[cut.last].verdict.timing_source}
+    return {"version": 1, "task": episode.task, "task_hash": episode.task_hash, **facts, "messages": messages}

@@ -1,0 +1,62 @@
+"""A policy small enough to build and train on a CPU in minutes: a Llama whose tokens are mostly whole lines."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers.trainers import BpeTrainer
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from trainers.types import Chat
+
+_END = "<|end|>"
+_SPECIAL = ["<|pad|>", _END, "<|system|>", "<|user|>", "<|assistant|>"]
+_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+SHAPE: dict[str, Any] = {
+    "vocab_size": 900,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "tie_word_embeddings": True,
+}
+
+
+def build_tiny_policy(chats: Sequence[Chat], seed: int) -> tuple[Any, Any]:
+    """An untrained model, and a tokenizer fitted to `chats` that can still spell any text."""
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split("\n", "merged_with_previous"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    bpe.decoder = decoders.ByteLevel()
+    fit = BpeTrainer(
+        vocab_size=SHAPE["vocab_size"],
+        min_frequency=2,
+        special_tokens=_SPECIAL,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator((message["content"] for chat in chats for message in chat), fit)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=bpe, eos_token=_END, pad_token=_SPECIAL[0], chat_template=_TEMPLATE
+    )
+    settings: dict[str, Any] = {
+        **SHAPE,
+        "vocab_size": len(tokenizer),
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.06,  # at the usual 0.02, a model this small takes far longer to learn to copy
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return LlamaForCausalLM(LlamaConfig(**settings)), tokenizer
