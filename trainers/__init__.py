@@ -1,1 +1,1 @@
-"""Policies, rollouts and trainers. Use them through the `kernelgym` command."""
+"""Training, evaluation and reports, used through the `kernelgym` command. The RL loop is in `rl/loop.py`."""

@@ -1,4 +1,4 @@
-"""The chat format that the cold start, RL, evaluation and a saved checkpoint share: chats to token ids and back."""
+"""The chat format that the cold start, RL, evaluation and checkpoints share. It turns chats into ids and back."""
 
 import json
 import logging
@@ -22,17 +22,17 @@ _OPEN_THINKING = re.compile(rf"{THINK}\s*\Z")
 
 
 def without_thinking(messages: Chat) -> Chat:
-    """A reply that never finished thinking becomes empty."""
+    """Remove the `<think>` part from each reply. A reply that never finished thinking becomes empty."""
     return [m | {"content": final_answer(m["content"])} if m["role"] == "assistant" else m for m in messages]
 
 
 def open_thinking(prompt: str) -> str:
-    """The `<think>` tag with which a template has begun the reply, and the space after it. Empty if there is none."""
+    """Return the `<think>` tag, with the space after it, if the prompt ends in one. Otherwise return ""."""
     return opened[0] if (opened := _OPEN_THINKING.search(prompt)) else ""
 
 
 def read_template(name: str) -> str:
-    """The text of a `policy.chat_template`."""
+    """Return the Jinja text of the template that `policy.chat_template` names."""
     path = DATA / "chat_templates" / f"{name}.jinja" if name == CHATML else Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"policy.chat_template is '{name}', which is neither '{CHATML}' nor a Jinja file.")
@@ -44,7 +44,7 @@ def read_template(name: str) -> str:
 
 
 def configure_template(tokenizer: Any, config: PolicyConfig) -> None:
-    """Write the config's choices into the tokenizer's template, so that a checkpoint renders alike without them."""
+    """Write the config's choices into the tokenizer's template, so that a checkpoint needs no config to render."""
     if config.chat_template:
         tokenizer.chat_template = read_template(config.chat_template)
     if not tokenizer.chat_template:
@@ -70,7 +70,7 @@ class ChatFormat:
     def __init__(
         self, tokenizer: Any, config: PolicyConfig, positions: int | None = None, ends: int | list[int] | None = None
     ) -> None:
-        """`positions` and `ends` are the model's own limit and end tokens."""
+        """`positions` is the model's own context limit, and `ends` are its own end tokens."""
         self.tokenizer, self._config = tokenizer, config
         self.context = min(config.max_context_tokens, positions or config.max_context_tokens)
         special = {token: str(added) for token, added in tokenizer.added_tokens_decoder.items() if added.special}
@@ -93,7 +93,7 @@ class ChatFormat:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def reply_text(self, ids: list[int]) -> str:
-        """Without special tokens, but for the tags around thinking."""
+        """Decode a reply, leaving out all special tokens except the tags around thinking."""
         shown = [token for token in (ids[:-1] if ids[-1] in self.stop_ids else ids) if token not in self._unshown]
         return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 

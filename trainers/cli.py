@@ -92,6 +92,7 @@ def export(
 
 
 def prepare_process() -> None:
+    """Set the environment and the SIGTERM handler that every command needs, before its libraries load."""
     # Hugging Face's libraries report usage unless they are told not to before they load.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_UPDATE_CHECK", "1")

@@ -1,4 +1,4 @@
-"""The config of every command that has a policy."""
+"""The config of `train`, `sft`, `collect`, `eval`, `optimize` and `ablate`. Field docstrings become docs/config.md."""
 
 import re
 from contextlib import suppress
@@ -31,20 +31,24 @@ Url = Annotated[str, AfterValidator(_web_address)]
 
 
 class RunConfig(Section):
+    """Where a run is stored and logged."""
+
     dir: str | None = None
-    """It must be new or empty, except with [`--resume`](runs.md#resume). Null is `runs/CONFIG-TIME`, after the
-    command's name unless that is `train` or `sft`."""
+    """The run folder. It must be new or empty, except with [`--resume`](runs.md#resume). Null is `runs/CONFIG-TIME`,
+    with the command's name in front unless that is `train` or `sft`."""
     wandb_project: str | None = None
     """Log to this W&B project."""
 
 
 class TasksConfig(Section):
+    """Which tasks are trained on, and which are held out."""
+
     source: str | list[str] = "builtin"
     """A [task source](tasks.md), or a list of them."""
     eval_source: str | list[str] | None = None
     """Tasks to evaluate on. They are removed from training."""
     holdout: int = Field(0, ge=0)
-    """Or hold this many of `tasks.source` out, chosen by the seed."""
+    """Instead of `tasks.eval_source`, hold out this many tasks of `tasks.source`, chosen by the seed."""
     curriculum: bool = False
     """[Prefer](training.md#choosing-tasks) tasks with a pass rate near a half."""
 
@@ -56,6 +60,8 @@ class TasksConfig(Section):
 
 
 class VllmConfig(Section):
+    """The vLLM servers that sample, and how weights reach them."""
+
     url: Url | list[Url] | None = None
     """Use this [running server](gpus.md#your-own-servers), or a list of them, and start none."""
     python: str | None = None
@@ -71,7 +77,7 @@ class VllmConfig(Section):
     timeout: float = Field(1800, gt=0)
     """Seconds to wait for start-up, or for one reply."""
     retries: int = Field(3, ge=0)
-    """For a reply that fails with a lost connection or a server's error."""
+    """How often to retry a request after a lost connection or a server error."""
     max_logprob_gap: float | None = Field(None, gt=0)
     """A larger mean gap after a weight update stops the run. Null is 0.005, or 0.05 in `fp16` and 0.2 in `bf16`."""
 
@@ -81,22 +87,24 @@ class VllmConfig(Section):
 
 
 class ApiConfig(Section):
+    """A hosted, OpenAI-compatible endpoint that stands in for a local model."""
+
     url: Url | None = None
     """For `collect`, `eval` and `optimize`: an OpenAI-compatible endpoint, which often ends in `/v1`."""
     key_env: str | None = None
     """The name of the environment variable that holds its key."""
     concurrency: int = Field(16, ge=1)
-    """Requests at once."""
+    """How many requests are sent at once."""
     retries: int = Field(8, ge=0)
-    """For each request."""
+    """How often to retry a failed request."""
     timeout: float = Field(1800, gt=0)
-    """Seconds that it may go without sending any text."""
+    """Seconds that the endpoint may go without sending any text."""
     body: dict[str, Any] = Field(default_factory=dict)
     """More fields for each request, which are never [adapted](endpoints.md#parameters). A null removes one of ours."""
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
-        """The config is stored in the run folder, so these messages do not quote it either."""
+        """Refuse a key in the config, which is stored in the run folder. The messages do not quote the value."""
         if self.key_env and not re.fullmatch("[A-Z_][A-Z0-9_]*", self.key_env):
             raise ValueError("key_env is the name of an environment variable in capitals, and never the key itself")
         if self.url and ((parts := urlsplit(self.url)).username or parts.password or parts.query):
@@ -105,31 +113,35 @@ class ApiConfig(Section):
 
 
 class AdapterConfig(Section):
+    """The LoRA adapter, if one is trained."""
+
     rank: int | None = Field(None, ge=1, le=512)
     """Train a LoRA adapter of this rank, in the cold start and in RL."""
     alpha: float = Field(32, gt=0)
     """The adapter's output is scaled by this over the rank."""
     modules: str | list[str] = "all-linear"
-    """Or a list of names, as in PEFT's `target_modules`."""
+    """The modules to adapt: `all-linear`, or a list of names as in PEFT's `target_modules`."""
 
 
 class PolicyConfig(Section):
+    """The model, and how it is sampled from."""
+
     model: str
     """A Hub name, a folder with a model or an adapter, or `tiny` to build one from the cold-start data. An adapter is
     merged in, unless `policy.lora.rank` is set to go on with it."""
     engine: Literal["transformers", "vllm"] = "transformers"
     """Sample in this process, or from a `vllm` server."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """Of the computation. The weights that are optimised stay float32."""
+    """The type that is computed in. The weights that are optimised stay float32."""
     gradient_checkpointing: bool = False
     """Recompute activations, to save memory."""
     lora: AdapterConfig = AdapterConfig()
     temperature: float = Field(1.0, ge=0.01)
-    """For sampling, and for the trainer's log-probabilities."""
+    """The temperature for sampling, and for the trainer's log-probabilities."""
     max_reply_tokens: int = Field(8192, ge=1)
-    """In one turn, thinking included."""
+    """The most tokens in one reply, thinking included."""
     max_context_tokens: int = Field(18432, ge=2)
-    """Prompt and reply together. The model's own limit applies too."""
+    """The most tokens in a prompt and its reply together. The model's own limit applies too."""
     chat_template: str | None = None
     """The [chat format](cold-start.md#one-chat-format) of every stage: `chatml`, or a Jinja file. Null is the model's
     own."""
@@ -154,6 +166,8 @@ class PolicyConfig(Section):
 
 
 class SftConfig(Section):
+    """The supervised cold start."""
+
     data: str | None = None
     """[Chats](cold-start.md#data) in JSON Lines, in Parquet or at `hf:OWNER/NAME`; or `demonstrations` to generate
     chats for `chains` and `row-chains` tasks."""
@@ -166,25 +180,29 @@ class SftConfig(Section):
     gradient_accumulation: int = Field(1, ge=1)
     """Forward passes in a step."""
     chats_per_step: int | None = Field(None, ge=1)
-    """Or choose the accumulation so that a step holds about this many chats, on any number of ranks."""
+    """If set, choose the accumulation so that a step holds about this many chats, on any number of ranks."""
     learning_rate: float = Field(2e-5, gt=0)
-    """At its peak."""
+    """The peak learning rate."""
     schedule: Literal["cosine", "constant"] = "cosine"
-    """`cosine` has 10% warm-up."""
+    """The learning rate's schedule. `cosine` has 10% warm-up."""
     save_every: int = Field(500, ge=1)
-    """Steps between the places that `--resume` can go on from."""
+    """Steps between the saves that `--resume` can go on from."""
 
 
 class CollectConfig(Section):
+    """How many episodes `kernelgym collect` asks a teacher for."""
+
     samples: int = Field(1, ge=1)
     """The teacher's episodes for each task."""
     tasks: int | None = Field(None, ge=1)
-    """How many training tasks it gets, chosen by the seed. Null is all."""
+    """How many training tasks the teacher gets, chosen by the seed. Null is all."""
 
 
 class AlgorithmConfig(Section):
+    """How scores become advantages, masks and a loss."""
+
     estimator: str = "trloo"
-    """Or `grpo`."""
+    """How [advantages](training.md#method) are computed: `trloo` or `grpo`."""
     gamma: float = Field(1.0, ge=0, le=1)
     """Discount between turns."""
     group: Literal["turn", "task"] = "turn"
@@ -204,7 +222,7 @@ class AlgorithmConfig(Section):
     clip_high: float = Field(1.28, ge=1)
     """PPO's upper bound on the ratio."""
     dual_clip: float = Field(3.0, gt=1)
-    """The bound for negative advantages."""
+    """The upper bound on the ratio where the advantage is negative."""
     normaliser_tokens: int = Field(1000, ge=1)
     """The summed loss is divided by this times the turns in a full batch."""
     kl: float = Field(0.0, ge=0)
@@ -224,55 +242,60 @@ class AlgorithmConfig(Section):
 
 
 class TrainConfig(Section):
+    """The size of an RL step, the optimiser, the ranks, and checkpoints."""
+
     steps: int = Field(300, ge=1)
-    """One batch of episodes each."""
+    """How many RL steps to take. Each samples one batch of episodes."""
     tasks_per_step: int = Field(16, ge=1)
     """Tasks in a batch."""
     episodes_per_task: int = Field(16, ge=1)
-    """The size of a group."""
+    """Episodes for each task. They form a group, and are each other's baseline."""
     learning_rate: float = Field(1e-6, gt=0)
-    """Constant."""
+    """The learning rate, which is constant."""
     weight_decay: float = Field(0.01, ge=0)
-    """AdamW's."""
+    """AdamW's weight decay."""
     max_grad_norm: float = Field(1.0, ge=0)
-    """0 turns clipping off."""
+    """The gradient is clipped to this norm. 0 turns clipping off."""
     gradient_accumulation: int | None = Field(None, ge=1)
     """If set, a micro-batch also holds at most a full batch's turns divided by this."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """With padding. It changes memory and speed, not the update. Null is `policy.max_context_tokens`."""
+    """The most tokens in a micro-batch, with padding. It does not change the update. Null is
+    `policy.max_context_tokens`."""
     updates_per_step: int = Field(1, ge=1)
-    """AdamW updates, each on a share of the batch."""
+    """AdamW updates in a step, each on a share of the batch."""
     overlap: bool = False
     """Sample the next step [during the update](training.md#mismatch)."""
     gpus: tuple[int, ...] | None = None
     """Indices of the GPUs that train, with a rank on each. Null is `[0]`."""
     processes: int | None = Field(None, ge=1)
-    """Ranks. They take the first GPUs, or share the CPU. Null is one for each GPU that trains."""
+    """How many ranks train. They take the first GPUs, or share the CPU. Null is one for each GPU that trains."""
     parallel: Literal["ddp", "fsdp", "zero2", "zero3"] = "ddp"
-    """`fsdp` is FSDP2, and the last two are DeepSpeed's."""
+    """How the ranks share the model. `fsdp` is FSDP2, and `zero2` and `zero3` use DeepSpeed."""
     save_every: int = Field(50, ge=1)
-    """The last step is always saved."""
+    """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: int | None = Field(None, ge=1)
     """Keep only this many of the newest, and `step-0`. Null keeps all."""
     max_infra_share: float = Field(0.25, ge=0, le=1)
-    """Stop when more of a batch's episodes than this cannot be graded."""
+    """Stop when [more than this share](runs.md#too-many-infrastructure-errors) of the episodes cannot be graded."""
     max_empty_steps: int | None = Field(5, ge=1)
     """Stop after this many steps in a row with [nothing to learn from](training.md#empty-updates). Null never stops."""
 
 
 class EvalConfig(Section):
+    """Evaluation on held-out tasks, during training or by `kernelgym eval`."""
+
     every: int | None = Field(None, ge=1)
     """Steps between evaluations. One always runs before RL and one after it."""
     samples: int = Field(8, ge=1)
     """Episodes for each held-out task."""
     top_p: float = Field(0.95, gt=0, le=1)
-    """For `collect` too. Training samples at 1."""
+    """Top-p for evaluation and for `collect`. Training always samples at 1."""
     turns: int | None = Field(None, ge=1)
     """Attempts in an evaluation's episode. Null is `env.max_turns`."""
     history: Literal["all", "best", "window", "last"] = "all"
     """The [earlier turns](evaluation.md#test-time-scaling) that the policy sees."""
     window: int = Field(4, ge=1)
-    """How many turns it sees, unless `eval.history` is `all`."""
+    """How many earlier turns the policy sees, unless `eval.history` is `all`."""
     compile: bool = True
     """`kernelgym eval` also compares with `torch.compile`."""
     solutions: str | None = None
@@ -280,15 +303,19 @@ class EvalConfig(Section):
 
 
 class AblationConfig(Section):
+    """The variants and seeds that `kernelgym ablate` compares."""
+
     variants: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     """For [`kernelgym ablate`](ablations.md): names, each with the keys that it sets."""
     grid: dict[str, list[Any]] = Field(default_factory=dict)
-    """Keys, each with a list of values."""
+    """Config keys, each with a list of values. Every variant runs at every combination."""
     seeds: tuple[Annotated[int, Field(ge=0)], ...] = ()
-    """Each variant runs on each. None means `seed` alone."""
+    """The seeds that each variant runs on. An empty list means `seed` alone."""
 
 
 class Config(GradingConfig):
+    """The whole config of a command that has a policy."""
+
     recipes: ClassVar[Path] = DATA / "recipes"
     run: RunConfig = RunConfig()
     tasks: TasksConfig = TasksConfig()
@@ -327,14 +354,15 @@ class Config(GradingConfig):
 
     @property
     def micro_batch_tokens(self) -> int:
-        """By default, what the longest possible turn needs on its own."""
+        """The most tokens in a micro-batch. By default, enough for the longest possible turn alone."""
         return self.train.micro_batch_tokens or self.policy.max_context_tokens
 
     @property
     def folder(self) -> Path:
-        """Once a plan has settled `run.dir`."""
+        """The run folder. It is valid only after a plan has filled in `run.dir`."""
         return Path(self.run.dir or "")
 
 
 def changed(config: Config, section: str, **values: Any) -> Config:
+    """Return a copy of `config` with new values in one section. They are not validated."""
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})

@@ -1,4 +1,4 @@
-"""Models and tokenizers from transformers and PEFT, and TRL's output head."""
+"""Loading models and tokenizers with transformers and PEFT, and computing log-probabilities with TRL's fused head."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -64,14 +64,14 @@ def load_chat(name: str, config: PolicyConfig) -> ChatFormat:
 
 
 def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
-    """On the host. An adapter is merged into its base."""
+    """Load a model into host memory. An adapter is merged into its base."""
     with _loading(name):
         model: Any = AutoModelForCausalLM.from_pretrained(base_of(name), dtype=dtype)
         return model if base_of(name) == name else PeftModel.from_pretrained(model, name).merge_and_unload()
 
 
 def load_trainable(name: str, config: PolicyConfig, seed: int) -> Any:
-    """What is trained is float32, whatever the precision. Under an adapter, the base need not be."""
+    """Load a model for training. The trained weights are float32, and an adapter's frozen base may be 16-bit."""
     lora = config.lora
     if not lora.rank:
         return load_model(name).requires_grad_()
@@ -85,6 +85,7 @@ def load_trainable(name: str, config: PolicyConfig, seed: int) -> Any:
 
 
 def prepare_for_rl(model: Any, temperature: float) -> None:
+    """Turn dropout off, and add a head that gives log-probabilities without holding the full logits."""
     disable_dropout_in_model(model)
     inner: Any = model.get_base_model() if isinstance(model, PeftModel) else model
     add_fused_lm_head(inner, temperature=temperature, outputs=("log_probs", "entropy"))
@@ -92,18 +93,18 @@ def prepare_for_rl(model: Any, temperature: float) -> None:
 
 
 def _keep_replies(backbone: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    """Without a GPU, TRL's head would work out logits at prompts and padding too."""
+    """Keep only the hidden states of reply tokens. On a CPU, TRL's head would compute logits for all positions."""
     if (replies := kwargs.get("reply_positions")) is not None:
         output.last_hidden_state = output.last_hidden_state[replies][None]
 
 
 def max_positions(config: Any) -> int | None:
-    """The longest sequence that a model with this config takes, if it says."""
+    """Return the longest sequence that a model takes, if its config says."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def autocast(device: torch.device, config: PolicyConfig, cache: bool = True) -> AbstractContextManager[Any]:
-    """With `cache`, it keeps a 16-bit copy of every weight until it ends."""
+    """Compute in `policy.precision`. With `cache`, a 16-bit copy of every weight is kept until the block ends."""
     halved = config.precision != "fp32"
     return torch.autocast(
         device.type, DTYPES[config.precision] if halved else None, enabled=halved, cache_enabled=cache
@@ -113,7 +114,7 @@ def autocast(device: torch.device, config: PolicyConfig, cache: bool = True) -> 
 def reply_logprobs(
     model: Any, rows: Sequence[Row], device: torch.device, width: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The log-probability and entropy at all reply tokens, row after row, without ever holding the full logits."""
+    """Return the log-probability and the entropy at every reply token, with the rows concatenated."""
     # Padded on the right, where a causal model needs no attention mask.
     input_ids = torch.zeros(len(rows), max(width, *(row.tokens for row in rows)), dtype=torch.long)
     replies = torch.zeros_like(input_ids, dtype=torch.bool)  # the positions that predict a reply's token

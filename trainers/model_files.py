@@ -1,4 +1,4 @@
-"""Where a model's files are, and what an adapter's folder says, without loading anything."""
+"""Finding a model's files, and reading an adapter's settings, without loading any weights."""
 
 import json
 from pathlib import Path
@@ -10,13 +10,13 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 def adapter_settings(name: str) -> dict[str, Any]:
-    """Empty if `name` is a whole model."""
+    """Return the adapter's PEFT settings, or an empty dict if `name` is a whole model."""
     path = Path(name, ADAPTER_CONFIG)
     return dict(json.loads(path.read_bytes())) if path.is_file() else {}
 
 
 def on_disk(name: str) -> str:
-    """A folder with the model, for a server that stays offline."""
+    """Return a local folder with the model, downloading it if needed, since vLLM servers run offline."""
     if Path(name).exists():
         return name
 
@@ -29,7 +29,7 @@ def on_disk(name: str) -> str:
 
 
 def base_of(name: str) -> str:
-    """The model under an adapter, or the model itself."""
+    """Return an adapter's base model, or `name` itself if it is a whole model."""
     base = str(adapter_settings(name).get("base_model_name_or_path", name))
     beside = Path(name).parent / "step-0"  # where a run that was moved has its own cold start
     moved = base != name and base.endswith("/checkpoints/step-0") and not Path(base).exists() and beside.exists()

@@ -1,4 +1,4 @@
-"""From turn to episode to training row."""
+"""The records that the trainer passes around: turns, episodes, their credit, and training rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ Chat = list[dict[str, str]]
 
 @dataclass(frozen=True)
 class SftExample:
-    """A chat for the cold start."""
+    """One chat that the supervised cold start learns from."""
 
     messages: Chat
-    context_only: frozenset[int] = frozenset()  # the replies that are only context
+    context_only: frozenset[int] = frozenset()  # indices of the replies that carry no loss
     enable_thinking: bool | None = None
     where: str = ""  # its file and line
     task_hash: str | None = None
@@ -42,7 +42,10 @@ class Mask(StrEnum):
 
 @dataclass(frozen=True)
 class Turn:
-    """The ids are exactly what the sampler saw and drew. Encoding the text again could give others."""
+    """One reply of the policy, with its prompt and its verdict.
+
+    The token ids are exactly those that the sampler saw and drew, since encoding the text again could give others.
+    """
 
     prompt_ids: Sequence[int]
     reply_ids: Sequence[int]
@@ -56,6 +59,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Credit:
+    """A turn's score, return and advantage, and the reason why it is left out of the loss, if any."""
+
     score: float | None
     turn_return: float | None
     advantage: float | None
@@ -64,6 +69,8 @@ class Credit:
 
 @dataclass(frozen=True)
 class Episode:
+    """One attempt at a task: a sequence of turns."""
+
     task: Task
     group: int  # episodes with one number were sampled for one task, and are each other's baseline
     turns: tuple[Turn, ...]
@@ -78,7 +85,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class Row:
-    """A turn as the learner sees it. The sequences after the ids have a value for each reply token, or are empty."""
+    """A turn as the learner trains on it. Each sequence after the ids has one value per reply token, or is empty."""
 
     prompt_ids: Sequence[int]
     reply_ids: Sequence[int]

@@ -3,8 +3,7 @@
 They import `trainers` only when used, since `pytest -m gpu` must work with the grader's packages alone.
 """
 
-import io
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -20,10 +19,10 @@ def run(tmp_path_factory, pool):
     from trainers import cli
 
     folder = tmp_path_factory.mktemp("run")
-    with pytest.MonkeyPatch.context() as monkeypatch, redirect_stdout(io.StringIO()) as output:
+    with pytest.MonkeyPatch.context() as monkeypatch:
         use_pool(monkeypatch, pool)
         cli.train("quickstart", [*COLD_START, *SHORT, f"run.dir={folder}"])
-    return SimpleNamespace(folder=folder, cold_start=folder / "checkpoints" / "step-0", output=output.getvalue())
+    return SimpleNamespace(folder=folder, cold_start=folder / "checkpoints" / "step-0")
 
 
 @pytest.fixture

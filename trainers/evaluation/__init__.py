@@ -1,1 +1,1 @@
-"""Using a policy without training it: `eval`, `optimize`, and `ablate`, which trains several and compares them."""
+"""`kernelgym eval`, which measures a policy, and `kernelgym ablate`, which trains several and compares them."""

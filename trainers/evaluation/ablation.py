@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def run_ablation(ablation: Ablation) -> bool:
-    """Whether every run finished."""
+    """Run every trial that is not finished, and write the comparison. Returns whether all succeeded."""
     console, folder = Console(highlight=False, markup=False, soft_wrap=True), ablation.folder
     with atomic(folder / ABLATION) as partial:
         partial.write_text(dump_config(ablation.base), encoding="utf-8")
@@ -61,6 +61,7 @@ def run_ablation(ablation: Ablation) -> bool:
 
 
 def _attempt(trial: Trial, pools: Pools) -> str | None:
+    """Run one trial, and return the first line of its error if it fails. A failure must not stop the other trials."""
     try:
         _run_trial(trial, pools)
     except Exception as error:

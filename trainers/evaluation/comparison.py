@@ -18,7 +18,7 @@ _SHOWN = ("correct", "fast@1", "fast@1.2", "hack", "reward")
 
 
 def over_seeds(values: Sequence[float | None]) -> tuple[float, float | None, float | None] | None:
-    """One seed has no interval."""
+    """Return the mean over seeds and the ends of its 95% interval. A single seed has no interval."""
     known, reach = t_interval(values)
     if reach is None:
         return (known[0], None, None) if known else None
@@ -26,12 +26,14 @@ def over_seeds(values: Sequence[float | None]) -> tuple[float, float | None, flo
 
 
 class Comparison:
+    """The final metrics of each variant on each seed, which it writes to files and shows as a table."""
+
     def __init__(self) -> None:
         self._runs: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
         self._conditions: dict[str, None] = {}
 
     def add(self, variant: str, metrics: dict[str, float], conditions: dict[str, str | None]) -> None:
-        """Both are empty for a run that failed."""
+        """Add one run. `metrics` and `conditions` are empty if it failed."""
         self._runs[variant].append({key: value for key, value in metrics.items() if key.startswith("eval/")})
         self._conditions |= {describe(conditions): None} if conditions else {}
 

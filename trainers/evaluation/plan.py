@@ -1,4 +1,4 @@
-"""What to evaluate, on which tasks, and where to put it. All is checked before the slow start-up."""
+"""Checking an evaluation's config, and finding its models, tasks and folder, before the slow start-up."""
 
 import logging
 from dataclasses import dataclass, field
@@ -31,13 +31,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class EvalPlan(BasePlan):
+    """The checked inputs of `eval` or `optimize`."""
+
     tasks: list[Task]
     models: dict[int, str]  # by step, which is 0 for anything but a run's checkpoints
     solutions: dict[str, list[str]] = field(default_factory=dict)  # ready ones, by their task's hash
 
 
 def evaluation_config(source: str, overrides: list[str]) -> tuple[Config, str]:
-    """With the name for its folder. `source` may be the first override."""
+    """Load the config, and return it with the name for its folder. `source` may instead be the first override."""
     path = Path(source).expanduser()
     if "=" in source and not path.is_file():
         return load_config(Config, None, [source, *overrides]), "policy"
@@ -81,7 +83,7 @@ def plan_search(config: Config, task: Task) -> EvalPlan:
 
 
 def _for_sampling(config: Config, folder: Path) -> Config:
-    """An adapter is merged to be sampled from, and nothing is sent to a server."""
+    """Check the config, and clear the settings that only training uses. An adapter is merged to be sampled from."""
     check_score(config.reward, config.grader.baseline)
     check_grader(config)
     vllm = config.policy.vllm.model_copy(update={"sync": None})
@@ -90,14 +92,14 @@ def _for_sampling(config: Config, folder: Path) -> Config:
 
 
 def _tasks(config: Config) -> list[Task]:
-    """Those that training holds out, or else all."""
+    """Return the tasks that training holds out, or all tasks if it holds none out."""
     if config.tasks.holdout:
         return split_tasks(config)[1]
     return list({task.hash: task for task in load_tasks(config.tasks.eval_source or config.tasks.source)}.values())
 
 
 def _compare_with_training(config: Config) -> None:
-    """Warn if the model's own run had another prompt, or held out other tasks: those depend on the seed."""
+    """Warn if the model was trained with another prompt, or with other tasks held out."""
     model = Path(config.policy.model).expanduser().absolute()
     run = model.parent.parent if model.parent.name == "checkpoints" else model
     if not (run / CONFIG).is_file():

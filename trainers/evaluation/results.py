@@ -28,6 +28,8 @@ _COUNTED_APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
 
 @dataclass
 class Results:
+    """An evaluation's figures, with the failures that were counted apart and the conditions of grading."""
+
     rows: list[Figure] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
     cut_off: int = 0  # replies
@@ -95,7 +97,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """A spreadsheet would run text that starts like a formula."""
+    """Write a CSV file. Text that starts like a formula is quoted, so that a spreadsheet does not run it."""
 
     def cell(value: Any) -> Any:
         return "'" * value.startswith(("=", "+", "-", "@")) + printable(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""`kernelgym eval`: episodes for each model, in parts that are stored as they finish, and then the results."""
+"""`kernelgym eval`: playing episodes for each model, storing them in parts as they finish, and writing the results."""
 
 import hashlib
 import json
@@ -64,7 +64,7 @@ def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monit
 
 
 def _check_same_inputs(plan: EvalPlan) -> None:
-    """The config names tasks and solutions by their paths alone."""
+    """Refuse to resume if the tasks or solutions have changed, since the config names them only by path."""
     digest = hashlib.sha256(json.dumps([[task.hash for task in plan.tasks], plan.solutions]).encode()).hexdigest()
     if not (file := plan.folder / "inputs.sha256").exists():
         with atomic(file) as partial:
@@ -74,7 +74,7 @@ def _check_same_inputs(plan: EvalPlan) -> None:
 
 
 def metrics_line(stored: Sequence[StoredEpisode], scoring: ScoreConfig) -> dict[str, float]:
-    """As training logs it, less the lengths: not every policy has tokens."""
+    """Return the metrics that training would log, without token counts, since not every policy has tokens."""
     episodes = [episode.as_episode() for episode in stored]
     return {f"eval/{k}": v for k, v in episode_metrics(episodes, scoring).items() if not k.endswith("_tokens")}
 
@@ -107,7 +107,7 @@ async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: Pool) -> lis
 
 
 class _Parts:
-    """One model's episodes. Until all tasks are done, they lie in a folder of their own."""
+    """One model's episodes, stored in parts in `unfinished-STEP/` until all tasks are done, so that it can resume."""
 
     def __init__(self, plan: EvalPlan, step: int, monitor: Monitor) -> None:
         self._plan, self._step, self._monitor = plan, step, monitor

@@ -1,4 +1,4 @@
-"""A rollout for a model that is not being trained."""
+"""Starting the sampler for a model that is not being trained."""
 
 import shutil
 from collections.abc import AsyncIterator
@@ -22,7 +22,7 @@ VLLM_BESIDE_GRADER = 0.75  # of a card
 
 
 def sampling_gpus(config: Config) -> GpuPlan:
-    """As in training, but the sampler starts at the trainer's place."""
+    """Return a GPU plan like training's, but with the sampler on the GPUs that the trainer would have."""
     vllm = config.policy.vllm
     if config.policy.api.url or config.eval.solutions or (config.policy.engine == "vllm" and vllm.urls):
         return GpuPlan()
@@ -38,6 +38,7 @@ def sampling_gpus(config: Config) -> GpuPlan:
 
 @asynccontextmanager
 async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: Pool) -> AsyncIterator[Rollout]:
+    """Start the endpoint's client or the model's engine, and yield a rollout that samples from it."""
     config = plan.config
     async with AsyncExitStack() as stack:
         if config.policy.api.url:

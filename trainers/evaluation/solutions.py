@@ -18,7 +18,7 @@ _NAMING = "NAME.py, NAME/ANY.py for several, or level_L_problem_ID_sample_S_kern
 
 
 def find_solutions(folder: Path, tasks: Sequence[Task]) -> dict[str, list[str]]:
-    """Their texts, by task hash."""
+    """Return the texts of the folder's solutions, by the hash of their task."""
     if not folder.is_dir():
         raise UserError(f"eval.solutions is {folder}, which is not a folder.")
     known: defaultdict[object, list[Task]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""An evaluation's figures, each with a bootstrap interval over tasks."""
+"""An evaluation's figures with bootstrap intervals over tasks, and t intervals over seeds."""
 
 import math
 from collections import defaultdict
@@ -22,6 +22,8 @@ Speedup = Callable[[Verdict], float | None]
 
 @dataclass(frozen=True)
 class Figure:
+    """One metric for one step, level, view and baseline, with its 95% interval."""
+
     step: int
     level: str
     view: str
@@ -34,12 +36,12 @@ class Figure:
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
-    """The chance that `k` of the samples, drawn without replacement, hold a correct one."""
+    """Return the chance that `k` of the samples, drawn without replacement, include a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
 def t_interval(values: Sequence[float | None]) -> tuple[list[float], float | None]:
-    """The values of the seeds that finished, and half the 95% interval of their mean."""
+    """Return the values of the seeds that finished, and the half-width of the 95% interval of their mean."""
     known = [value for value in values if value is not None and math.isfinite(value)]
     if len(known) < 2:
         return known, None
@@ -47,7 +49,7 @@ def t_interval(values: Sequence[float | None]) -> tuple[list[float], float | Non
 
 
 def figures(episodes: Sequence[StoredEpisode], step: int, seed: int) -> list[Figure]:
-    """Episodes that ended in our failure, or their task's, are left out."""
+    """Compute all figures. Episodes that ended in an `infra_error` or a `task_error` are left out."""
     levels = {"all": episodes} | {
         str(level): [episode for episode in episodes if episode.level == level]
         for level in sorted({episode.level for episode in episodes if episode.level is not None})
@@ -92,7 +94,7 @@ def _metrics(tasks: Sequence[Samples]) -> Iterator[tuple[str | None, str, Callab
 
 
 def _share(holds: Callable[[Verdict], bool]) -> Callable[[Samples], Part]:
-    """Every task weighs the same, however many samples it has."""
+    """Build the share of samples for which `holds` is true. Every task weighs the same."""
     return lambda samples: (sum(map(holds, samples)) / len(samples), 1)
 
 
@@ -101,7 +103,7 @@ def _fast(speedup: Speedup, p: float) -> Callable[[Samples], Part]:
 
 
 def _passing(k: int) -> Callable[[Samples], Part]:
-    """A task with fewer samples is judged by all that it has. Leaving it out could only flatter the figure."""
+    """Build pass@k. A task with fewer than `k` samples is judged by all that it has, rather than left out."""
     return lambda s: (pass_at(min(k, len(s)), len(s), sum(verdict.correct for verdict in s)), 1)
 
 
@@ -114,7 +116,7 @@ def _logarithms(speedup: Speedup) -> Callable[[Samples], Part]:
 
 
 def _estimate(parts: list[Part], scale: Callable[[float], float], seed: int) -> tuple[float, float, float, int] | None:
-    """The value, the ends of its 95% interval, and the tasks that it rests on; or None for a mean of nothing."""
+    """Return the value, the ends of its 95% interval, and the number of tasks behind it, or None if there are none."""
     table = np.array(parts)
     if not table[:, 1].any():
         return None

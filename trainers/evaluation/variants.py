@@ -1,4 +1,4 @@
-"""An ablation's runs: each variant on each seed, with its cold start and its evaluation."""
+"""Planning an ablation's runs: each variant on each seed, with its cold start and its evaluation."""
 
 import hashlib
 import json
@@ -26,6 +26,8 @@ _STRICT = {"protocol": "strict", "skip_checks": (), "atol": None, "rtol": None}
 
 @dataclass(frozen=True)
 class Trial:
+    """One variant on one seed, with the config of each of its stages."""
+
     variant: str
     overrides: list[str]
     cold_start: Config | None
@@ -39,6 +41,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Ablation:
+    """An ablation's base config and all of its trials."""
+
     base: Config  # with `run.dir` settled
     trials: list[Trial]  # seed by seed
 
@@ -86,7 +90,7 @@ def _held_out(config: Config) -> object:
 
 
 def _evaluation(training: Config, base: Config) -> Config:
-    """Whatever a variant trained with, it is judged by the full strict grader, with the base's turns and score."""
+    """Return a trial's evaluation config: the full strict grader, and the base config's turns and score."""
     folder = training.folder
     config = training.model_copy(update={"grader": base.grader.model_copy(update=_STRICT), "reward": base.reward})
     config = changed(config, "policy", model=str(folder.absolute() / "checkpoints" / f"step-{training.train.steps}"))
@@ -95,7 +99,7 @@ def _evaluation(training: Config, base: Config) -> Config:
 
 
 def _variants(config: AblationConfig) -> list[tuple[str, list[str]]]:
-    """Each named variant at each point of the grid."""
+    """Return the name and the overrides of each variant at each point of the grid."""
     if not (config.variants or config.grid) or not all(config.grid.values()):
         raise UserError("An ablation needs ablation.variants, or an ablation.grid with values for each key.")
     points = [dict(zip(config.grid, values, strict=True)) for values in product(*config.grid.values())]

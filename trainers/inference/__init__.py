@@ -1,1 +1,1 @@
-"""What answers a chat: a model that is being trained, through an engine, or an OpenAI-compatible endpoint."""
+"""Generating replies: with transformers, with vLLM, or through an OpenAI-compatible endpoint."""

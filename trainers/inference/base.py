@@ -1,4 +1,4 @@
-"""The interfaces that rollouts sample through."""
+"""The two interfaces for sampling. A `Policy` works on chats, and an `Engine` on token ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from trainers.types import Chat, StopReason
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """A chat that needs the policy's next reply."""
+
     messages: Chat
     seed: int
     episode: int = 0  # its turns go to one server, whose cache holds the earlier ones
@@ -16,6 +18,8 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class ChatCompletion:
+    """The policy's reply to a chat. An endpoint gives no token ids or log-probabilities."""
+
     text: str
     stop: StopReason
     prompt_ids: Sequence[int] = ()
@@ -24,18 +28,22 @@ class ChatCompletion:
 
 
 class Policy(Protocol):
+    """Anything that replies to chats: a local model or a hosted endpoint."""
+
     def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
-        """False if it is known that the context has no room for a reply, or none for one of full length."""
+        """Return False if the context is known to have no room for a reply, or with `whole_reply` for a longest one."""
 
     async def complete(self, requests: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:
-        """None where there was no room."""
+        """Return a reply to each chat, or None where the context has no room for one."""
 
     async def offload(self) -> None:
-        """Free the GPU, if kernels are to be timed on it, until the next `answer`."""
+        """Free the GPU until the next `complete`, if kernels are timed on it."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt's token ids, and how to sample its continuation."""
+
     prompt_ids: list[int]
     max_tokens: int
     seed: int
@@ -44,17 +52,19 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
+    """The token ids that an engine sampled."""
+
     ids: list[int]  # with the stop token, if one was drawn
     logprobs: list[float]  # after temperature and top-p
     finished: bool  # False if it ran into `max_tokens`
 
 
 class Engine(Protocol):
-    """Token ids in, token ids and their log-probabilities out."""
+    """A sampler that takes token ids, and returns token ids with their log-probabilities."""
 
     async def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]: ...
 
     async def sleep(self) -> None:
-        """Free GPU memory until it is next needed."""
+        """Free GPU memory until the engine is next used."""
 
     def close(self) -> None: ...

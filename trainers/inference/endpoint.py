@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible chat endpoint as a policy. It gives text and no ids, so it can teach but not be trained."""
+"""An OpenAI-compatible chat endpoint as a policy. It gives text and no ids, so it can teach but not be trained."""
 
 import asyncio
 import logging
@@ -30,6 +30,7 @@ MAX_WAIT_SECONDS = 600
 _BACK_OFF = tenacity.wait_exponential_jitter(1, 60)
 _TRANSIENT = (408, 409, 425, 429)
 _BAD_PARAMETER = (400, 422, 501)
+# Services share no error code for these two cases, so only their wording tells them from other refusals.
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) is too long|input token count.* exceeds", re.IGNORECASE
 )
@@ -60,7 +61,7 @@ def read_key(config: ApiConfig) -> str:
 
 
 class EndpointPolicy:
-    """Answers chats from `policy.api.url`, with retries. `http` must not outlive its event loop."""
+    """A policy that gets its replies from `policy.api.url`, with retries. `http` must not outlive its event loop."""
 
     def __init__(self, config: PolicyConfig, http: httpx.AsyncClient) -> None:
         assert config.api.url
@@ -88,7 +89,7 @@ class EndpointPolicy:
             raise InfraError(f"{self._url} failed {self._config.api.retries + 1} times. The last: {error}") from None
 
     async def _send(self, request: ChatRequest, top_p: float) -> ChatCompletion | None:
-        """One attempt. A request that is sent again with other parameters does not count as a retry."""
+        """Make one attempt. Sending again with adapted parameters does not count as a retry."""
         while True:
             body = self._requests.build(request, top_p)
             try:
@@ -140,14 +141,14 @@ class EndpointPolicy:
         return replace(answer, text=self._redact(self._with_thinking_marked(answer)))
 
     def _with_thinking_marked(self, answer: ChatCompletion) -> str:
-        """A server's template may open the thinking unseen, so a cut-off reply with no tags could be all thinking."""
+        """Mark a cut-off reply with no tags as thinking, since the server's template may have opened that unseen."""
         untagged = answer.text.strip() and not has_thinking(answer.text)
         if untagged and answer.stop is not StopReason.END and self._config.enable_thinking is not False:
             return f"{THINK}\n{answer.text}"
         return answer.text
 
     def _handle_error(self, response: httpx.Response, code: int | None, reason: str) -> ChatCompletion | None:
-        """None for a full context, and an empty reply for a cut-off. Any other error is raised."""
+        """Return None for a full context, and an empty reply for a cut-off. Raise for any other error."""
         if code and code not in _BAD_PARAMETER and (code in _TRANSIENT or code >= 500):
             raise _TryAgain(f"{code} {_brief(reason)}", _retry_after(response.headers.get("Retry-After", ""))) from None
         if _OVERFLOW.search(reason):
@@ -160,7 +161,7 @@ class EndpointPolicy:
         raise _Refused(code, reason, final=response.status_code in range(300, 500)) from None
 
     def _redact(self, text: str) -> str:
-        """A service may quote the key back. One as short as `x` is a placeholder, and part of ordinary text."""
+        """Remove the key, which a service may quote back. A very short key is a placeholder, and is left alone."""
         text = text.encode(errors="replace").decode()
         return text.replace(self._key, "[key]") if len(self._key) > 7 else text
 
@@ -176,7 +177,7 @@ def _wait(state: tenacity.RetryCallState) -> float:
 
 
 def _retry_after(header: str) -> float | None:
-    """Seconds, or a date."""
+    """Parse a Retry-After header, which holds seconds or a date, into seconds."""
     if re.fullmatch(r"\d+(\.\d+)?", header):
         return float(header)
     with suppress(ValueError):

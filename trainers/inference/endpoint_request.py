@@ -56,11 +56,11 @@ class RequestBuilder:
         return self._adapt_limit(refusal) or self._drop(sent, refusal)
 
     def named_user_fields(self, refusal: str) -> list[str]:
-        """The fields of `policy.api.body` that `refusal` names."""
+        """Return the fields of `policy.api.body` that `refusal` names."""
         return [name for name, value in self._config.api.body.items() if value is not None and _names(refusal, name)]
 
     def _adapt_limit(self, refusal: str) -> str | None:
-        """The limit is lowered or renamed but never left out, since it bounds what a run costs."""
+        """Lower or rename the limit on a reply's length. It is never left out, since it bounds what a run costs."""
         if self._user_sets_limit:
             return None
         for pattern, less in _LIMITS.items():
@@ -89,5 +89,5 @@ def _names(refusal: str, name: str) -> bool:
 
 
 def _fill_empty(messages: Chat) -> Chat:
-    """Several services refuse an empty message, and a reply that was cut off while thinking leaves one."""
+    """Put a placeholder in empty messages, which several services refuse. Cut-off thinking leaves one."""
     return [message if message["content"].strip() else message | {"content": PLACEHOLDER} for message in messages]

@@ -35,7 +35,7 @@ class ServiceError(Exception):
 
 
 async def read_response(response: httpx.Response, on_text: Callable[[], None]) -> ChatCompletion:
-    """The reply in `response`. `on_text` is called whenever a stream adds to it."""
+    """Read the reply in `response`. `on_text` is called whenever a stream adds to it."""
     if response.is_success and EVENT_STREAM in response.headers.get("Content-Type", ""):
         return await _read_stream(response, on_text)
     content = await response.aread()
@@ -93,7 +93,7 @@ class _Reply:
         return ChatCompletion(f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text.lstrip()}", stop)
 
     def _raise_error_in(self, chunk: Any) -> None:
-        """A service that has already sent its 200 can only report a failure in the body. Gemini's is in a list."""
+        """Raise an error that the body reports, as a service must after it has sent a 200. Gemini's is in a list."""
         chunk = chunk[0] if isinstance(chunk, list) else chunk
         for holder in (chunk, *(chunk.get("choices") or ())):
             if error := holder.get("error"):
@@ -119,7 +119,7 @@ class _Reply:
 
 
 def _error_text(error: Any) -> str:
-    """The strings in an error's body, whatever its shape."""
+    """Join the strings in an error's body, whatever its shape."""
     return " | ".join(dict.fromkeys(_strings(error)))
 
 

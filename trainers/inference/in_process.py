@@ -1,4 +1,4 @@
-"""Sampling with transformers. Its `generate` will not do here: it has one seed for a whole batch."""
+"""Sampling with transformers in this process. Its own `generate` has one seed per batch, and we need one per reply."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 
 
 class InProcessEngine:
-    """`latest` gives the model with the learner's weights as they are now."""
+    """An engine that samples from `model` in batches of `policy.batch_size`."""
 
     def __init__(self, model: Any, stop_ids: Sequence[int], config: PolicyConfig) -> None:
         self.model, self._stop_ids, self._config = model, set(stop_ids), config
@@ -80,7 +80,7 @@ class InProcessEngine:
 
 
 def draw(logits: torch.Tensor, top_p: float, uniforms: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """One token a row, by inverting the distribution at that row's uniform number, and its log-probability."""
+    """Draw a token for each row by inverting its distribution at a uniform number. Also returns the log-probability."""
     if top_p < 1:
         probabilities, order = logits.softmax(-1).sort(descending=True)
         dropped = probabilities.cumsum(-1) - probabilities >= top_p

@@ -1,4 +1,4 @@
-"""A policy over an engine: it applies the chat template and budgets the context."""
+"""Turning an engine, which works on token ids, into a policy, which works on chats."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ OPENING_TOKENS = 16  # at a prompt's end: enough to spell `<think>` and the spac
 
 @dataclass(frozen=True)
 class TokenPolicy:
+    """A policy that applies the chat template, limits each reply to the room in the context, and calls an engine."""
+
     engine: Engine
     chat: ChatFormat
     max_reply_tokens: int
     shares_with_grader: bool = False
 
     def cohort(self, config: PolicyConfig) -> int | None:
-        """How many episodes should go through their turns together."""
+        """Return how many episodes should take each turn together, or None for all of them."""
         return None if self.shares_with_grader else 1 if config.engine == "vllm" else config.batch_size
 
     def fits(self, messages: Chat, whole_reply: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""Sampling from vLLM servers: those that the config names, or our own."""
+"""Sampling from vLLM servers."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ MAX_IN_FLIGHT = 512  # each holds a socket, and a process may often have only 1,
 
 
 class VllmEngine:
+    """An engine that spreads requests over vLLM servers: those that the config names, or ones that it starts."""
+
     def __init__(self, chat: ChatFormat, config: PolicyConfig, gpus: GpuPlan, run: Path) -> None:
         self._chat, self._config, self.gpus, self._run = chat, config, gpus, run
         self.servers: list[VllmServer] = []
@@ -44,7 +46,7 @@ class VllmEngine:
         return await gather_or_cancel(map(complete, requests))
 
     async def sleep(self) -> None:
-        """Level 1 moves the weights to the host and drops the cache."""
+        """If our servers share their GPUs, move their weights to the host and drop their caches."""
         if self.gpus.vllm_memory and self.servers and not self._asleep:
             await gather_or_cancel(client.post("/sleep?level=1") for client in self.clients)
             self._asleep = True

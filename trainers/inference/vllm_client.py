@@ -1,4 +1,4 @@
-"""One vLLM server's routes."""
+"""The HTTP client for a vLLM server."""
 
 import asyncio
 import ssl
@@ -22,10 +22,12 @@ _HINTS = {
 
 
 class _Transient(InfraError):
-    """A failure that the same request may not meet again."""
+    """A failure that may not recur if the request is sent again."""
 
 
 class VllmClient:
+    """Calls one vLLM server's routes. `log_tail` gives the end of the server's log, for error messages."""
+
     def __init__(self, url: str, config: PolicyConfig, log_tail: Callable[[], str] = str) -> None:
         self.url, self._config, self._log_tail = url, config, log_tail
         self._tls = ssl.create_default_context()
@@ -56,7 +58,7 @@ class VllmClient:
             raise InfraError(f"vLLM at {self.url} could not reset its prefix cache. Is another client using it?")
 
     async def digests(self) -> dict[str, str]:
-        """Of each weight on each of its GPUs."""
+        """Return the server's checksum of each weight on each of its GPUs."""
         return dict((await self.post("/weight_checker", {"action": "checksum"}))["checksums"])
 
     async def post(self, route: str, body: dict[str, Any] | None = None) -> Any:

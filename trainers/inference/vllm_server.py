@@ -1,4 +1,4 @@
-"""A vLLM server that the trainer starts and stops itself."""
+"""Starting and stopping a vLLM server."""
 
 import asyncio
 import json
@@ -40,7 +40,7 @@ _LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", 
 
 
 def server_arguments(model: str, context: int, config: PolicyConfig, gpus: int, memory: float | None) -> list[str]:
-    """`memory` is the share of each GPU that it may take while awake, if others use them too."""
+    """Return a server's command-line options. `memory` is its share of each GPU, if others use the GPU too."""
     options: dict[str, Any] = {
         "model": model,
         "dtype": _DTYPES[config.precision],
@@ -72,6 +72,8 @@ def free_ports(count: int) -> list[int]:
 
 
 class VllmServer:
+    """A vLLM server process on loopback, which ends when this process does."""
+
     def __init__(
         self, arguments: Sequence[str], port: int, gpus: Sequence[int], config: PolicyConfig, log: Path
     ) -> None:

@@ -1,4 +1,4 @@
-"""The ways in which weights reach vLLM. Each proves that the update arrived, however small it was."""
+"""The three ways to transfer weights to vLLM. Each proves that the update arrived, however small it was."""
 
 import shutil
 import uuid
@@ -15,7 +15,7 @@ from trainers.run.disk import writing
 
 
 class DiskTransfer:
-    """The server reloads a folder. Its checksums must change wherever the learner's do."""
+    """A transfer in which the servers reload a folder. Their checksums must change wherever the learner's do."""
 
     adapter: str | None = None  # requests name no adapter
 
@@ -26,7 +26,7 @@ class DiskTransfer:
         self._theirs: dict[str, dict[str, str]] = {}
 
     def stage(self) -> str:
-        """The learner's part, while a server may still be asleep. Returns the model with which to start one."""
+        """Write the weights, which can be done while the servers sleep. Returns the model to start a server with."""
         self._staged = self._learner.digests()
         self._write()
         return str(self._folder)
@@ -38,6 +38,7 @@ class DiskTransfer:
             self._tokenizer.save_pretrained(self._folder)
 
     async def send(self, clients: Sequence[VllmClient], just_started: bool) -> None:
+        """Have the servers load the staged weights, and check that they did."""
         if not just_started:
             await self._transfer(clients)
         ours = self._staged
@@ -68,7 +69,7 @@ class DiskTransfer:
 
 
 class NcclTransfer(DiskTransfer):
-    """The folder serves only to start a server."""
+    """A transfer from GPU to GPU. The folder is written only once, to start the servers."""
 
     def _write(self) -> None:
         if not self._ours:
@@ -78,11 +79,11 @@ class NcclTransfer(DiskTransfer):
         self._learner.send([client.url for client in clients])
 
     def _check_untied(self, client: VllmClient, ends: list[str], theirs: dict[str, str]) -> None:
-        """This route writes in place, so a tied head follows its embedding."""
+        """Check nothing. NCCL writes in place, so a tied head follows its embedding."""
 
 
 class LoraTransfer:
-    """Each version has a name and a folder of its own. Requests ask for that name, so none can get an older one."""
+    """A transfer of the adapter alone. Requests name its version, so none can be served by an older one."""
 
     adapter: str | None = None
 
@@ -111,5 +112,5 @@ TRANSFERS: dict[str, type[DiskTransfer | LoraTransfer]] = {
 
 
 def _keys(digests: dict[str, str], name: str) -> list[str]:
-    """The server puts the rank before a weight's name, and wraps layers if it can take adapters."""
+    """Return the server's names for a weight. It puts the rank first, and wraps layers if it can take adapters."""
     return [key for key in digests if key.replace(".base_layer", "").endswith(name)]

@@ -1,7 +1,7 @@
 """Starting a program that must end when this process does.
 
 `Popen`'s `preexec_fn` could arrange that, but it can deadlock while other threads exist, as the pool's do. So a bare
-Python runs this file, asks Linux for the signal, and becomes the program.
+Python runs this file, asks Linux for a signal on its parent's death, and then executes the program.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def child_command(command: Sequence[str], ended_by: int, ignoring: Sequence[int] = ()) -> list[str]:
-    """The command line that runs `command`, which gets the signal `ended_by` if the calling thread ends."""
+    """Wrap `command` so that it gets the signal `ended_by` when the calling thread ends."""
     numbers = ",".join(str(int(number)) for number in (os.getpid(), ended_by, *ignoring))
     return [sys.executable, "-IS", __file__, numbers, *command]
 

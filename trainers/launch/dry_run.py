@@ -1,4 +1,4 @@
-"""`--dry-run`: the resolved config, and then the plan as comments, so that the whole is still a config."""
+"""`--dry-run`: printing the resolved config, and then the plan as comments, so that the output is a valid config."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -91,7 +91,7 @@ def _load(config: Config, layout: Layout) -> Iterator[str]:
 
 
 def _other_splits(config: Config, gpus: GpuPlan) -> Iterator[GpuPlan]:
-    """Each plan that fits in memory in which some GPUs train and serve by turns, and the others grade."""
+    """Yield each plan that fits in memory in which some GPUs both train and serve, and the others grade."""
     used = sorted({*gpus.train, *gpus.sample, *gpus.grade})
     for training in range(1, len(used)):
         first, rest = tuple(used[:training]), tuple(used[training:])

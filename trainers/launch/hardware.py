@@ -1,4 +1,4 @@
-"""The GPU plan for a machine, and whether the model fits it."""
+"""Fitting the GPU plan to a machine's cards, and checking that the model fits in their memory."""
 
 import logging
 import math
@@ -24,6 +24,8 @@ SHARED_GRADER = (
 
 @dataclass(frozen=True)
 class Layout:
+    """A GPU plan on one kind of card, with its memory estimate and the reasons why it may not fit."""
+
     gpus: GpuPlan
     card: str
     card_gb: float
@@ -33,7 +35,7 @@ class Layout:
 
 
 def lay_out(config: Config, count: int) -> Layout:
-    """For `count` GPUs like this machine's, or like `grader.gpu` if it has fewer."""
+    """Plan for `count` GPUs. They are this machine's if it has that many, and otherwise like `grader.gpu`."""
     gpus, spec = divide_gpus(config, count), gpu_spec(config.grader.gpu)
     card, card_gb = spec.name, spec.memory_gb
     if 0 < count <= local_gpus():
@@ -52,7 +54,10 @@ def lay_out(config: Config, count: int) -> Layout:
 
 
 def plan_gpus(config: Config, serves: bool = True) -> GpuPlan:
-    """A real run only warns: an estimate may be wrong, and the GPU will soon say."""
+    """Return the GPU plan of a real run. A plan that seems not to fit only gets a warning, since estimates err.
+
+    `serves` is false for a cold start alone, which samples nothing.
+    """
     if not serves:
         config = changed(config, "policy", engine="transformers", batch_size=1)
         config = changed(changed(config, "train", overlap=False), "pool", gpus=None)

@@ -17,6 +17,8 @@ CONTEXT_GB = 3  # for each process: CUDA, libraries' workspaces and fragmentatio
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The sizes of a model that decide its memory and time."""
+
     parameters: int
     adapted: int  # the inputs and outputs of all linear layers: an adapter has its rank times as many parameters
     head: int
@@ -28,17 +30,17 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class Memory:
-    """Gigabytes on one GPU."""
+    """Estimated gigabytes on one GPU."""
 
     resident: float  # what the trainer holds between updates
-    probe: float  # more, for a moment, when it checks a sampler or saves
-    update: float  # its peak
+    probe: float  # what it briefly needs besides, to check a sampler or to save
+    update: float  # the trainer's peak
     checkpoint: float  # on disk, without the optimiser's state, which is twice as much
     sampler: float  # the least: weights, and a cache for one longest episode, or one batch under transformers
 
 
 def model_shape(name: str) -> ModelShape | None:
-    """None if its config cannot be read."""
+    """Return a model's shape without loading its weights, or None if its config cannot be read."""
     listed = {TINY: SHAPE | {"model_type": "llama"}} | yaml.safe_load((DATA / "models.yaml").read_text())
     try:
         config = AutoConfig.for_model(**listed[name]) if name in listed else AutoConfig.from_pretrained(base_of(name))

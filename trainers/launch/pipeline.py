@@ -1,4 +1,4 @@
-"""A whole run, from its plan to its summary."""
+"""The stages of `kernelgym train` and `sft`: open the run, check what RL needs, cold-start, run RL, and report."""
 
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -30,6 +30,7 @@ from trainers.types import SftExample
 
 
 def run_training(plan: Plan) -> None:
+    """Train, and then write the report and print the summary."""
     try:
         monitor = train(plan)
     except StalledError as error:
@@ -41,7 +42,7 @@ def run_training(plan: Plan) -> None:
 
 
 def train(plan: Plan, pools: Pools | None = None, rl: bool = True) -> Monitor:
-    """Without `rl`, it stops after the cold start, which other runs go on from."""
+    """Run the stages that are not done yet. With `rl` false, stop after the cold start, which an ablation shares."""
     hf.silence_logs()
     config, gpus = plan.config, plan_gpus(plan.config)
     checkpoints = Checkpoints(plan.folder, config.train.keep_checkpoints)
@@ -62,6 +63,7 @@ def train(plan: Plan, pools: Pools | None = None, rl: bool = True) -> Monitor:
 
 
 def run_cold_start(plan: Plan) -> None:
+    """Run the cold start alone. It opens a pool only if demonstrations must be graded."""
     hf.silence_logs()
     config, gpus = plan.config, plan_gpus(plan.config, serves=False)
     with ExitStack() as stack:
@@ -102,6 +104,7 @@ def _rl_loop(
     monitor: Monitor,
     stack: ExitStack,
 ) -> RlLoop:
+    """Start the learner and the sampler from the newest checkpoint. `stack` closes them."""
     config = plan.config
     origin = str(checkpoints.path(0)) if config.sft.data else config.policy.model
     start = str(checkpoints.path(progress.step)) if progress.step else origin

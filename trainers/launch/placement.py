@@ -11,6 +11,8 @@ VLLM_MOST = 0.9  # of a card
 
 @dataclass(frozen=True)
 class GpuPlan:
+    """The indices of the GPUs that train, serve and grade. All are empty on a machine with no GPU."""
+
     processes: int = 1
     train: tuple[int, ...] = ()
     serve: tuple[tuple[int, ...], ...] = ()  # by server
@@ -28,7 +30,7 @@ class GpuPlan:
 
 
 def named_gpus(config: Config) -> dict[str, tuple[int, ...]]:
-    """By key, leaving out a sampler that the config does not start."""
+    """Return the GPUs that the config names, by config key. vLLM's count only if the run starts its servers."""
     serves = config.policy.engine == "vllm" and not config.policy.vllm.urls
     named = {"train.gpus": config.train.gpus, "policy.vllm.gpus": serves and config.policy.vllm.gpus}
     return {key: gpus or () for key, gpus in (named | {"pool.gpus": config.pool.gpus}).items()}

@@ -1,4 +1,4 @@
-"""Everything that can be checked before the slow start-up, and what that leaves ready."""
+"""Checking a command's config and loading its inputs, so that mistakes show before the slow start-up."""
 
 import importlib.util
 import os
@@ -35,6 +35,8 @@ from trainers.types import Job, SftExample
 
 @dataclass(frozen=True)
 class BasePlan:
+    """What every command has ready once its config is checked."""
+
     config: Config  # with `run.dir` filled in
     prompts: Prompts
     resumed: bool
@@ -46,6 +48,8 @@ class BasePlan:
 
 @dataclass(frozen=True)
 class Plan(BasePlan):
+    """The checked inputs of `train`, `sft` or `collect`."""
+
     needs_cold_start: bool
     train_tasks: list[Task] = field(default_factory=list)
     eval_tasks: list[Task] = field(default_factory=list)
@@ -54,6 +58,7 @@ class Plan(BasePlan):
 
 
 def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Plan:
+    """Check all that can be checked quickly, and load the tasks and the cold-start data. `stem` names a new folder."""
     _check_job(config, job)
     folder = run_folder(config, stem)
     if not resumed:
@@ -66,7 +71,8 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
     elsewhere = bool(needed) and needed > _local_gpus()
 
     @contextmanager
-    def needing(tolerated: bool = elsewhere) -> Iterator[None]:
+    def may_be_lacking(tolerated: bool = elsewhere) -> Iterator[None]:
+        """In a dry run, record what this machine lacks, and go on."""
         try:
             yield
         except UserError as error:
@@ -74,14 +80,14 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
                 raise
             plan.lacking.append(textwrap.shorten(str(error), 140, placeholder=" ..."))
 
-    with needing():
+    with may_be_lacking():
         if elsewhere:
             raise UserError(f"The config names GPU {needed - 1}, but {_local_gpus()} GPUs are visible.")
     if job is not Job.SFT or config.sft.data == DEMONSTRATIONS:
-        with needing():
+        with may_be_lacking():
             train_tasks, eval_tasks = split_tasks(config)
             plan = replace(plan, train_tasks=train_tasks, eval_tasks=eval_tasks)
-        with needing():
+        with may_be_lacking():
             check_grader(config)
     if job is Job.COLLECT:
         read_key(config.policy.api)
@@ -89,15 +95,15 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
     if config.sft.data == DEMONSTRATIONS:
         chains_of(plan.train_tasks)
     elif config.sft.data and cold:
-        with needing():
+        with may_be_lacking():
             plan = replace(plan, examples=without_held_out(read_examples(config.sft.data), plan.eval_tasks))
     if job is not Job.SFT and config.policy.engine == "vllm":
-        with needing():
+        with may_be_lacking():
             check_vllm(config.policy)
-    with needing(tolerated=True):
+    with may_be_lacking(tolerated=True):
         check_installed(config, job)
     if not (resumed and config.sft.data and not cold):  # by then the run's own checkpoints hold the model
-        with needing():
+        with may_be_lacking():
             plan = replace(plan, config=changed(config, "policy", model=find_model(config.policy)))
             _check_chat_format(plan)
     return plan
@@ -134,7 +140,7 @@ def _check_job(config: Config, job: Job) -> None:
 
 
 def _local_gpus() -> int:
-    from kernelgym.devices.select import local_gpus  # brings torch, so only where the answer matters
+    from kernelgym.devices.select import local_gpus  # imports torch, which takes seconds
 
     return local_gpus()
 
@@ -154,6 +160,7 @@ def prompts_for(config: Config) -> Prompts:
 
 
 def run_folder(config: Config, name: str) -> Path:
+    """Return `run.dir`, or else a new `runs/NAME-TIME`."""
     if config.run.dir:
         return config.folder.expanduser()
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
@@ -161,7 +168,7 @@ def run_folder(config: Config, name: str) -> Path:
 
 
 def split_tasks(config: Config) -> tuple[list[Task], list[Task]]:
-    """No task that is evaluated is trained on."""
+    """Return the training tasks and the held-out tasks. No task is in both."""
     tasks = list({task.hash: task for task in load_tasks(config.tasks.source)}.values())
     if config.tasks.eval_source:
         held_out = load_tasks(config.tasks.eval_source)
@@ -176,6 +183,7 @@ def split_tasks(config: Config) -> tuple[list[Task], list[Task]]:
 
 
 def find_model(policy: PolicyConfig) -> str:
+    """Check that `policy.model` exists, and return its Hub name or its absolute path."""
     name, path = policy.model, Path(policy.model).expanduser()
     if name == TINY:
         return name

@@ -1,4 +1,4 @@
-"""The pool for a config. Runs that follow each other share it, and its verdicts, while their settings agree."""
+"""Opening the grading pool for a config."""
 
 from contextlib import ExitStack
 
@@ -10,12 +10,15 @@ from trainers.run.signals import exit_on_sigterm
 
 
 class Pools:
-    """One is open at a time, since each takes the GPUs."""
+    """Keeps one pool open, which consecutive runs share, with its cached verdicts, while their settings agree.
+
+    Only one is open at a time, since each takes the GPUs.
+    """
 
     def __init__(self) -> None:
         self._stack = ExitStack()
         self._open: dict[object, Pool] = {}  # at most one, by its settings
-        self._place: object = None  # of the last pool on Ray
+        self._place: object = None  # the GPUs and the address of the last pool on Ray
 
     def get(self, config: Config, gpus: GpuPlan) -> Pool:
         pool = config.pool.model_copy(update={"gpus": gpus.grade or config.pool.gpus})

@@ -1,4 +1,4 @@
-"""Checks that run before a cold start of many hours, so that what RL needs is known to work in the first minutes."""
+"""Checks that run before a cold start of many hours, to show in the first minutes that RL will be able to run."""
 
 import asyncio
 from contextlib import closing
@@ -26,7 +26,7 @@ MAX_LOST_TASKS = 3  # a task that is too large for the device can fail alone
 
 
 def check_graders(plan: Plan, pool: Pool, chat: ChatFormat) -> Task:
-    """Grade the prompt's example solution, and prepare the run's own tasks until one is usable. Returns that one."""
+    """Grade the prompt's example solution, and return the first of the run's own tasks that is usable."""
     backend = plan.config.grader.backend
     verdict = pool.submit(Task.from_file(EXAMPLE_TASK), example_solution(backend)).result()
     compiled_only = backend == "cuda" and verdict.status is Status.UNVERIFIED  # all that `sim` can do for CUDA
@@ -72,7 +72,7 @@ async def _trial_step(learner: Learner, weight_sync: VllmSync, chat: ChatFormat,
 
 
 def _longest_row(learner: Learner, chat: ChatFormat) -> Row:
-    """One that fills the context, so that its update needs as much memory as any."""
+    """Return a row that fills the context, so that its update needs as much memory as any real one."""
     ids = list(islice(cycle(chat.encode(example_solution())), chat.context))
     row = Row(ids[: len(ids) // 2], ids[len(ids) // 2 :], advantage=1.0)
     logprobs = learner.score([row])[0].logprobs

@@ -15,7 +15,7 @@ FLOPS_SHARE, BANDWIDTH_SHARE = 0.4, 0.7  # of the card's limits
 
 @dataclass(frozen=True)
 class StepTime:
-    """Seconds, once a `StepLoad` is spread over a plan's GPUs."""
+    """Estimated seconds for each part of a step, and for the whole."""
 
     generating: float
     grading: float
@@ -24,7 +24,7 @@ class StepTime:
 
 
 def time_on_one_gpu(config: Config, shape: ModelShape) -> StepTime:
-    """Every episode takes all its turns, and no verdict comes from the cache."""
+    """Estimate a step's work on one GPU, if every episode takes all its turns and no verdict is cached."""
     policy, gpu, rows = config.policy, gpu_spec(config.grader.gpu), config.rows_per_step
     size, tflops = (4, gpu.fp32_tflops) if policy.precision == "fp32" else (2, 2 * gpu.tf32_tflops)
     reply = REPLY_SHARE * policy.max_reply_tokens
@@ -39,7 +39,7 @@ def time_on_one_gpu(config: Config, shape: ModelShape) -> StepTime:
 
 
 def time_on_plan(load: StepTime, gpus: GpuPlan, overlap: bool, workers: int | None = None) -> StepTime:
-    """Generation and grading run side by side, unless they share a GPU."""
+    """Spread one GPU's `load` over a plan. Generation and grading run side by side, unless they share a GPU."""
     generating = load.generating / max(len(gpus.sample), 1)
     graders = max(len(set(gpus.grade)), 1)
     grading, updating = load.grading / min(graders, workers or graders), load.updating / len(gpus.train)

@@ -1,4 +1,4 @@
-"""Rows to micro-batches, filled by token count and balanced across ranks."""
+"""Splitting rows into micro-batches that are filled by token count and balanced across ranks."""
 
 from collections.abc import Sequence
 
@@ -6,19 +6,19 @@ LEAST_STEP = 128
 
 
 def padded_length(tokens: int, *limits: int | None) -> int:
-    """`tokens` rounded up to one of a few lengths: four for each doubling, and none above a limit.
+    """Round `tokens` up to one of a few lengths: four for each doubling, and none above a limit.
 
-    On a GPU, cuDNN's attention builds a plan for every shape that it has not seen, which can take a second.
+    On a GPU, cuDNN's attention builds a plan for every new shape, which can take a second.
     """
     step = max(LEAST_STEP, 2 ** tokens.bit_length() // 8)
     return max(tokens, min([-(-tokens // step) * step, *filter(None, limits)]))
 
 
 def balance_micro_batches(lengths: Sequence[int], ranks: int, max_tokens: int, max_rows: int) -> list[list[list[int]]]:
-    """Indices into `lengths`, by rank and micro-batch.
+    """Split rows into micro-batches for each rank, and return them as indices into `lengths`.
 
-    Padding counts as tokens, and a longer row than `max_tokens` goes alone. Ranks wait for each other in every
-    micro-batch, so each gets as many, some perhaps empty, and those that run together are alike in size.
+    Padding counts as tokens, and a row longer than `max_tokens` goes alone. Ranks wait for each other in every
+    micro-batch. So all get the same number, some perhaps empty, and those that run together are alike in size.
     """
 
     def cost(batch: list[int]) -> int:

@@ -1,4 +1,4 @@
-"""The learner as the RL loop sees it, however many ranks it has."""
+"""The RL loop's interface to the model and its optimiser."""
 
 import random
 from collections import Counter
@@ -14,27 +14,29 @@ from trainers.types import Row
 
 
 class Learner:
+    """Scores and trains the policy, by spreading rows over the ranks and combining their results."""
+
     def __init__(self, ranks: Ranks, config: Config, start: str, origin: str, pads: bool = False) -> None:
-        """With `pads`, as on a GPU, micro-batches are padded to a few lengths."""
+        """Load the model at `start`. `origin` is the policy before RL, and `pads` rounds lengths up, as on a GPU."""
         self._ranks, self._config, self._pads = ranks, config, pads
         ranks.start(RlRank, config, start, origin, pads)
 
     @property
     def model(self) -> Any:
-        """None unless it is in this process."""
+        """The model if it is in this process, and otherwise None."""
         return self._ranks.worker.model if isinstance(self._ranks, OwnProcess) else None
 
     def score(self, rows: Sequence[Row], reference: bool = False) -> list[Scored]:
-        """Under the policy as it is now, or as it was before RL."""
+        """Return the rows' log-probabilities under the current policy, or with `reference` under the one before RL."""
         places, shares = self._micro_batches(rows)
         results = self._ranks.call("score_reference" if reference else "score", [(share,) for share in shares])
         scored = dict(zip(_flat(places), _flat(results), strict=True))
         return [scored[index] for index in range(len(rows))]
 
     def update(self, rows: Sequence[Row], seed: int = 0) -> dict[str, float]:
-        """`train.updates_per_step` optimiser steps, each on a share of the rows.
+        """Take `train.updates_per_step` optimiser steps, each on a share of the rows.
 
-        An empty share is skipped: AdamW would move the weights all the same, by its momentum and weight decay.
+        An empty share is skipped, since AdamW's momentum and weight decay would still move the weights.
         """
         config, steps = self._config, self._config.train.updates_per_step
         normaliser = config.rows_per_step * config.algorithm.normaliser_tokens / steps
@@ -52,21 +54,22 @@ class Learner:
         self._on_all("save", checkpoint)
 
     def restore(self, checkpoint: Path) -> bool:
-        """The optimiser's state, if the checkpoint has it."""
+        """Load the optimiser's state from a checkpoint. Returns False if it has none."""
         return bool(self._on_all("restore", checkpoint))
 
     def export(self, folder: Path) -> None:
-        """The weights, or the adapter, for a sampler."""
+        """Write the weights, or the adapter, for a sampler to load."""
         self._on_all("export", folder)
 
     def send(self, urls: Sequence[str]) -> None:
+        """Send the weights to vLLM servers over NCCL."""
         self._ranks.call("send", [(urls,)] * self._ranks.count, seconds=self._config.policy.vllm.timeout)
 
     def digests(self) -> dict[str, str]:
         return dict(self._on_all("digests"))
 
     def peak_memory_gb(self) -> float:
-        """Of the rank that used the most."""
+        """Return the peak memory of the rank that used the most."""
         return float(max(self._ranks.call("peak_memory_gb", [()] * self._ranks.count)))
 
     def release_memory(self) -> None:

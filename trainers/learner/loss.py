@@ -8,7 +8,7 @@ from trainers.config import AlgorithmConfig
 def token_losses(
     logprobs: torch.Tensor, old_logprobs: torch.Tensor, advantages: torch.Tensor, config: AlgorithmConfig
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's loss, and whether a clip took its gradient away."""
+    """Return each token's loss, and whether a clip removed its gradient."""
     ratio = (logprobs - old_logprobs).clamp(max=20).exp()
     plain = -advantages * ratio
     losses = torch.maximum(plain, -advantages * ratio.clamp(config.clip_low, config.clip_high))
@@ -18,6 +18,6 @@ def token_losses(
 
 
 def token_kl(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:
-    """The k3 estimate of KL(policy, reference), which is never negative."""
+    """Return the k3 estimate of KL(policy, reference) at each token, which is never negative."""
     difference = (reference_logprobs - logprobs).clamp(-20, 20)
     return difference.exp() - difference - 1

@@ -1,4 +1,4 @@
-"""Weights straight to vLLM's GPUs, through TRL's client."""
+"""Sending weights straight to vLLM's GPUs over NCCL, through TRL's client."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ from trainers.learner.weights import each_weight, is_first_rank, trained
 
 
 class NcclSender:
-    """The first rank joins a group with each server. The other ranks only help to gather."""
+    """One rank's part in sending weights. The first rank talks to each server, and the others only help to gather."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._clients = device, dict[str, Any]()
@@ -30,7 +30,7 @@ class NcclSender:
 
 
 def describe(model: Any, dtype: torch.dtype) -> list[tuple[str, str, list[int]]]:
-    """What `each_weight` will give. A server must know that before the first tensor comes."""
+    """List the name, type and shape of all that `each_weight` yields. A server needs this before the first tensor."""
     return [
         (
             name,

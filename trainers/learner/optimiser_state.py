@@ -1,4 +1,4 @@
-"""The optimiser's part of a checkpoint. DDP and FSDP share a form that any number of ranks can read."""
+"""Saving and loading the optimiser's state. DDP and FSDP share a format that any number of ranks can read."""
 
 import warnings
 from pathlib import Path
@@ -27,7 +27,7 @@ def save(accelerator: Any, model: Any, optimiser: Any, checkpoint: Path) -> None
 
 
 def load(accelerator: Any, model: Any, optimiser: Any, checkpoint: Path) -> bool:
-    """False if the checkpoint has weights alone."""
+    """Load the optimiser's state. Returns False if the checkpoint has only weights."""
     folder = checkpoint / OPTIMISER
     if not folder.is_dir():
         return False

@@ -15,7 +15,7 @@ from trainers.config import Config
 
 
 def forget_accelerator() -> None:
-    """accelerate and transformers keep the last one's settings for the whole process, as they would a launcher's."""
+    """Clear the settings that accelerate and transformers keep globally, so that a new stage can set its own."""
     AcceleratorState._reset_state(reset_partial_state=True)
     unset_hf_deepspeed_config()
     for name in "ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED":
@@ -23,7 +23,7 @@ def forget_accelerator() -> None:
 
 
 def start_accelerator(config: Config, max_grad_norm: float, accumulation: int = 1, batch_size: int = 1) -> Accelerator:
-    """It also sets the process's state, from which a `transformers.Trainer` can make its own."""
+    """Create an `Accelerator` for `train.parallel`. This sets the global state that a `Trainer` reads too."""
     forget_accelerator()
     parallel, precision = config.train.parallel, config.policy.precision
     options: dict[str, Any] = {"mixed_precision": "no" if precision == "fp32" else precision}
@@ -70,13 +70,13 @@ def master_weights(optimiser: Any) -> list[torch.Tensor]:
 
 
 def check_master_weights(optimiser: Any) -> None:
-    """At RL's learning rates, most 16-bit weights would never move."""
+    """Raise unless the optimiser's weights are float32. At RL's learning rates, most 16-bit ones would never move."""
     if dtypes := {weight.dtype for weight in master_weights(optimiser)} - {torch.float32}:
         raise InfraError(f"The optimiser must hold float32 weights, but has {', '.join(map(str, dtypes))}.")
 
 
 def peak_memory_gb() -> float:
-    """On a GPU, the most that tensors took since the last call. On a CPU, the most that this process ever held."""
+    """Return the most that GPU tensors took since the last call, or on a CPU the most that this process ever held."""
     if not torch.cuda.is_initialized():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 2**30
     peak = torch.cuda.max_memory_allocated()

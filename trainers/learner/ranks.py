@@ -1,4 +1,4 @@
-"""The same object in one process for each GPU. Between calls they wait on a socket, never in a collective."""
+"""Running one object in a process for each GPU. Between calls the ranks wait on a socket, never in a collective."""
 
 import gc
 import math
@@ -38,7 +38,7 @@ class Listener:
 
 
 class OwnProcess:
-    """One rank, here."""
+    """A single rank that runs in this process."""
 
     count = 1
 
@@ -61,6 +61,8 @@ class OwnProcess:
 
 
 class RankProcesses:
+    """Ranks in child processes, whose methods are called on all of them at once."""
+
     def __init__(self, count: int, gpus: Sequence[int], log: Path) -> None:
         self.count, self._log, self._lost = count, log, False
         self._folder = Path(tempfile.mkdtemp(prefix="kernelgym-ranks-"))  # they meet in a file, so open no port for it
@@ -100,7 +102,7 @@ class RankProcesses:
         listener: Listener | None = None,
         seconds: float = math.inf,
     ) -> list[Any]:
-        """Each rank's result. With a `listener`, the method gets one more argument, through which it reports."""
+        """Call `method` on each rank with its share of arguments. A `listener` is passed on as one more argument."""
         if self._lost:
             raise InfraError("The trainer's ranks are out of step after an earlier failure.")
         self._lost = True
@@ -152,7 +154,7 @@ Ranks = OwnProcess | RankProcesses
 
 
 def open_ranks(config: Config, gpus: GpuPlan, run: Path) -> Ranks:
-    """Only another process can be given up on, as a broadcast to a dead server must be."""
+    """Use this process if one plain rank will do. NCCL sync needs a child, since a hung broadcast must be killed."""
     alone = gpus.processes == 1 and gpus.train in ((), (0,)) and config.train.parallel == "ddp"
     if alone and config.policy.sync != "nccl":
         return OwnProcess()

@@ -1,4 +1,4 @@
-"""One rank's part in RL. `transformers.Trainer` will not do: it fixes the number of micro-batches in a step."""
+"""One rank's part in RL. It does not use `transformers.Trainer`, which fixes the number of micro-batches in a step."""
 
 import hashlib
 import math
@@ -31,13 +31,17 @@ _FILLER = Row([0], [0], [0.0], reference_logprobs=[0.0])
 
 @dataclass(frozen=True)
 class Scored:
+    """A reply's log-probability at each token, and its entropy."""
+
     logprobs: list[float]
     entropy: float  # summed over the reply
 
 
 class RlRank:
+    """One rank's model and optimiser, with the forward and backward passes of RL."""
+
     def __init__(self, config: Config, start: str, origin: str, pads: bool = False) -> None:
-        """`origin` is the policy before RL, which `start` is too unless the run is resumed."""
+        """Load the model at `start`. `origin` is the policy before RL, and differs from `start` only after a resume."""
         self._config, self._dtype, self._pads = config, hf.DTYPES[config.policy.precision], pads
         self.model = hf.load_trainable(start, config.policy, derive_seed(config.seed, "lora"))
         self._reference = None
@@ -71,7 +75,7 @@ class RlRank:
         return scored
 
     def update(self, batches: Batches, normaliser: float) -> Counter[str]:
-        """One optimiser step. Returns this rank's sums, and the norm of the whole gradient."""
+        """Take one optimiser step. Returns this rank's sums, and the norm of the whole gradient."""
         self._wrapped.train()
         for _ in range(LOSS_SCALES):
             sums: Any = Counter[str]()
@@ -109,7 +113,7 @@ class RlRank:
             self._nccl.send(url, self.model, self._dtype)
 
     def digests(self) -> dict[str, str]:
-        """Of the embedding and the output head as a sampler holds them. Every update reaches the head."""
+        """Hash the embedding and the output head as a sampler would hold them. Every update changes the head."""
         ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         return {
             f"{name}.weight": hashlib.sha256(

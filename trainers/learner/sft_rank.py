@@ -29,6 +29,8 @@ END_ROWS = 4  # on which the probability of the end token is measured
 
 @dataclass(frozen=True)
 class SftJob:
+    """What each rank needs to know to run the cold start."""
+
     model: str
     rows: Path
     steps: int
@@ -39,6 +41,7 @@ class SftJob:
 
 
 def last_complete_step(folder: Path) -> int:
+    """Return the step of the newest `Trainer` checkpoint that was completely written, or 0."""
     return max(
         (int(mark.parent.name.rpartition("-")[2]) for mark in folder.glob(f"checkpoint-*/{COMPLETE}")), default=0
     )
@@ -47,7 +50,7 @@ def last_complete_step(folder: Path) -> int:
 class _Arguments(SFTConfig):  # type: ignore[misc]
     @property
     def n_gpu(self) -> int:
-        """Given several GPUs, one process would spread over those that serve and grade."""
+        """At most 1. Otherwise one process would spread over the GPUs that serve and grade."""
         return min(int(super().n_gpu), 1)
 
 
@@ -66,7 +69,10 @@ class _Trainer(SFTTrainer):  # type: ignore[misc]
         return super().training_step(model, inputs, *args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """TRL never holds the logits. For a tiny policy on a CPU they are small, and that takes 40% of a step."""
+        """Use the model's own loss for a tiny policy on a CPU.
+
+        There, TRL's way of avoiding logits takes 40% of a step.
+        """
         small = self.model.config.get_text_config().vocab_size <= SMALL_VOCABULARY
         if not (small and self.args.use_cpu and self.accelerator.num_processes == 1):
             return super().compute_loss(model, inputs, *args, **kwargs)
@@ -75,6 +81,8 @@ class _Trainer(SFTTrainer):  # type: ignore[misc]
 
 
 class SftRank:
+    """One rank's model and `SFTTrainer`."""
+
     def __init__(self, config: Config, job: SftJob) -> None:
         self._job, sft = job, config.sft
         self._model = hf.load_trainable(job.model, config.policy, derive_seed(config.seed, "lora"))
@@ -114,7 +122,7 @@ class SftRank:
         self._trainer.remove_callback(PrinterCallback)
 
     def train(self, listener: Listener) -> bool:
-        """False if it was told to stop, and saved its place."""
+        """Train to the end. Returns False if it was asked to stop early, in which case it has saved its place."""
         self._trainer.add_callback(_StepCallback(self._trainer, listener))
         step = last_complete_step(self._job.folder)
         with writing(self._job.folder):
@@ -123,7 +131,7 @@ class SftRank:
 
     @torch.no_grad()
     def end_probability(self) -> float:
-        """How likely the model is to stop where a reply ends: the geometric mean over a few rows."""
+        """Return the probability that the model stops where a reply ends, as a geometric mean over a few rows."""
         trainer, losses = self._trainer, []
         trainer.model_wrapped.eval()
         for row in self._rows.select(range(0, len(self._rows), -(-len(self._rows) // END_ROWS))):
@@ -143,6 +151,8 @@ class SftRank:
 
 
 class _StepCallback(TrainerCallback):
+    """Reports each step, stops on request, and marks checkpoints as complete."""
+
     def __init__(self, trainer: Any, listener: Listener) -> None:
         self._trainer, self._accelerator, self._listener = trainer, trainer.accelerator, listener
 

@@ -1,4 +1,4 @@
-"""Whole weights from sharded ones. Gathering is collective, so every rank must call these together."""
+"""Gathering and saving sharded weights. Gathering is collective, so every rank must call these functions together."""
 
 import copy
 from collections.abc import Iterator
@@ -15,14 +15,14 @@ Weights = dict[str, torch.Tensor]
 
 
 def reshard(model: torch.nn.Module) -> None:
-    """After a pass without gradients, FSDP leaves some modules holding their gathered 16-bit copies."""
+    """Free the gathered 16-bit copies that FSDP leaves in some modules after a pass without gradients."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
 def trained(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """What a checkpoint holds, ungathered: an adapter alone, or everything. Tied weights have both names."""
+    """Return the tensors of a checkpoint, still sharded: the adapter alone, or all. Tied weights have both names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     if isinstance(model, PeftModel):
         return {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
@@ -30,7 +30,7 @@ def trained(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """In float32, where the optimiser has such a copy."""
+    """Gather a sharded tensor, in float32 where the optimiser has such a copy."""
     if isinstance(tensor, DTensor):
         return tensor.full_tensor().detach()
     if hasattr(tensor, "ds_id") or hasattr(tensor, "_hp_mapping"):  # ZeRO's stages 3 and 2
@@ -50,13 +50,13 @@ def is_first_rank() -> bool:
 
 
 def gather(model: torch.nn.Module, dtype: torch.dtype = torch.float32) -> Weights:
-    """On the first rank's host, with no two names sharing memory. Other ranks get nothing."""
+    """Return separate copies of the weights in the first rank's host memory. Other ranks get an empty dict."""
     keeps = is_first_rank()
     return {name: tensor.to("cpu", copy=True) for name, tensor in each_weight(model, dtype) if keeps}
 
 
 def save_model(model: Any, folder: Path) -> None:
-    """For `from_pretrained`, in float32."""
+    """Save the model in float32, for `from_pretrained`."""
     weights, first_names = gather(model), dict[int, str]()
     if weights:
         tied = {name: weights[first_names.setdefault(id(tensor), name)] for name, tensor in trained(model).items()}
@@ -64,7 +64,10 @@ def save_model(model: Any, folder: Path) -> None:
 
 
 def export_model(model: Any, weights: Weights, folder: Path, dtype: torch.dtype) -> None:
-    """For a sampler, with the output head untied: vLLM can reload a tied model and keep the old head."""
+    """Save the model for a sampler.
+
+    Its output head is untied, since vLLM can reload a tied model and keep the old head.
+    """
     if weights:
         _write(model, dict(weights), folder, dtype=dtype, tie_word_embeddings=False)
 

@@ -1,4 +1,4 @@
-"""Run, evaluation and ablation folders as one HTML page or one figure. Matplotlib loads only when one is written."""
+"""Reports on runs, evaluations and ablations, as an HTML page or a figure. Matplotlib is imported only to write one."""
 
 from collections.abc import Sequence
 from pathlib import Path

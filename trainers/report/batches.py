@@ -1,4 +1,4 @@
-"""All that a report keeps of one episodes file, so that only one is in memory at a time."""
+"""Summarising one episodes file for a report, so that only one file is in memory at a time."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,12 +21,16 @@ Speedups = list[tuple[float, float]]  # each scored episode's, or -1 if it is no
 
 @dataclass(frozen=True)
 class Sample:
+    """An episode that the browser may show, with its new credit if the report scores it again."""
+
     episode: StoredEpisode
     rescored: tuple[Credit, ...]
 
 
 @dataclass(frozen=True)
 class Batch:
+    """What a report keeps of one episodes file."""
+
     kind: str
     step: int
     episodes: int
@@ -73,7 +77,10 @@ def _speedups(episodes: Sequence[Episode]) -> dict[str, Speedups]:
 
 
 def _varied(samples: Iterable[Sample]) -> Iterator[Sample]:
-    """One of each outcome in turn, so that a rare hack is kept however few there is room for."""
+    """Order the samples so that outcomes take turns.
+
+    A rare hack is then kept, however few samples there is room for.
+    """
     outcomes = defaultdict(list)
     for sample in sorted(samples, key=lambda sample: -sample.episode.speedup):
         episode = sample.episode

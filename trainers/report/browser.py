@@ -1,4 +1,4 @@
-"""Which episodes the browser holds, and what it shows of each turn."""
+"""The report's episode browser: which episodes it holds, and what it shows of each turn."""
 
 import difflib
 from collections.abc import Iterator
@@ -29,6 +29,8 @@ MASK_REASONS = {
 
 @dataclass(frozen=True)
 class TurnView:
+    """A turn as the browser shows it, with its code and the diff from the turn before."""
+
     stored: StoredTurn
     credit: Credit
     code: str
@@ -37,6 +39,8 @@ class TurnView:
 
 @dataclass(frozen=True)
 class Entry:
+    """One episode in the browser, with the run and the file that it came from."""
+
     run: Run
     batch: Batch
     sample: Sample
@@ -49,7 +53,7 @@ class Entry:
             earlier = code or earlier
 
     def _credit(self, number: int, turn: StoredTurn) -> Credit:
-        """Only training has returns and advantages, and only training stores its scores."""
+        """Return a turn's credit. Only training stores any, so for other episodes just the score is computed."""
         if self.batch.kind != "train":
             return Credit(self._score(turn.verdict), None, None, None)
         if self.sample.rescored:
@@ -63,7 +67,7 @@ class Entry:
 
 
 def browsed(study: Study) -> list[Entry]:
-    """Files take turns, the latest first, until the page is full."""
+    """Choose the browser's episodes, taking one from each file in turn, the latest first, until the page is full."""
     files = [(run, batch) for run in study.runs for batch in run.batches]
     files.sort(key=lambda pair: (KINDS.index(pair[1].kind), -pair[1].step))
     entries, chars = list[Entry](), 0
@@ -76,7 +80,7 @@ def browsed(study: Study) -> list[Entry]:
 
 
 def fastest(study: Study) -> tuple[str, str, StoredTurn] | None:
-    """The run, the task and the turn of the fastest kernel among the final results."""
+    """Return the run, the task and the turn of the fastest kernel among the final results."""
     correct = (
         (label, sample.episode.task, turn)
         for label, seeds in study.finals.items()

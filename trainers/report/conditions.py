@@ -1,4 +1,4 @@
-"""What a run was graded under, and where runs differ in it."""
+"""The conditions that a run was graded under, such as device and protocol, and where runs differ in them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ def graded_under(verdict: Verdict) -> set[Condition]:
 
 
 def with_config(seen: set[Condition], config: Mapping[str, Any]) -> set[Condition]:
-    """Verdicts are the better witness: `auto` names no device, and `cuda` ignores `grader.gpu`."""
+    """Add the conditions that only the config states. Verdicts come first, since `auto` names no device."""
     if not isinstance(grader := config.get("grader"), dict):
         return seen
     device = str(grader.get("device"))
@@ -44,5 +44,5 @@ def differences(cohort: str, conditions: Mapping[str, set[Condition]]) -> Iterat
 
 
 def _baseline(name: str | None) -> str | None:
-    """Under `both`, a verdict's speedup is over eager."""
+    """Return the baseline of a verdict's speedup, which under `both` is eager."""
     return "eager" if name == "both" else name

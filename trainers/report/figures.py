@@ -1,4 +1,4 @@
-"""Panels laid out as figures, for the page and for a paper."""
+"""Laying plots out as figures, for the page and for a paper."""
 
 import io
 import textwrap
@@ -25,7 +25,7 @@ _VIEWS = {"turn1": "First turn", "last": "Last turn", "best": "Best turn"}
 
 
 def page_figures(study: Study) -> dict[str, str]:
-    """As SVG. One with nothing to show is left out."""
+    """Return the page's figures as SVG, by name. One with nothing to show is left out."""
     panels = {
         "variants": _variants(study),
         "learning": _curves(study, _LEARNING),
@@ -76,7 +76,7 @@ def _statuses(study: Study) -> list[Panel]:
 
 
 def _results(study: Study) -> list[Panel]:
-    """One run has a line for each view and metric. Several have a line each."""
+    """Return the panels of final results. One run gets a line per view and metric, and several get a line each."""
     finals = {label: (study.labels.index(label), seeds) for label, seeds in study.finals.items()}
     if len(study.labels) == 1 and finals:
         ((_, seeds),) = finals.values()

@@ -1,4 +1,4 @@
-"""What keeps a report quick, however long the run. The page says what each one left out."""
+"""Limits that keep a report quick, however long the run. The page says what each one left out."""
 
 READ_GB = 2.0  # of episode files, over all runs
 BROWSED_EPISODES = 1000

@@ -1,4 +1,4 @@
-"""The HTML page. Jinja or Pygments escapes all text, and the page's policy lets only its own script run."""
+"""Writing the HTML page. Jinja or Pygments escapes all text, and the page's policy lets only its own script run."""
 
 import gzip
 import json
@@ -28,7 +28,7 @@ _FORMATTER = HtmlFormatter(nowrap=True, style="default")
 
 
 class _KernelLexer(PythonLexer):
-    """Pygments would end the decorator `@triton.jit` at its dot."""
+    """A Python lexer that reads `@triton.jit` as one decorator. Pygments would end it at the dot."""
 
     tokens = {"name": [(r"@[\w.]+", Name.Decorator), inherit]}  # noqa: RUF012
 

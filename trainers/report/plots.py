@@ -48,7 +48,7 @@ def learning_curve(axes: Axes, study: Study, key: str) -> None:
 
 
 def fast_curves(axes: Axes, lines: Mapping[str, tuple[int, list[Speedups]]], estimated: bool) -> None:
-    """Each line has its colour's number, and each seed's speedups."""
+    """Plot Fast@p against p. `lines` maps each label to its colour's index and each seed's speedups."""
     correct = [speedup for _, seeds in lines.values() for seed in seeds for speedup, _ in seed if speedup > 0]
     # One wild speedup must not squeeze the rest against the axis.
     grid = np.linspace(0, max(2.2, 1.1 * float(np.quantile(correct or [0], 0.95))), 300)
@@ -62,7 +62,7 @@ def fast_curves(axes: Axes, lines: Mapping[str, tuple[int, list[Speedups]]], est
 
 
 def by_turn(axes: Axes, lines: Mapping[str, tuple[int, Sequence[Batch], str]]) -> None:
-    """Each line has its colour's number, each seed's batch, and a metric. The best turn stands apart."""
+    """Plot a metric at each turn and at the best. `lines` maps each label to a colour's index, batches and a metric."""
     names = {key.partition("/")[0] for _, seeds, _ in lines.values() for seed in seeds for key in seed.metrics}
     turns = range(1, sum(name.startswith("turn") for name in names) + 1)
     for label, (index, seeds, key) in lines.items():
@@ -107,7 +107,7 @@ def by_variant(axes: Axes, study: Study, key: str) -> None:
 
 
 def _band(axes: Axes, curves: Sequence[Curve], index: int, label: str) -> None:
-    """The mean over seeds, and their range."""
+    """Plot the mean over seeds as a line, and their range as a band."""
     xs = sorted({x for curve in curves for x in curve})
     ys = [[curve[x] for curve in curves if x in curve] for x in xs]
     dashes = ("-", "--", ":")[index // len(_PALETTE) % 3]

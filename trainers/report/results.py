@@ -1,4 +1,4 @@
-"""The two kinds of `results.json`: an evaluation's and an ablation's."""
+"""Reading the two kinds of `results.json`: an evaluation's and an ablation's."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,8 @@ Results = TypeVar("Results", bound=BaseModel)
 
 
 class Row(BaseModel):
+    """One figure in an evaluation's results."""
+
     step: int
     level: str | int
     view: str
@@ -25,6 +27,8 @@ class Row(BaseModel):
 
 
 class EvaluationResults(BaseModel):
+    """The `results.json` of an evaluation."""
+
     version: Literal[1]
     conditions: dict[str, Any] = {}
     rows: list[Row]
@@ -32,7 +36,7 @@ class EvaluationResults(BaseModel):
 
 
 class AblationResults(RootModel[dict[str, dict[str, list[float | None]]]]):
-    """Variant, then metric, then a value for each seed: None where that run failed."""
+    """The `results.json` of an ablation: by variant and metric, a value for each seed, or None if that run failed."""
 
 
 def read_results(folder: Path, schema: type[Results], left_out: list[str]) -> Results | None:

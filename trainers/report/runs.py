@@ -1,4 +1,4 @@
-"""One run or evaluation folder, read as far as it is written."""
+"""Reading one run or evaluation folder, which may still be being written."""
 
 import json
 import math
@@ -24,6 +24,8 @@ KINDS = ("eval", "train", "collect")  # a run's result is the last file of the f
 
 @dataclass(frozen=True)
 class Source:
+    """A folder in a report, and the names that it is shown under."""
+
     folder: Path
     name: str
     label: str  # runs with one label are the seeds of one variant
@@ -32,6 +34,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Run:
+    """All that a report has read from one folder."""
+
     source: Source
     reward: ScoreConfig | None
     metrics: list[dict[str, float]]
@@ -47,7 +51,7 @@ class Run:
 
 
 def load_run(source: Source, overrides: Sequence[str], read_bytes: float, share: float) -> Run:
-    """`share` is this run's part of the episode browser."""
+    """Read one folder. `share` is this run's part of the room in the episode browser."""
     config = _read_config(source.folder / CONFIG)
     scoring = new_scoring(config, overrides) if overrides else None
     files = {kind: found for kind in KINDS if (found := episode_files(source.folder, kind))}
@@ -74,7 +78,7 @@ def load_run(source: Source, overrides: Sequence[str], read_bytes: float, share:
 
 
 def _steps_to_read(files: dict[str, dict[int, Path]], read_bytes: float) -> dict[str, list[int]]:
-    """Evenly spaced, and always the first and the last."""
+    """Choose evenly spaced steps whose files fit in `read_bytes`, always with the first and the last."""
     total = sum(path.stat().st_size for found in files.values() for path in found.values())
     chosen = {}
     for kind, found in files.items():
@@ -84,7 +88,7 @@ def _steps_to_read(files: dict[str, dict[int, Path]], read_bytes: float) -> dict
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    """Not as a `Config`, so that an evaluation's opens too, and another release's."""
+    """Read a config as plain data, so that one from an evaluation or from another release opens too."""
     try:
         config = yaml.safe_load(read_text(path, "config")) if path.exists() else None
     except yaml.YAMLError as error:
@@ -93,7 +97,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _read_metrics(path: Path) -> tuple[list[dict[str, float]], int]:
-    """By step, and the number of lines that were not whole."""
+    """Return the metrics in order of step, and the number of half-written lines."""
     steps: dict[float, dict[str, float]] = {}
     broken = 0
     for line in path.read_bytes().splitlines() if path.exists() else ():
@@ -106,7 +110,7 @@ def _read_metrics(path: Path) -> tuple[list[dict[str, float]], int]:
 
 
 def _with_new_rewards(metrics: list[dict[str, float]], batches: Sequence[Batch]) -> list[dict[str, float]]:
-    """A step whose episodes were not read gets no reward, rather than the old one."""
+    """Replace the stored rewards with new ones. A step whose episodes were not read gets none."""
     lines = {line["step"]: {k: v for k, v in line.items() if not k.endswith("/reward")} for line in metrics}
     for batch in batches:
         if "reward" in batch.metrics:

@@ -1,4 +1,4 @@
-"""Stored verdicts to scores, returns and advantages, by the trainer's own functions."""
+"""Scoring stored verdicts again, with the trainer's own functions."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from trainers.types import Credit
 
 
 class Scoring(BaseModel):
-    """A recipe's other sections decide what is sampled, which is past."""
+    """The two config sections that can be applied to stored verdicts. The others decide what is sampled."""
 
     recipes: ClassVar[Path] = Config.recipes
     reward: ScoreConfig = ScoreConfig()
@@ -26,7 +26,7 @@ class Scoring(BaseModel):
 
 
 def new_scoring(stored: Mapping[str, Any], overrides: Sequence[str]) -> Scoring:
-    """A recipe starts from the defaults, as it names only what differs from them. Other keys change the run's own."""
+    """Apply the overrides. A recipe starts from the defaults, and other keys start from the run's own config."""
     for item in overrides:
         if not item.startswith(("recipe=", "reward.", "algorithm.")) or item == "recipe=":
             raise UserError(f"'{item}' is no folder, and a report takes only recipe=NAME, reward.* and algorithm.*.")
@@ -42,7 +42,7 @@ def new_scoring(stored: Mapping[str, Any], overrides: Sequence[str]) -> Scoring:
 
 
 def own_score(stored: Mapping[str, Any]) -> ScoreConfig | None:
-    """None unless it is built in: a folder may be a stranger's, and an import runs code."""
+    """Return the run's score if it is built in. Another is not imported, since the folder may be a stranger's."""
     try:
         reward = ScoreConfig.model_validate(stored.get("reward"))
     except ValueError:

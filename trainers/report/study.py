@@ -1,4 +1,4 @@
-"""The folders of one report, and which of their runs are drawn together."""
+"""Loading all the folders of one report."""
 
 import os
 from collections import defaultdict
@@ -17,6 +17,8 @@ from trainers.run.folder import ABLATION, CONFIG, METRICS
 
 @dataclass(frozen=True)
 class Study:
+    """Everything that a report shows: its runs, grouped by label, and their stored results."""
+
     title: str
     runs: list[Run]
     evaluations: dict[str, EvaluationResults]
@@ -32,13 +34,16 @@ class Study:
         return [run for run in self.runs if run.source.label == label]
 
     def curves(self, label: str, key: str) -> list[dict[float, float]]:
-        """One for each seed. An evaluation of one model is no curve."""
+        """Return a metric's curve for each seed. An evaluation of a single model has no curve."""
         over_time = (run for run in self.seeds(label) if len(run.metrics) > 1 or key.startswith("train/"))
         return [curve for run in over_time if (curve := run.curve(key))]
 
     @property
     def finals(self) -> dict[str, list[Batch]]:
-        """Each seed's last batch. A variant's training, under its own grader, never stands in for its evaluation."""
+        """Each seed's last batch, by label.
+
+        In an ablation only evaluations count, since variants may grade differently.
+        """
         finals = {}
         for label in self.labels:
             runs = [run for run in self.seeds(label) if run.source.role != "training"]
@@ -52,7 +57,7 @@ class Study:
 
     @property
     def warnings(self) -> list[str]:
-        """An ablation may train under one grader and evaluate under another, and never compares the two."""
+        """Where the runs differ in their conditions. An ablation's training and evaluation are compared separately."""
         if not any(run.source.role for run in self.runs):
             return list(differences("runs", self._conditions(None)))
         return [
@@ -94,7 +99,7 @@ def _load(folders: dict[str, Path], overrides: Sequence[str], read_bytes: float)
 
 
 def _named(folders: Sequence[Path]) -> dict[str, Path]:
-    """By their own names, or by as much of their paths as tells them apart."""
+    """Name the folders by their own names, or by as much of their paths as tells them apart."""
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"There is no folder {folder}. Give a run, an evaluation or an ablation.")

@@ -18,6 +18,8 @@ _BASELINES = {"eager": " over eager", "compile": " over torch.compile"}
 
 @dataclass(frozen=True)
 class Cell:
+    """A table cell: a figure, and a smaller note beside it."""
+
     text: str
     aside: str = ""
 
@@ -35,7 +37,7 @@ def title(key: str, estimated: bool) -> str:
 
 
 def headline_table(study: Study) -> Table:
-    """Where each run ended and began."""
+    """Return each run's headline metrics at its last step, with their first values beside them."""
     table: Table = defaultdict(dict)
     for run in study.runs:
         if run.source.role or run.source.name in study.evaluations:
@@ -51,7 +53,7 @@ def headline_table(study: Study) -> Table:
 
 
 def variant_table(study: Study, headlines: bool) -> Table:
-    """The headline metrics with a row for each variant, or all of them with a column for each."""
+    """Return the headline metrics with a row per variant, or else all metrics with a column per variant."""
     table: Table = defaultdict(dict)
     for variant, metrics in study.variants.items():
         if headlines:
@@ -68,7 +70,7 @@ def variant_table(study: Study, headlines: bool) -> Table:
 
 
 def evaluation_tables(results: EvaluationResults, estimated: bool) -> dict[str, Table]:
-    """The latest step's, by level."""
+    """Return a table for each level, at the latest step."""
     step = max((row.step for row in results.rows), default=0)
     levels: defaultdict[str, list[Row]] = defaultdict(list)
     for row in sorted((row for row in results.rows if row.step == step), key=lambda row: row.level != "all"):

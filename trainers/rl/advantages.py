@@ -1,4 +1,7 @@
-"""One task's episodes to credit: scores, shaping within the group, returns, advantages."""
+"""Computing advantages for a group of episodes: scores, then returns, then each return against its baseline.
+
+The formulas themselves, TRLOO and GRPO, are in `rewards/advantages.py`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +17,7 @@ MIN_SPREAD = 1e-3  # of last-turn scores, as in the Dr. Kernel release
 
 
 def assign_credit(group: Sequence[Episode], scoring: ScoreConfig, config: AlgorithmConfig) -> list[Episode]:
+    """Return one task's episodes with a score, a return and an advantage for each turn."""
     scores = _shaped_scores(group, scoring, config.speed_bonus)
     returns = [returns_to_go(episode, config.gamma) for episode in scores]
     dropped = [regressions(episode) if config.drop_regressions else [False] * len(episode) for episode in scores]
@@ -32,6 +36,7 @@ def assign_credit(group: Sequence[Episode], scoring: ScoreConfig, config: Algori
 
 
 def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:
+    """Return whether the group's episodes differ enough to learn from, as `algorithm.signal` defines it."""
     if config.signal == "any_turn":
         return any(credit.advantage for episode in group for credit in episode.credits)
     last = [value for episode in group if episode.credits and (value := episode.credits[-1].score) is not None]
@@ -39,6 +44,7 @@ def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:
 
 
 def _shaped_scores(group: Sequence[Episode], scoring: ScoreConfig, bonus: SpeedBonusConfig) -> list[list[float | None]]:
+    """Score each turn, and add the speed bonus, which compares the episodes at the same turn."""
     scores: list[list[float | None]] = [[] for _ in group]
     for turn in range(max(len(episode.turns) for episode in group)):
         verdicts = {index: e.turns[turn].verdict for index, e in enumerate(group) if turn < len(e.turns)}

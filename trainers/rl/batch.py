@@ -1,4 +1,4 @@
-"""One step's episodes, with their credit. Groups that have no signal may be replaced."""
+"""Sampling one step's batch of episodes, and computing their advantages."""
 
 import time
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ from trainers.types import Episode, Mask
 
 @dataclass(frozen=True)
 class Batch:
+    """One step's episodes with their advantages, and the metrics of sampling them."""
+
     step: int
     episodes: list[Episode]
     dropped: list[Episode]  # groups with no signal, which are stored but not trained on
@@ -25,6 +27,10 @@ class Batch:
 
 
 async def sample_batch(step: int, version: int, tasks: TaskSampler, rollout: Rollout, config: Config) -> Batch:
+    """Play a group of episodes for each of the step's tasks, with the policy at `version`.
+
+    With `algorithm.replace_rounds`, groups that have no signal are dropped, and new tasks take their place.
+    """
     algorithm, size, started, waits = config.algorithm, config.train.episodes_per_task, time.monotonic(), WaitTimes()
     kept, dropped, signals = list[Episode](), list[Episode](), list[bool]()
     for attempt in range(algorithm.replace_rounds + 1):

@@ -1,4 +1,4 @@
-"""When masks take most of a batch, or it has nothing to learn from: why, and what to change."""
+"""Explaining why a batch has little or nothing to learn from, and which setting to change."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ MIN_KEPT_SHARE = 0.5
 
 
 def diagnose_masks(batch: Sequence[MaskedEpisode], config: Config) -> str | None:
-    """The mask that takes the most, and advice."""
+    """Return a warning with advice if masks removed most of the batch's turns, and otherwise None."""
     masks = Counter(credit.mask for masked in batch for credit in masked.episode.credits)
     turns, kept = masks.total(), masks.pop(None, 0)
     if kept >= MIN_KEPT_SHARE * turns:
@@ -27,7 +27,7 @@ def diagnose_masks(batch: Sequence[MaskedEpisode], config: Config) -> str | None
 
 
 def diagnose_stall(batch: Sequence[MaskedEpisode], dropped: Sequence[Episode], config: Config) -> str | None:
-    """Why no turn has a gradient. None if one has, or if the cause is only that every episode did equally well."""
+    """Explain why no turn has a gradient. Returns None if one has, or if the episodes merely did equally well."""
     if any(masked.rows for masked in batch):
         return None
     credits = [credit for masked in batch for credit in masked.episode.credits]

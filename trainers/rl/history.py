@@ -9,7 +9,7 @@ from trainers.types import Chat
 
 
 def choose_turns(scores: Sequence[float], kind: str, count: int) -> list[int]:
-    """In their order. Of equals, the later are taken."""
+    """Return the indices of `count` turns, in order, as `eval.history` chooses them. Ties go to later turns."""
     turns = list(range(len(scores)))
     if kind == "best":
         return sorted(sorted(turns, key=scores.__getitem__)[-count:])
@@ -18,6 +18,7 @@ def choose_turns(scores: Sequence[float], kind: str, count: int) -> list[int]:
 
 
 def shown_history(messages: Chat, verdicts: Sequence[Verdict], fits: Callable[[Chat], bool], config: Config) -> Chat:
+    """Return the opening messages and the chosen turns with their feedback: as many as fit, but at least one."""
     start, chat = len(messages) - 2 * len(verdicts), messages
     scores = [score(verdict, config.reward) or 0.0 for verdict in verdicts]
     for count in range(min(config.eval.window, len(scores)), 0, -1):

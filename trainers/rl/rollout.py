@@ -1,4 +1,4 @@
-"""Episodes from a policy and the environment. Training, evaluation and data collection all use this."""
+"""Playing episodes: the policy replies and the pool grades. Training, evaluation and collection all use this."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ async def wait_for_verdicts(futures: Sequence[Future[Verdict]]) -> list[Verdict]
 
 @dataclass
 class WaitTimes:
-    """Seconds, summed over turns."""
+    """The seconds that turns spent waiting for generation and for grading, summed over `turns` turns."""
 
     turns: int = 0
     generating: float = 0.0
@@ -35,10 +35,11 @@ class WaitTimes:
 
 @dataclass(frozen=True)
 class Rollout:
-    """Episodes go through their turns in cohorts, each at its own pace.
+    """Plays episodes with one policy and one pool.
 
-    A `cohort` of 1 has no barrier. An engine that samples in fixed batches wants a batch, and one that shares a GPU
-    with the grader needs None: a single cohort, so that the two take turns.
+    A cohort is a set of episodes that take each turn together, and `cohort` is its size. At 1, no episode waits for
+    another. An engine that samples in fixed batches wants its batch size. None puts all episodes in one cohort, so that
+    a sampler and a grader on the same GPU take turns.
     """
 
     policy: Policy
@@ -50,6 +51,7 @@ class Rollout:
     evaluation: bool = False  # the grader runs every trial, even those that training skips
 
     def for_evaluation(self, config: Config) -> "Rollout":
+        """Return a copy with the evaluation's turns and history, and with every trial of the grader."""
         history = None if config.eval.history == "all" else config
         return replace(self, max_turns=config.eval.turns or config.env.max_turns, history=history, evaluation=True)
 
@@ -62,7 +64,7 @@ class Rollout:
         top_p: float = 1,
         waits: WaitTimes | None = None,
     ) -> list[Episode]:
-        """`samples` episodes for each task, in the order of the tasks."""
+        """Play `samples` episodes for each task, and return them in the order of the tasks."""
         dialogues = (Dialogue(task, self.pool, self.prompts, self.max_turns) for task in tasks for _ in range(samples))
         plays = [_EpisodeInProgress(index, dialogue) for index, dialogue in enumerate(dialogues)]
         size, waits = self.cohort or len(plays) or 1, waits or WaitTimes()
@@ -74,6 +76,7 @@ class Rollout:
     async def _play(
         self, plays: list["_EpisodeInProgress"], seed: int, version: int, top_p: float, waits: WaitTimes
     ) -> None:
+        """Play one cohort's episodes to their ends."""
         while plays:
             started = time.monotonic()
             requests = [ChatRequest(self._shown(p), derive_seed(seed, p.index, len(p.turns)), p.index) for p in plays]

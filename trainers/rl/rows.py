@@ -1,4 +1,8 @@
-"""Credited episodes to training rows: the corrections for mismatch, and profiling-based rejection."""
+"""Turning episodes with advantages into training rows.
+
+Turns are masked here by mismatch rejection sampling (MRS), the veto, and profiling-based rejection sampling (PRS), and
+weighted by truncated importance sampling (TIS). docs/training.md defines each.
+"""
 
 import random
 from collections.abc import Sequence
@@ -13,15 +17,15 @@ PerToken = Sequence[Sequence[float]]  # by turn
 
 @dataclass(frozen=True)
 class MaskedEpisode:
-    """An episode with its final masks."""
+    """An episode with its final masks, and the training rows of the turns that are left."""
 
     episode: Episode
-    log_ratios: PerToken
-    rows: list[Row]  # those with a gradient. The loss's normaliser is a constant, so the rest would change nothing
+    log_ratios: PerToken  # the learner's log-probabilities minus the sampler's
+    rows: list[Row]  # only turns with a gradient: the loss's normaliser is constant, so the rest would add nothing
 
 
 def with_mask(episode: Episode, masks: Sequence[Mask | None]) -> Episode:
-    """A turn keeps the first reason that it is given."""
+    """Return the episode with these masks added. A turn that is masked already keeps its first reason."""
     pairs = zip(episode.credits, masks, strict=True)
     return replace(episode, credits=tuple(replace(credit, mask=credit.mask or mask) for credit, mask in pairs))
 
@@ -29,9 +33,9 @@ def with_mask(episode: Episode, masks: Sequence[Mask | None]) -> Episode:
 def apply_masks(
     episode: Episode, logprobs: PerToken, version: int, config: Config, draws: random.Random
 ) -> MaskedEpisode:
-    """`logprobs` are those of the learner at `version`.
+    """Mask an episode's turns and build its rows. `logprobs` come from the learner at policy `version`.
 
-    A sample from an older version is meant to differ, and MRS's band would refuse it. It is weighted instead.
+    A turn sampled from an older version is expected to differ, so MRS would reject it. It gets TIS weights instead.
     """
     algorithm, turns = config.algorithm, episode.turns
     ratios = [

@@ -1,4 +1,4 @@
-"""Keeps unusable tasks out of a run. Each is tried when it first comes up, since a set may have 72,000."""
+"""Keeping unusable tasks out of a run."""
 
 import logging
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ TOO_LONG = "Its prompt does not fit in the context."
 
 
 def unusable_because(verdict: Verdict) -> str | None:
-    """What the verdict on an empty reply shows to be wrong with its task."""
+    """Return why a task is unusable, given the verdict on an empty reply to it, or None if it is usable."""
     if verdict.status is Status.TASK_ERROR:
         return verdict.feedback or "It is broken."
     if verdict.status.scored and not verdict.checked_size:
@@ -27,12 +27,18 @@ def unusable_because(verdict: Verdict) -> str | None:
 
 
 class TaskFilter:
+    """Remembers which tasks are broken or too long.
+
+    Each is tried when it first comes up, since a set may have 72,000.
+    """
+
     def __init__(self, pool: Pool, policy: Policy | None = None, prompts: Prompts | None = None) -> None:
         self.unusable: set[str] = set()
         self.tried: set[str] = set()
         self._pool, self._policy, self._prompts = pool, policy, prompts
 
     async def usable(self, tasks: Sequence[Task]) -> list[Task]:
+        """Return the tasks that can be used, after trying those that are new."""
         new = {task.hash: task for task in tasks if task.hash not in self.tried}
         if new and self._policy:
             await self._policy.offload()
@@ -47,7 +53,7 @@ class TaskFilter:
         return [task for task in tasks if task.hash not in self.unusable]
 
     def drop_unusable(self, episodes: Sequence[Episode]) -> None:
-        """Drop tasks that turn out to be unusable, and stop if the grader fails too often."""
+        """Mark the tasks that these episodes have shown to be broken or too long."""
         for episode in episodes:
             if not episode.turns:
                 self._drop(episode.task, TOO_LONG)

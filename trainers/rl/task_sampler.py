@@ -1,4 +1,4 @@
-"""Which tasks come next: shuffled epochs without end, less the unusable ones, and perhaps a curriculum."""
+"""Choosing the training tasks of each step."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ NONE_USABLE = "No training task is usable: each is broken, or too long for polic
 
 
 def task_order(tasks: Sequence[Task], seed: int, start: int) -> Iterator[Task]:
-    """From position `start`. What stands at a position depends on nothing but the seed."""
+    """Yield shuffled epochs without end, from position `start`. The task at a position depends only on the seed."""
     first, offset = divmod(start, len(tasks))
     for epoch in count(first):
         shuffled = random.Random(derive_seed(seed, "epoch", epoch)).sample(tasks, len(tasks))
@@ -26,11 +26,13 @@ def task_order(tasks: Sequence[Task], seed: int, start: int) -> Iterator[Task]:
 
 
 def keep_probability(pass_rate: float) -> float:
-    """The chance that a task is taken when its turn comes."""
+    """Return the chance that the curriculum takes a task. It is highest at a pass rate of a half."""
     return max(1 - 2 * abs(pass_rate - 0.5), MIN_KEEP_PROBABILITY)
 
 
 class TaskSampler:
+    """Draws tasks in shuffled epochs. It skips unusable ones, and with a curriculum those too easy or too hard."""
+
     def __init__(self, tasks: Sequence[Task], task_filter: TaskFilter, config: Config, state: TaskSamplerState) -> None:
         self._tasks, self.filter, self._seed, self._curriculum = (
             tasks,
@@ -56,7 +58,7 @@ class TaskSampler:
         return batch
 
     def observe(self, group: Sequence[Episode]) -> None:
-        """A task's pass rate is half its latest group's and half what it was."""
+        """Update the task's pass rate to the mean of its old value and this group's rate."""
         passes = [turn.verdict.correct for episode in group for turn in episode.turns if turn.verdict.status.scored]
         if self._curriculum and passes:
             rate, key = fmean(passes), group[0].task.hash

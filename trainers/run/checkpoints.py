@@ -1,4 +1,4 @@
-"""`checkpoints/step-N`: a model for `from_pretrained`, and what else a resumed run needs."""
+"""A run's checkpoints. `checkpoints/step-N` holds a model for `from_pretrained`, and the state for resuming."""
 
 import re
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ WITH_OPTIMISER = 2  # the newest checkpoints that keep its state, which is twice
 
 
 class TaskSamplerState(BaseModel):
+    """What the task sampler needs in order to go on where it stopped."""
+
     position: int = 0  # in the endless order of tasks
     pass_rates: dict[str, float] = {}
     tried: list[str] = []
@@ -24,6 +26,8 @@ class TaskSamplerState(BaseModel):
 
 
 class Progress(BaseModel, populate_by_name=True):
+    """A checkpoint's `progress.json`: the state of the RL loop after one step."""
+
     version: Literal[1] = 1
     step: int = 0
     task_sampler: TaskSamplerState = Field(TaskSamplerState(), alias="feed")  # its name in the stored format
@@ -31,6 +35,8 @@ class Progress(BaseModel, populate_by_name=True):
 
 
 class Checkpoints:
+    """The checkpoints of one run. With `keep`, only that many of the newest are kept, besides `step-0`."""
+
     def __init__(self, run: Path, keep: int | None = None) -> None:
         self._folder, self._keep = run.absolute() / "checkpoints", keep
 
@@ -45,6 +51,7 @@ class Checkpoints:
         return max(self.steps(), default=0)
 
     def latest(self, tasks_per_step: int) -> Progress:
+        """Return the progress of the newest checkpoint. It is inferred from the step if the file is missing."""
         step = self.last_step()
         if not (file := self.path(step) / PROGRESS).exists():
             return Progress(step=step, task_sampler=TaskSamplerState(position=step * tasks_per_step))
@@ -56,7 +63,10 @@ class Checkpoints:
 
     @contextmanager
     def new(self, progress: Progress) -> Iterator[Path]:
-        """Older ones go only once this is whole. `step-0` always stays: adapters and the KL term rest on it."""
+        """Yield a folder to write a checkpoint in. Older ones are pruned only once it is complete.
+
+        `step-0` is never pruned, since adapters and the KL term depend on it.
+        """
         clear_partials(self._folder)
         with atomic(self.path(progress.step)) as folder:
             folder.mkdir()

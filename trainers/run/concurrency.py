@@ -8,7 +8,7 @@ Result = TypeVar("Result")
 
 
 async def gather_or_cancel(works: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    """All the results, or the first failure once the rest are cancelled."""
+    """Run the coroutines at once and return their results. On a failure, cancel the rest and raise it."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(work) for work in works]

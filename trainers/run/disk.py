@@ -1,4 +1,4 @@
-"""Writing so that neither a crash nor a full disk leaves half of anything."""
+"""Writing files so that neither a crash nor a full disk leaves a partial one under its real name."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kernelgym.errors import InfraError
 
-# safetensors and torch report a failed write in exceptions of their own.
+# safetensors and torch report a failed write in exceptions of their own, with no errno. Only the text tells.
 _FAILED_WRITE = re.compile(
     "No space left on device|Disk quota exceeded|File too large|Read-only file system|file write failed|unexpected pos"
 )
@@ -17,6 +17,7 @@ _FAILED_WRITE = re.compile(
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write within the block into an `InfraError` that names `path`."""
     try:
         yield
     except InfraError:
@@ -30,7 +31,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Write a file or folder at the path that this gives. It takes its real name only when it is whole on disk."""
+    """Yield a temporary path for a file or folder, which is renamed to `path` once it is complete on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
@@ -45,7 +46,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def discard(path: Path) -> None:
-    """It loses its name first, so that no part of it is ever taken for the whole."""
+    """Delete a file or folder. It is renamed first, so that a crash cannot leave part of it under its real name."""
     if path.exists():
         _delete(partial := path.with_name(f".{path.name}.partial"))
         _delete(path.rename(partial))

@@ -1,4 +1,4 @@
-"""`episodes/NAME.jsonl`: an episode a line. `docs/runs.md` gives the format."""
+"""Reading and writing `episodes/NAME.jsonl`, which has one episode on each line. docs/runs.md gives the format."""
 
 import json
 import logging
@@ -23,6 +23,8 @@ _PER_TOKEN = re.compile(rb'"(?:prompt_ids|reply_ids|logprobs)": ?\[')
 
 
 class StoredTurn(BaseModel):
+    """A turn as read from an episodes file, without its token ids."""
+
     observation: str
     reply: str
     stop: StopReason
@@ -34,7 +36,7 @@ class StoredTurn(BaseModel):
 
 
 class StoredEpisode(BaseModel):
-    """The parts that are read back."""
+    """An episode as read from an episodes file, with the fields that exports and reports need."""
 
     version: Literal[1]
     task: str
@@ -47,7 +49,7 @@ class StoredEpisode(BaseModel):
 
     @property
     def speedup(self) -> float:
-        """Of its fastest correct turn, or 0."""
+        """The speedup of the fastest correct turn, or 0."""
         return max((turn.verdict.speedup or 0.0 for turn in self.turns if turn.verdict.correct), default=0.0)
 
     @property
@@ -63,7 +65,7 @@ class StoredEpisode(BaseModel):
         return sorted({turn.mask for turn in self.turns if turn.mask})
 
     def as_episode(self) -> Episode:
-        """With no tokens, and the task's hash in place of its source."""
+        """Convert to an `Episode` that has no tokens, and the task's hash in place of its source."""
         turns = tuple(Turn((), (), (), t.stop, 0, t.observation, t.reply, t.verdict) for t in self.turns)
         return Episode(Task(self.task, self.task_hash), self.group, turns, self.out_of_context)
 
@@ -74,13 +76,13 @@ def save_episodes(run: Path, name: str, episodes: Sequence[Episode]) -> None:
 
 
 def episode_files(run: Path, kind: str) -> dict[int, Path]:
-    """By number, in order."""
+    """Return the run's `KIND-N.jsonl` files by their number N, in order."""
     numbered = ((path.stem.removeprefix(f"{kind}-"), path) for path in (run / "episodes").glob(f"{kind}-*.jsonl"))
     return dict(sorted((int(number), path) for number, path in numbered if number.isdecimal()))
 
 
 def read_episodes(path: Path, skipped: Callable[[int], None] | None = None) -> Iterator[StoredEpisode]:
-    """A line that is not whole gets a warning, or its number goes to `skipped`."""
+    """Yield a file's episodes. A half-written line is skipped with a warning, or its number is given to `skipped`."""
     with path.open("rb", buffering=1 << 22) as lines:
         for number, line in enumerate(lines, 1):
             try:
@@ -97,7 +99,10 @@ def read_episodes(path: Path, skipped: Callable[[int], None] | None = None) -> I
 
 
 def _without_ids(line: bytes) -> bytes:
-    """They are nearly all of the parsing. A reply cannot match, since the quotes in a JSON string are escaped."""
+    """Empty the per-token lists, which would take nearly all of the parsing time.
+
+    Text in a reply cannot match the pattern, since quotes are escaped inside a JSON string.
+    """
     parts, at = [], 0
     while (key := _PER_TOKEN.search(line, at)) and (end := line.find(b"]", key.end())) >= 0:
         parts.append(line[at : key.end()])

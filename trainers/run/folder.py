@@ -28,7 +28,8 @@ def dump_config(config: Config) -> str:
 
 
 def check_unused(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and {entry.name for entry in path.iterdir()} <= _OF_NO_RUN):
+    """Raise unless a new run can be created at `path` without overwriting anything."""
+    if path.exists() and not (path.is_dir() and {entry.name for entry in path.iterdir()} <= _LEFTOVERS):
         advice = "Choose another run.dir" + ", or go on with --resume" * (path / CONFIG).exists()
         raise UserError(f"The run folder {path} already exists, and is never overwritten. {advice}.")
     nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
@@ -36,11 +37,11 @@ def check_unused(path: Path) -> None:
         raise UserError(f"Cannot create the run folder {path}: {nearest} is not a folder.")
 
 
-_OF_NO_RUN = {".lock", f".{CONFIG}.partial"}  # what a run leaves if it is killed before it has stored its config
+_LEFTOVERS = {".lock", f".{CONFIG}.partial"}  # what a run leaves if it is killed before it has stored its config
 
 
 class RunFolder:
-    """One process at a time has it open."""
+    """An open run folder. It holds a lock, so only one process at a time can use it."""
 
     def __init__(self, config: Config, resumed: bool = False) -> None:
         assert config.run.dir
@@ -65,7 +66,7 @@ class RunFolder:
         self._lock.close()
 
     def identity(self) -> str:
-        """The same for every attempt at this run."""
+        """Return the run's random id, which stays the same when the run is resumed."""
         if not (file := self.path / "id").exists():
             with atomic(file) as partial:
                 partial.write_text(uuid.uuid4().hex[:16])
@@ -79,7 +80,7 @@ class RunFolder:
                 os.fsync(lines.fileno())
 
     def rewind_metrics(self, step: int, file: str = METRICS) -> list[dict[str, Any]]:
-        """Keep the whole lines up to `step`, and return them."""
+        """Cut a metrics file back to its complete lines up to `step`, and return those."""
         if not (self.path / file).exists():
             return []
         kept = []
@@ -91,7 +92,7 @@ class RunFolder:
         return kept
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
-        """Set aside all that came after a checkpoint, since it will be done again. Returns the metrics that stay."""
+        """Move all that came after `step` to `superseded/`, since it will be redone. Returns the metrics that stay."""
         history = self.rewind_metrics(step)
         clear_partials(self.path / "episodes")
         for file in (self.path / "episodes").glob("*-*.jsonl"):
@@ -102,6 +103,7 @@ class RunFolder:
         return history
 
     def _rewrite(self, name: str, text: str) -> None:
+        """Replace a file, keeping its old content in `superseded/`."""
         path = self.path / name
         if (before := path.read_bytes() if path.exists() else None) == text.encode():
             return

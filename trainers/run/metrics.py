@@ -1,4 +1,4 @@
-"""What a batch of episodes says about the policy. Turns that cannot be scored are counted apart."""
+"""Metrics of a batch of episodes. docs/runs.md defines each one."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ FAST = (1, 1.2, 1.5, 2)
 
 
 def episode_metrics(episodes: Sequence[Episode], scoring: ScoreConfig) -> dict[str, float]:
-    """Plain keys describe each episode's last turn, but `reward` is the mean score of all turns."""
+    """Return the episodes' metrics. Keys with no prefix describe last turns, but `reward` averages all turns."""
     turns = [turn for episode in episodes for turn in episode.turns]
     counted = scored_episodes(episodes)
     shares = task_weights(counted)
@@ -38,6 +38,7 @@ def episode_metrics(episodes: Sequence[Episode], scoring: ScoreConfig) -> dict[s
 
 
 def mask_metrics(batch: Sequence[MaskedEpisode], version: int, importance: ImportanceConfig) -> dict[str, float]:
+    """Return the share of turns under each mask, and how far the sampler is from the learner."""
     masks = [credit.mask for entry in batch for credit in entry.episode.credits]
     ratios = [ratio for entry in batch for turn in entry.log_ratios for ratio in turn]
     cap = math.log(importance.cap)
@@ -65,17 +66,20 @@ def _outcomes(verdicts: Sequence[Verdict], shares: Sequence[float], scoring: Sco
 
 
 def _means(**series: Iterable[float]) -> dict[str, float]:
-    """A mean of nothing is left out, not reported as 0."""
+    """Return the mean of each series. An empty series is left out, rather than reported as 0."""
     return {name: fmean(values) for name, items in series.items() if (values := list(items))}
 
 
 def scored_episodes(episodes: Iterable[Episode]) -> list[Episode]:
-    """Those that did not end in our failure, or their task's."""
+    """Return the episodes that did not end in an `infra_error` or a `task_error`."""
     return [episode for episode in episodes if episode.turns and episode.turns[-1].verdict.status.scored]
 
 
 def views(episodes: Sequence[Episode]) -> dict[str, list[Verdict]]:
-    """Each view has every episode. One that ended early keeps its last verdict, or later turns would show survivors."""
+    """Pick one verdict per episode for each view: `turn1`, `turn2` and so on, `last` and `best`.
+
+    An episode that ended early keeps its last verdict. Otherwise later turns would count only the longer episodes.
+    """
     rows = [[turn.verdict for turn in episode.turns] for episode in episodes]
     if not rows:
         return {}
@@ -85,6 +89,6 @@ def views(episodes: Sequence[Episode]) -> dict[str, list[Verdict]]:
 
 
 def task_weights(episodes: Sequence[Episode]) -> list[float]:
-    """Every task weighs the same, however many episodes it has."""
+    """Return a weight for each episode, such that every task weighs the same however many episodes it has."""
     counts = Counter(episode.task.hash for episode in episodes)
     return [1 / counts[episode.task.hash] for episode in episodes]

@@ -1,4 +1,4 @@
-"""Where a run's progress goes: the run folder, the terminal, and W&B when asked for."""
+"""Reporting a run's progress."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -17,6 +17,8 @@ LogStep = Callable[[int, dict[str, float]], None]
 
 
 class Monitor:
+    """Sends metrics and messages to the run folder, to the terminal, and to W&B if the config asks for that."""
+
     def __init__(self, config: Config, folder: RunFolder, history: list[dict[str, Any]]) -> None:
         self.console = Console(highlight=False, markup=False, soft_wrap=True)
         self.history = history
@@ -37,7 +39,7 @@ class Monitor:
 
     @contextmanager
     def cold_start_log(self) -> Iterator[LogStep]:
-        """In W&B the cold start is a run of its own in the same group, since a run's steps cannot start again."""
+        """Yield a function that logs a cold-start step. In W&B this is a separate run, since steps cannot restart."""
         with _start_wandb(self._config, self.folder, "-sft") if self._wandb else nullcontext() as run:
 
             def log(step: int, metrics: dict[str, float]) -> None:
@@ -49,7 +51,7 @@ class Monitor:
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Callable[[int, str], None]]:
-        """A bar on a terminal, and a line now and then in a log."""
+        """Yield a function that shows progress: as a bar on a terminal, and otherwise as an occasional line."""
         note = TextColumn("{task.fields[note]}", markup=False)
         columns = title, BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True), note
         with Progress(*columns, console=self.console, disable=not self.console.is_terminal) as bar:

@@ -1,4 +1,4 @@
-"""`--resume`: which run, and under which settings."""
+"""`--resume`: finding the run to go on with, and checking which of its settings may change."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _OPERATIONAL = re.compile(
 
 
 def resumed_config(asked: Config, name: str, stem: str, overrides: Sequence[str]) -> Config | None:
-    """The stored config with the command's overrides, or None if `run.dir` holds no run yet."""
+    """Return the stored config with the command's overrides, or None if `run.dir` holds no run yet."""
     if Path(name).name == CONFIG and (Path(name).parent / ".lock").exists() and not sets_run_dir(overrides):
         folder = Path(name).parent  # wherever the run has been moved to
     else:
@@ -57,7 +57,7 @@ def _settings(keys: Sequence[str], values: dict[str, Any]) -> str:
 
 
 def holds_same_run(config: Config) -> bool:
-    """Whether `run.dir` already holds this very run. Raises if it holds one that would give other results."""
+    """Return whether `run.dir` already holds this run. Raises if it holds one that would give other results."""
     file = config.folder.expanduser() / CONFIG
     if not file.is_file():
         return False

@@ -1,4 +1,4 @@
-"""`kernelgym optimize`: rounds of episodes on one task, each from the best kernel so far."""
+"""`kernelgym optimize`: rounds of episodes on one task, each round starting from the best kernel so far."""
 
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -28,7 +28,7 @@ Kernels = dict[str, Verdict]  # correct ones, by their code
 
 
 def run_search(plan: EvalPlan, rounds: int, out: Path) -> bool:
-    """Whether a kernel beat the reference."""
+    """Search, grade the best kernels again, and write the winner to `out`. Returns whether one beat the reference."""
     config, (task,), gpus = plan.config, plan.tasks, sampling_gpus(plan.config)
     with ExitStack() as stack:
         pools = stack.enter_context(closing(Pools()))
@@ -37,7 +37,7 @@ def run_search(plan: EvalPlan, rounds: int, out: Path) -> bool:
             raise UserError(verdict.feedback)
         monitor = stack.enter_context(Monitor(config, stack.enter_context(closing(RunFolder(config))), []))
         kernels = run_interruptibly(_search(plan, rounds, gpus, pool, monitor))
-        # The best of many was lucky in its timing, and perhaps in its inputs. So it must win again, on new ones.
+        # The best of many may owe its place to lucky timing or inputs, so it must win again on new inputs.
         pool = pools.get(config.model_copy(update={"seed": derive_seed(config.seed, "again")}), gpus)
         finalists = {code: pool.submit(task, code, evaluation=True) for code in _fastest_first(kernels)[:FINALISTS]}
         again = {code: future.result() for code, future in finalists.items()}

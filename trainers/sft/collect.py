@@ -1,4 +1,4 @@
-"""`kernelgym collect`: a teacher's episodes on the training tasks."""
+"""`kernelgym collect`: recording a teacher model's episodes on the training tasks."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -59,6 +59,8 @@ def run_collection(plan: Plan) -> None:
 
 
 class _Collector:
+    """Plays tasks against the endpoint, and stores their episodes a file at a time."""
+
     def __init__(self, plan: Plan, pool: Pool, advance: Callable[[int, str], None]) -> None:
         self._plan, self._config, self._pool, self._advance = plan, plan.config, pool, advance
         self._unsaved: list[Episode] = []
@@ -72,7 +74,7 @@ class _Collector:
             policy = EndpointPolicy(config.policy, http)
             rollout = Rollout(policy, self._pool, self._plan.prompts, config.env.max_turns, evaluation=True)
             task_filter = TaskFilter(self._pool, policy, self._plan.prompts)
-            # Twice the endpoint's room, so that it stays busy while replies are graded.
+            # Twice the endpoint's concurrency, so that it stays busy while replies are graded.
             workers = -(-2 * config.policy.api.concurrency // config.collect.samples)
             await gather_or_cancel(self._worker(tasks, rollout, task_filter) for _ in range(workers))
         if policy.overflow and not self._stored:

@@ -1,4 +1,4 @@
-"""Cold-start chats from JSON Lines, Parquet or the Hub: ours from `kernelgym export`, or Dr. Kernel's."""
+"""Reading and checking cold-start chats from JSON Lines, Parquet or the Hub, in our format or Dr. Kernel's."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ def without_held_out(examples: Sequence[SftExample], held_out: Sequence[Task]) -
 
 
 def may_render_differently(example: SftExample) -> bool:
-    """Whether it gives the chat template anything that a rollout does not."""
+    """Return whether the example gives the chat template any option or field that a rollout does not."""
     return example.enable_thinking is not None or any(len(message) > 2 for message in example.messages)
 
 

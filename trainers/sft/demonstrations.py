@@ -22,6 +22,8 @@ from trainers.types import Chat
 
 
 class Style(Enum):
+    """The kinds of reply that a demonstration can show."""
+
     FUSED = auto()  # one kernel does it all
     LAZY = auto()  # the kernel does one operator, and PyTorch the rest
     DECOY = auto()  # a kernel runs, but PyTorch's result is returned
@@ -83,6 +85,7 @@ def chains_of(tasks: Sequence[Task]) -> list[Chain]:
 
 
 def demonstrate(tasks: Sequence[Task], pool: Pool, prompts: Prompts, config: Config) -> list[Chat]:
+    """Write `sft.demonstrations` chats on the given tasks, with feedback from the grader between the replies."""
     draws = random.Random(derive_seed(config.seed, "demonstrations"))
     chosen = draws.choices(tasks, k=config.sft.demonstrations)
     graded: defaultdict[tuple[Style, int, bool], list[Future[Verdict]]] = defaultdict(list)

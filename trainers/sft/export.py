@@ -1,4 +1,4 @@
-"""`kernelgym export`: a run's episodes as cold-start chats."""
+"""`kernelgym export`: turning a run's episodes into cold-start chats."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +20,8 @@ from trainers.types import StopReason
 
 
 class Keep(StrEnum):
+    """Which episodes `--keep` selects. docs/cold-start.md describes each choice."""
+
     BEST = "best"
     IMPROVING = "improving"
     CONCISE = "concise"
@@ -28,7 +30,7 @@ class Keep(StrEnum):
 
 @dataclass(frozen=True)
 class EpisodePrefix:
-    """An episode up to and with one correct turn."""
+    """An episode up to and including the correct turn at index `last`."""
 
     episode: StoredEpisode
     last: int
@@ -47,7 +49,7 @@ class EpisodePrefix:
 
 
 def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain: float) -> tuple[int, int]:
-    """How many chats were written, from how many episodes. A policy's evaluation episodes are held out."""
+    """Write the chats, and return their number and that of the episodes read. Evaluations of a policy are skipped."""
     ready = _graded_ready_solutions(run)
     kinds = ("eval",) if ready else ("collect", "train")
     if not (files := [file for kind in kinds for file in episode_files(run, kind).values()]):
@@ -87,7 +89,7 @@ def _graded_ready_solutions(run: Path) -> bool:
 
 
 def _as_chat(episode: StoredEpisode, run: Path) -> StoredEpisode:
-    """A ready solution's episode, with bare source put in a code block."""
+    """Return a ready solution's episode with its source in a code block, as a reply would have it."""
     (turn,) = episode.turns
     if Task(episode.task, turn.observation).hash == episode.task_hash:
         raise UserError(f"{run} holds the tasks' source without their prompts. Run `kernelgym eval` in a new run.dir.")
@@ -114,7 +116,7 @@ def _one_for_each_task(
 
 
 def _record(cut: EpisodePrefix, only_last: bool) -> dict[str, Any]:
-    """Hacks, replies with no code and those that were cut off stay as context, and are never taught."""
+    """Build one line of the output. Hacks, replies with no code and cut-off replies get a weight of 0."""
     episode, messages = cut.episode, list[dict[str, Any]]()
     for at, turn in enumerate(episode.turns[: cut.last + 1]):
         messages += episode.opening if episode.opening and not at else [{"role": "user", "content": turn.observation}]

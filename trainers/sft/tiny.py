@@ -27,7 +27,7 @@ SHAPE: dict[str, Any] = {
 
 
 def build_tiny_policy(chats: Sequence[Chat], seed: int) -> tuple[Any, Any]:
-    """An untrained model, and a tokenizer fitted to `chats` that can still spell any text."""
+    """Return an untrained model, and a tokenizer that is fitted to `chats` but can encode any text."""
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.Sequence(
         [

@@ -1,4 +1,4 @@
-"""The supervised cold start: chats to rows, and rows to `checkpoints/step-0`."""
+"""The supervised cold start: it tokenises the chats, trains on them, and saves `checkpoints/step-0`."""
 
 import logging
 import math
@@ -37,10 +37,10 @@ REMEMBERED_TEXTS, SHORT_CHARS = 16384, 4096  # demonstrations repeat one another
 
 
 def supervised_rows(examples: Sequence[SftExample], chat: ChatFormat) -> tuple[Rows, int]:
-    """Rows with loss on replies alone, and the number of replies left out because they overflow the context.
+    """Return rows with loss on replies alone, and the number of replies left out for overflowing the context.
 
-    Each reply follows the very prompt that a rollout would show. Replies share a row only where that prompt starts
-    with the earlier ids, which it does not under a template that drops earlier thinking.
+    Each reply follows exactly the prompt that a rollout would show. Replies share a row only if that prompt starts with
+    the row's earlier ids, which fails under a template that drops earlier thinking.
     """
     rows, overflowing, remembered = [], 0, lru_cache(REMEMBERED_TEXTS)(chat.encode)
 
@@ -66,7 +66,7 @@ def supervised_rows(examples: Sequence[SftExample], chat: ChatFormat) -> tuple[R
 
 
 def _continuation(reply: str, opened: str) -> str:
-    """What the model must write for `reply`, where the template may have `opened` the thinking for it."""
+    """Return what the model must write for `reply`, given the `<think>` tag that the template has `opened`, if any."""
     if not opened:
         return reply
     if reply.lstrip().startswith(THINK):
@@ -75,7 +75,7 @@ def _continuation(reply: str, opened: str) -> str:
 
 
 def starting_model(examples: Sequence[SftExample], config: Config) -> str:
-    """The model that the cold start trains. `tiny` is built here."""
+    """Return the model that the cold start trains. If that is `tiny`, build it first."""
     if config.policy.model != TINY:
         return config.policy.model
     if not (path := config.folder.absolute() / WORK / TINY).exists():
@@ -86,6 +86,7 @@ def starting_model(examples: Sequence[SftExample], config: Config) -> str:
 
 
 def cold_start(examples: Sequence[SftExample], config: Config, gpus: GpuPlan, monitor: Monitor) -> None:
+    """Train on the examples and save `step-0`. After a signal, save the place to resume from and exit."""
     work, model = config.folder.absolute() / WORK, starting_model(examples, config)
     if config.policy.model == TINY:  # it has nothing yet for an adapter to adapt
         config = changed(config, "policy", lora=AdapterConfig())
@@ -114,7 +115,7 @@ def cold_start(examples: Sequence[SftExample], config: Config, gpus: GpuPlan, mo
 
 
 def _train(ranks: Ranks, steps: int, record: LogStep, monitor: Monitor, stop: StopRequest) -> dict[str, float] | None:
-    """Record every step but the last, and return that one's metrics. None if it was stopped before then."""
+    """Train, and record every step but the last. Returns the last step's metrics, or None if it was stopped early."""
     last: dict[str, float] = {}
     with monitor.progress("Cold start", steps) as advance:
 
@@ -136,7 +137,7 @@ def _report_end_probability(ranks: Ranks, monitor: Monitor) -> float:
 
 
 def _write_rows(examples: Sequence[SftExample], chat: ChatFormat, path: Path, monitor: Monitor) -> int:
-    """In a file that the ranks map, since a real set has hundreds of millions of tokens."""
+    """Write the rows to a file that the ranks memory-map, since a real set is large. Returns their number."""
     count = overflowing = 0
     with atomic(path) as partial, pyarrow.ipc.new_stream(partial, _SCHEMA) as stream:
         for start in range(0, len(examples), _CHATS_AT_ONCE):

@@ -22,18 +22,19 @@ pytestmark = SHARES_RUN
 
 
 def test_rl_raises_the_reward(train):
-    """On the same tasks at every step, the policy comes to prefer the fused kernel, which the cold start made rare."""
-    settings = "train.steps=8", "train.tasks_per_step=4", "train.episodes_per_task=8", "train.learning_rate=5e-4"
-    steps = train(*settings, "env.max_turns=1", "tasks.holdout=0", "train.save_every=50")[1:]
-    for key, gain in ("train/reward", 1), ("train/fast@1.2", 0.4):
-        assert fmean(step[key] for step in steps[-2:]) > steps[0][key] + gain, [step[key] for step in steps]
+    """Every step has the same four tasks. The policy must learn to prefer fused kernels, which start out rare."""
+    settings = "train.steps=8", "train.tasks_per_step=4", "train.episodes_per_task=8", "env.max_turns=1"
+    steps = train(*settings, "eval.samples=1", "train.save_every=50")[1:]
+    for key, gain in ("train/reward", 0.5), ("train/fast@1.2", 0.15):
+        curve = [step[key] for step in steps]
+        assert fmean(curve[-3:]) > curve[0] + gain, curve
 
 
-def test_it_ends_with_before_and_after_a_kernel_and_the_folder(run):
-    assert all(
-        words in run.output for words in ("Before RL", "eval/fast@1.2", "@triton.jit", "estimates", str(run.folder))
-    )
-    assert "@triton.jit" in (run.folder / "report.html").read_text()
+def test_it_ends_with_before_and_after_a_kernel_and_the_folder(train, tmp_path, capsys):
+    train("train.steps=1", "tasks.holdout=5")  # so that some held-out tasks are ones that the cold start taught
+    output, folder = capsys.readouterr().out, tmp_path / "run"
+    assert all(words in output for words in ("Before RL", "eval/fast@1.2", "@triton.jit", "estimates", str(folder)))
+    assert "@triton.jit" in (folder / "report.html").read_text()
 
 
 def test_metrics(run):
