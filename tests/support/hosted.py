@@ -16,7 +16,7 @@ from trainers.inference.base import ChatRequest
 from trainers.inference.endpoint import EndpointPolicy
 
 CONTEXT = 50_000  # characters stand in for tokens
-QUESTION = [{"role": "user", "content": "?"}]
+CHAT = [{"role": "user", "content": "?"}]
 
 
 def ask_all(endpoint, script, rounds, *overrides):
@@ -35,7 +35,7 @@ def ask_all(endpoint, script, rounds, *overrides):
     return asyncio.run(run())
 
 
-def ask(endpoint, script, *overrides, chat=QUESTION):
+def ask(endpoint, script, *overrides, chat=CHAT):
     return ask_all(endpoint, script, [[chat]], *overrides)[0]
 
 

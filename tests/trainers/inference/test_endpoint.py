@@ -13,8 +13,8 @@ from kernelgym.config import load_config
 from kernelgym.errors import InfraError
 from tests.support.endpoint import KEY, chunk, completion, stream
 from tests.support.hosted import (
+    CHAT,
     CONTEXT,
-    QUESTION,
     Anthropic,
     DeepSeek,
     Gemini,
@@ -48,14 +48,14 @@ def sent(endpoint):
 
 
 def after(reply):
-    return [*QUESTION, {"role": "assistant", "content": reply}, *QUESTION]
+    return [*CHAT, {"role": "assistant", "content": reply}, *CHAT]
 
 
 @pytest.mark.parametrize("service", SERVICES)
 def test_hosted_services_work_with_the_defaults(endpoint, caplog, service):
     parameters, changes = SERVICES[service]
     too_long = [{"role": "user", "content": "x" * (CONTEXT + 1)}]
-    rounds = [[QUESTION], [after("<think>\nI was cut off")], [after(" \n")], [too_long]]
+    rounds = [[CHAT], [after("<think>\nI was cut off")], [after(" \n")], [too_long]]
     *answers, overflow = ask_all(endpoint, [service()], rounds, "policy.api.retries=0")
     text = "<think>\nHm.\n</think>\n\n" * bool(service.reasoning_field) + "An answer."
     assert (answers, overflow) == ([ChatCompletion(text, StopReason.END)] * 3, None)
@@ -80,7 +80,7 @@ def test_refusals_that_arrive_together_cause_one_change(endpoint, caplog):
         return service(body)
 
     settings = "policy.temperature=0.6", "policy.max_reply_tokens=9", "policy.api.retries=0"
-    assert ask_all(endpoint, [held], [[QUESTION] * 8], *settings) == [ChatCompletion("An answer.", StopReason.END)] * 8
+    assert ask_all(endpoint, [held], [[CHAT] * 8], *settings) == [ChatCompletion("An answer.", StopReason.END)] * 8
     sampling = [(body.get("temperature"), body.get("top_p")) for body in sent(endpoint)]
     assert sampling == [(0.6, 0.95)] * 8 + [(0.6, None)] * 8
     assert [record.message.split(",")[0] for record in caplog.records] == ["Requests leave out top_p"]
