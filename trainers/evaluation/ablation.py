@@ -19,7 +19,7 @@ from trainers.launch.pipeline import train
 from trainers.launch.plan import make_plan
 from trainers.launch.pools import Pools
 from trainers.report import save_figure, write_report
-from trainers.run.disk import atomic
+from trainers.run.disk import write_atomically
 from trainers.run.folder import ABLATION, METRICS, RESULTS, dump_config
 from trainers.run.resume import holds_same_run
 from trainers.types import Job
@@ -29,9 +29,8 @@ log = logging.getLogger(__name__)
 
 def run_ablation(ablation: Ablation) -> bool:
     """Run every trial that is not finished, and write the comparison. Returns whether all succeeded."""
-    console, folder = Console(highlight=False, markup=False, soft_wrap=True), ablation.folder
-    with atomic(folder / ABLATION) as partial:
-        partial.write_text(dump_config(ablation.base), encoding="utf-8")
+    console, folder = Console(highlight=False, markup=False, soft_wrap=True), ablation.base.folder
+    write_atomically(folder / ABLATION, dump_config(ablation.base))
     failures: dict[Path, str] = {}
     with closing(Pools()) as pools:
         for _, of_one_seed in groupby(ablation.trials, lambda trial: trial.training.seed):

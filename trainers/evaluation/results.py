@@ -17,7 +17,7 @@ from rich.text import Text
 from kernelgym.text import printable
 from rewards.verdict import Status
 from trainers.evaluation.statistics import GEOMEAN, Figure, figures
-from trainers.run.disk import atomic
+from trainers.run.disk import atomic, write_atomically
 from trainers.run.episodes import StoredEpisode
 from trainers.run.folder import RESULTS
 from trainers.types import StopReason
@@ -92,8 +92,7 @@ def describe(conditions: dict[str, str | None]) -> str:
 
 
 def write_json(path: Path, content: Any) -> None:
-    with atomic(path) as partial:
-        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    write_atomically(path, json.dumps(content, indent=1) + "\n")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -23,7 +23,7 @@ from trainers.report import save_figure, write_report
 from trainers.rl.rollout import wait_for_verdicts
 from trainers.rl.task_filter import TaskFilter
 from trainers.run.concurrency import gather_or_cancel
-from trainers.run.disk import atomic
+from trainers.run.disk import atomic, write_atomically
 from trainers.run.episodes import StoredEpisode, episode_files, read_episodes, save_episodes
 from trainers.run.folder import RunFolder
 from trainers.run.infra_errors import InfraErrorLimit
@@ -67,8 +67,7 @@ def _check_same_inputs(plan: EvalPlan) -> None:
     """Refuse to resume if the tasks or solutions have changed, since the config names them only by path."""
     digest = hashlib.sha256(json.dumps([[task.hash for task in plan.tasks], plan.solutions]).encode()).hexdigest()
     if not (file := plan.folder / "inputs.sha256").exists():
-        with atomic(file) as partial:
-            partial.write_text(digest)
+        write_atomically(file, digest)
     elif file.read_text() != digest:
         raise UserError(f"The tasks or solutions have changed since {plan.folder} was filled. Choose another run.dir.")
 
@@ -122,18 +121,15 @@ class _Parts:
     async def fill(self, play: Play, task_filter: TaskFilter, size: int, workers: int) -> None:
         tasks = self._plan.tasks
         parts = ([t for t in tasks[at : at + size] if t.hash not in self._done] for at in range(0, len(tasks), size))
-        with self._monitor.progress(
-            f"Step {self._step}" if len(self._plan.models) > 1 else "Tasks", len(tasks)
-        ) as advance:
+        title = f"Step {self._step}" if len(self._plan.models) > 1 else "Tasks"
+        with self._monitor.progress(title, len(tasks)) as advance:
             await gather_or_cancel(self._worker(parts, play, task_filter, advance) for _ in range(workers))
         self._store(self._failed)
         if not self._files():
             raise UserError(f"None of the {len(tasks)} tasks is usable.")
-        with (
-            atomic(self._plan.folder / "episodes" / f"eval-{self._step}.jsonl") as partial,
-            partial.open("wb") as whole,
-        ):
-            whole.writelines(file.read_bytes() for file in self._files())
+        joined = self._plan.folder / "episodes" / f"eval-{self._step}.jsonl"
+        with atomic(joined) as partial, partial.open("wb") as output:
+            output.writelines(file.read_bytes() for file in self._files())
         shutil.rmtree(self._folder)
 
     async def _worker(

@@ -46,10 +46,6 @@ class Ablation:
     base: Config  # with `run.dir` settled
     trials: list[Trial]  # seed by seed
 
-    @property
-    def folder(self) -> Path:
-        return self.base.folder
-
 
 def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
     base = load_config(Config, name, overrides)

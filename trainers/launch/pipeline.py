@@ -44,8 +44,7 @@ def run_training(plan: Plan) -> None:
 def train(plan: Plan, pools: Pools | None = None, rl: bool = True) -> Monitor:
     """Run the stages that are not done yet. With `rl` false, stop after the cold start, which an ablation shares."""
     hf.silence_logs()
-    config, gpus = plan.config, plan_gpus(plan.config)
-    checkpoints = Checkpoints(plan.folder, config.train.keep_checkpoints)
+    config, gpus, checkpoints = plan.config, plan_gpus(plan.config), Checkpoints(plan.folder)
     with ExitStack() as stack:
         pool = (pools or stack.enter_context(closing(Pools()))).get(config, gpus)
         folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
@@ -58,7 +57,7 @@ def train(plan: Plan, pools: Pools | None = None, rl: bool = True) -> Monitor:
             _preflight(plan, gpus, pool, starting_model(examples, config), monitor)
             cold_start(examples, config, gpus, monitor)
         if rl and (progress.step < config.train.steps or not monitor.has_logged(progress.step)):
-            _rl_loop(plan, gpus, pool, checkpoints, progress, monitor, stack).run()
+            _rl_loop(plan, gpus, pool, progress, monitor, stack).run()
     return monitor
 
 
@@ -95,17 +94,9 @@ def _preflight(plan: Plan, gpus: GpuPlan, pool: Pool, model: str, monitor: Monit
         preflight.check_vllm(plan, gpus, model, chat)
 
 
-def _rl_loop(
-    plan: Plan,
-    gpus: GpuPlan,
-    pool: Pool,
-    checkpoints: Checkpoints,
-    progress: Progress,
-    monitor: Monitor,
-    stack: ExitStack,
-) -> RlLoop:
+def _rl_loop(plan: Plan, gpus: GpuPlan, pool: Pool, progress: Progress, monitor: Monitor, stack: ExitStack) -> RlLoop:
     """Start the learner and the sampler from the newest checkpoint. `stack` closes them."""
-    config = plan.config
+    config, checkpoints = plan.config, Checkpoints(plan.folder, plan.config.train.keep_checkpoints)
     origin = str(checkpoints.path(0)) if config.sft.data else config.policy.model
     start = str(checkpoints.path(progress.step)) if progress.step else origin
     ranks = open_ranks(config, gpus, plan.folder)

@@ -1,6 +1,5 @@
 """Checks that run before a cold start of many hours, to show in the first minutes that RL will be able to run."""
 
-import asyncio
 from contextlib import closing
 from dataclasses import replace
 from itertools import cycle, islice
@@ -19,7 +18,7 @@ from trainers.learner.ranks import open_ranks
 from trainers.rl.task_filter import unusable_because
 from trainers.rl.task_sampler import NONE_USABLE, task_order
 from trainers.rl.weight_sync import VllmSync
-from trainers.run.signals import StopRequest, deferred_stop
+from trainers.run.signals import run_interruptibly
 from trainers.types import Row
 
 MAX_LOST_TASKS = 3  # a task that is too large for the device can fail alone
@@ -35,10 +34,6 @@ def check_graders(plan: Plan, pool: Pool, chat: ChatFormat) -> Task:
             f"The graders call a known good kernel {verdict.status}, so RL could learn nothing. "
             f"`kernelgym doctor` may say why. {verdict.feedback}"
         )
-    return _first_usable(plan, pool, chat)
-
-
-def _first_usable(plan: Plan, pool: Pool, chat: ChatFormat) -> Task:
     lost, problem = list[Verdict](), ""
     for task in islice(task_order(plan.train_tasks, plan.config.seed, 0), len(plan.train_tasks)):
         if len(chat.prompt_ids(plan.prompts.opening(task))) >= chat.context:
@@ -60,15 +55,15 @@ def check_vllm(plan: Plan, gpus: GpuPlan, model: str, chat: ChatFormat) -> None:
     """Take one step on a throwaway copy of the model, with the ranks, servers and flags that RL will have."""
     with closing(open_ranks(plan.config, gpus, plan.folder)) as ranks:
         learner = Learner(ranks, plan.config, model, model, pads=bool(gpus.train))
-        with closing(VllmSync(learner, chat, plan.config, gpus)) as weight_sync, deferred_stop() as stop:
-            asyncio.run(_trial_step(learner, weight_sync, chat, ranks.count, stop))
+        with closing(VllmSync(learner, chat, plan.config, gpus)) as weight_sync:
+            run_interruptibly(_trial_step(learner, weight_sync, chat, ranks.count))
 
 
-async def _trial_step(learner: Learner, weight_sync: VllmSync, chat: ChatFormat, ranks: int, stop: StopRequest) -> None:
-    await stop.interruptible(weight_sync.push())  # starts the servers, and checks their log-probabilities
-    await stop.interruptible(weight_sync.engine.sleep())
+async def _trial_step(learner: Learner, weight_sync: VllmSync, chat: ChatFormat, ranks: int) -> None:
+    await weight_sync.push()  # starts the servers, and compares their log-probabilities with the trainer's
+    await weight_sync.engine.sleep()
     learner.update([_longest_row(learner, chat)] * ranks)
-    await stop.interruptible(weight_sync.push())  # they must wake beside the optimiser's state, and take new weights
+    await weight_sync.push()  # the servers must wake beside the optimiser's state, and take the changed weights
 
 
 def _longest_row(learner: Learner, chat: ChatFormat) -> Row:

@@ -31,13 +31,14 @@ async def sample_batch(step: int, version: int, tasks: TaskSampler, rollout: Rol
 
     With `algorithm.replace_rounds`, groups that have no signal are dropped, and new tasks take their place.
     """
-    algorithm, size, started, waits = config.algorithm, config.train.episodes_per_task, time.monotonic(), WaitTimes()
+    algorithm, size, started = config.algorithm, config.train.episodes_per_task, time.monotonic()
+    rollout = replace(rollout, waits=(waits := WaitTimes()))
     kept, dropped, signals = list[Episode](), list[Episode](), list[bool]()
     for attempt in range(algorithm.replace_rounds + 1):
         if not (wanted := config.train.tasks_per_step - len(kept) // size):
             break
         seed = derive_seed(config.seed, "train", step, *[attempt] * bool(attempt))
-        episodes = await rollout.run(await tasks.take(wanted), size, seed, version, waits=waits)
+        episodes = await rollout.run(await tasks.take(wanted), size, seed, version)
         tasks.filter.drop_unusable(episodes)
         InfraErrorLimit(config.train.max_infra_share, out_of=config.train.tasks_per_step * size).count(episodes)
         for start in range(0, len(episodes), size):

@@ -45,6 +45,11 @@ def atomic(path: Path) -> Iterator[Path]:
         _delete(partial)
 
 
+def write_atomically(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
 def discard(path: Path) -> None:
     """Delete a file or folder. It is renamed first, so that a crash cannot leave part of it under its real name."""
     if path.exists():

@@ -14,7 +14,7 @@ import yaml
 
 from kernelgym.errors import UserError
 from trainers.config import Config
-from trainers.run.disk import atomic, clear_partials, writing
+from trainers.run.disk import atomic, clear_partials, write_atomically, writing
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, SFT_METRICS = "config.yaml", "metrics.jsonl", "sft-metrics.jsonl"
@@ -68,8 +68,7 @@ class RunFolder:
     def identity(self) -> str:
         """Return the run's random id, which stays the same when the run is resumed."""
         if not (file := self.path / "id").exists():
-            with atomic(file) as partial:
-                partial.write_text(uuid.uuid4().hex[:16])
+            write_atomically(file, uuid.uuid4().hex[:16])
         return file.read_text().strip()
 
     def log(self, step: int, metrics: Mapping[str, float], file: str = METRICS) -> None:
@@ -110,5 +109,4 @@ class RunFolder:
         if before:
             with atomic(self._superseded / name) as partial:
                 partial.write_bytes(before)
-        with atomic(path) as partial:
-            partial.write_text(text, encoding="utf-8")
+        write_atomically(path, text)

@@ -15,7 +15,7 @@ from trainers.evaluation.sampler import open_rollout, sampling_gpus
 from trainers.launch.placement import GpuPlan
 from trainers.launch.pools import Pools
 from trainers.rl.task_filter import TaskFilter
-from trainers.run.disk import atomic
+from trainers.run.disk import write_atomically
 from trainers.run.episodes import save_episodes
 from trainers.run.folder import RunFolder
 from trainers.run.infra_errors import InfraErrorLimit
@@ -49,9 +49,8 @@ def run_search(plan: EvalPlan, rounds: int, out: Path) -> bool:
         best = f"The best was {_describe(again[confirmed[0]])}." if confirmed else "None was correct on new inputs."
         monitor.say(f"No kernel beat the reference. {best if kernels else 'None was correct.'}")
         return False
-    with atomic(out) as partial:
-        heading = f"# {task.solution_class}: {_describe(again[confirmed[0]])}. Written by a model, through KernelGym.\n"
-        partial.write_text(heading + read_source(task, confirmed[0]).code, encoding="utf-8")
+    heading = f"# {task.solution_class}: {_describe(again[confirmed[0]])}. Written by a model, through KernelGym.\n"
+    write_atomically(out, heading + read_source(task, confirmed[0]).code)
     monitor.say(f"Wrote {out}. On new inputs it is correct, and {_describe(again[confirmed[0]])}.")
     return True
 

@@ -14,7 +14,7 @@ from trainers.config import Config
 from trainers.evaluation.comparison import Comparison, over_seeds
 from trainers.evaluation.results import Results, write_csv
 from trainers.evaluation.statistics import figures, pass_at
-from trainers.rl.history import shown_history
+from trainers.rl.rollout import shown_history
 from trainers.run.episodes import StoredEpisode, StoredTurn
 from trainers.run.metrics import episode_metrics
 

@@ -5,7 +5,6 @@ import math
 import random
 from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -19,6 +18,7 @@ from trainers.config import Config
 from trainers.rl.advantages import assign_credit, has_signal
 from trainers.rl.batch import sample_batch
 from trainers.rl.diagnosis import diagnose_masks
+from trainers.rl.rollout import Rollout
 from trainers.rl.rows import apply_masks
 from trainers.rl.task_filter import TaskFilter
 from trainers.rl.task_sampler import TaskSampler
@@ -202,16 +202,18 @@ def test_what_counts_as_signal():
 TASKS = [Task(name, name) for name in ("hard", "fair", "easy")]
 
 
-def sampler_and_rollout(curriculum=False, state=None):
-    async def run(tasks, samples, *_, **__):
+class ScriptedRollout(Rollout):
+    async def run(self, tasks, samples, *_):
         passes = {"hard": 0, "fair": samples // 2, "easy": samples}
         return [
             episode((1, 1) if n < passes[task.name] else "hack", task=task) for task in tasks for n in range(samples)
         ]
 
-    task_filter, rollout = TaskFilter(None), SimpleNamespace(run=run)
+
+def sampler_and_rollout(curriculum=False, state=None):
     state = state or TaskSamplerState(tried=[task.hash for task in TASKS])
-    return TaskSampler(TASKS, task_filter, settings(f"tasks.curriculum={curriculum}"), state), rollout
+    sampler = TaskSampler(TASKS, TaskFilter(None), settings(f"tasks.curriculum={curriculum}"), state)
+    return sampler, ScriptedRollout(None, None, None, max_turns=1)
 
 
 @pytest.mark.parametrize(("rounds", "kept"), [(0, 3), (1, None), (30, 3)])
