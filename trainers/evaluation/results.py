@@ -16,18 +16,20 @@ from rich.text import Text
 
 from kernelgym.text import printable
 from rewards.verdict import Status
-from trainers.disk import atomic
-from trainers.episode_files import StoredEpisode
 from trainers.evaluation.statistics import GEOMEAN, Figure, figures
-from trainers.records import Stop
+from trainers.run.disk import atomic, write_atomically
+from trainers.run.episodes import StoredEpisode
+from trainers.run.folder import RESULTS
+from trainers.types import StopReason
 
-RESULTS = "results.json"
 CONDITIONS = ("device", "gpu", "protocol", "timing_source", "dtype")
-_APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
+_COUNTED_APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
 
 
 @dataclass
 class Results:
+    """An evaluation's figures, with the failures that were counted apart and the conditions of grading."""
+
     rows: list[Figure] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
     cut_off: int = 0  # replies
@@ -36,8 +38,8 @@ class Results:
     def add(self, episodes: Sequence[StoredEpisode], step: int, seed: int, tasks: int) -> None:
         self.rows += figures(episodes, step, seed)
         verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
-        self.errors.update({f"{status}_turns": sum(v.status is status for v in verdicts) for status in _APART})
-        self.cut_off += sum(turn.stop is not Stop.END for episode in episodes for turn in episode.turns)
+        self.errors.update({f"{status}_turns": sum(v.status is status for v in verdicts) for status in _COUNTED_APART})
+        self.cut_off += sum(turn.stop is not StopReason.END for episode in episodes for turn in episode.turns)
         self.errors["out_of_context_episodes"] += sum(episode.out_of_context for episode in episodes)
         self.errors["skipped_tasks"] = tasks - len({episode.task_hash for episode in episodes if episode.turns})
         for name, values in self.seen.items():
@@ -90,12 +92,11 @@ def describe(conditions: dict[str, str | None]) -> str:
 
 
 def write_json(path: Path, content: Any) -> None:
-    with atomic(path) as partial:
-        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    write_atomically(path, json.dumps(content, indent=1) + "\n")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """A spreadsheet would run text that starts like a formula."""
+    """Write a CSV file. Text that starts like a formula is quoted, so that a spreadsheet does not run it."""
 
     def cell(value: Any) -> Any:
         return "'" * value.startswith(("=", "+", "-", "@")) + printable(value) if isinstance(value, str) else value

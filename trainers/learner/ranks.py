@@ -1,4 +1,4 @@
-"""The same object in one process for each GPU. Between calls they wait on a socket, never in a collective."""
+"""Running one object in a process for each GPU. Between calls the ranks wait on a socket, never in a collective."""
 
 import gc
 import math
@@ -11,27 +11,34 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import InfraError
 from kernelgym.imports import python_path
-from trainers.child import child_command
 from trainers.config import Config
-from trainers.gpu_plan import GpuPlan
-from trainers.stopping import stop
+from trainers.hf import release_gpu_memory
+from trainers.launch.child import child_command
+from trainers.launch.placement import GpuPlan
+from trainers.run.signals import StopRequest
 
-Listener = Callable[..., None]
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 5
 
 
+@dataclass(frozen=True)
+class Listener:
+    """A long call's link to its caller: where to report progress, and whether to stop early."""
+
+    report: Callable[..., None]
+    stop: StopRequest
+
+
 class OwnProcess:
-    """One rank, here."""
+    """A single rank that runs in this process."""
 
     count = 1
 
@@ -50,11 +57,12 @@ class OwnProcess:
     def close(self) -> None:
         vars(self).pop("worker", None)
         gc.collect()  # a trainer is full of cycles, and the next stage needs its memory
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        release_gpu_memory()
 
 
 class RankProcesses:
+    """Ranks in child processes, whose methods are called on all of them at once."""
+
     def __init__(self, count: int, gpus: Sequence[int], log: Path) -> None:
         self.count, self._log, self._lost = count, log, False
         self._folder = Path(tempfile.mkdtemp(prefix="kernelgym-ranks-"))  # they meet in a file, so open no port for it
@@ -94,7 +102,7 @@ class RankProcesses:
         listener: Listener | None = None,
         seconds: float = math.inf,
     ) -> list[Any]:
-        """Each rank's result. With a `listener`, the method gets one more argument, through which it reports."""
+        """Call `method` on each rank with its share of arguments. A `listener` is passed on as one more argument."""
         if self._lost:
             raise InfraError("The trainer's ranks are out of step after an earlier failure.")
         self._lost = True
@@ -108,12 +116,12 @@ class RankProcesses:
             for rank in [waiting[ready] for ready in wait(list(waiting), POLL_SECONDS)]:  # type: ignore[index]
                 kind, value = self._receive(rank)
                 if kind == "report" and listener:
-                    listener(*value)
+                    listener.report(*value)
                 else:
                     results[rank] = value
                 if kind == "error":  # the others may wait for this one for ever
                     errors, deadline = [*errors, value], min(deadline, time.monotonic() + GRACE_SECONDS)
-            if listener and stop.signal:  # only a method that reports is long enough to need telling
+            if listener and listener.stop.signal:  # only a method that reports is long enough to need telling
                 self._processes[0].send_signal(signal.SIGUSR1)
         self._lost = len(results) < self.count
         if errors:
@@ -146,7 +154,7 @@ Ranks = OwnProcess | RankProcesses
 
 
 def open_ranks(config: Config, gpus: GpuPlan, run: Path) -> Ranks:
-    """Only another process can be given up on, as a broadcast to a dead server must be."""
+    """Use this process if one plain rank will do. NCCL sync needs a child, since a hung broadcast must be killed."""
     alone = gpus.processes == 1 and gpus.train in ((), (0,)) and config.train.parallel == "ddp"
     if alone and config.policy.sync != "nccl":
         return OwnProcess()

@@ -1,0 +1,1 @@
+"""Generating replies: with transformers, with vLLM, or through an OpenAI-compatible endpoint."""
