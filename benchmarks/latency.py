@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks import tiny
 from benchmarks.common import Case, builtin_cases, positive, print_table, progress, spread
 from kernelgym.config import GraderConfig, PoolConfig
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.pool.start import open_pool
 
 COMPILE_ALONE = """
@@ -49,14 +49,14 @@ def new_process(case: Case) -> float:
         return time.perf_counter() - started
 
 
-def warm_worker(pool: Pool, case: Case) -> float:
+def warm_worker(pool: BasePool, case: Case) -> float:
     started = time.perf_counter()
     if not (verdict := pool.submit(case.task, case.solution).result()).correct:
         sys.exit(f"{case.name} is {verdict.status}: {verdict.feedback}")
     return time.perf_counter() - started
 
 
-def compare(pool: Pool, name: str, cases: Sequence[Case]) -> list[str]:
+def compare(pool: BasePool, name: str, cases: Sequence[Case]) -> list[str]:
     pairs = []
     for case in cases:
         pool.submit(case.task, "").result()

@@ -33,6 +33,7 @@ from benchmarks import tiny
 from benchmarks.common import positive, print_table, progress
 from kernelgym import Grader, Verdict
 from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.pool.base import BasePool
 from kernelgym.pool.job_queue import Job
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.ray_start import NODE, loopback_only
@@ -139,7 +140,7 @@ def counting_ends(ends: Counter[Hashable]) -> Iterator[None]:
         yield
 
 
-def run_round(pool: Pool, codes: list[str], blows: list[Callable[[], None]]) -> list[Verdict]:
+def run_round(pool: BasePool, codes: list[str], blows: list[Callable[[], None]]) -> list[Verdict]:
     futures = [pool.submit(tiny.TASK, code) for code in codes]
     for number, blow in enumerate(blows, 1):
         wait(futures[: number * len(futures) // (len(blows) + 2)], ROUND_SECONDS)
@@ -147,7 +148,7 @@ def run_round(pool: Pool, codes: list[str], blows: list[Callable[[], None]]) -> 
     return [future.result(ROUND_SECONDS) for future in futures]
 
 
-def heal(pool: Pool, totals: Counter[str]) -> None:
+def heal(pool: BasePool, totals: Counter[str]) -> None:
     """Wait until every actor is back."""
     deadline = time.monotonic() + ROUND_SECONDS
     while time.monotonic() < deadline:

@@ -19,7 +19,7 @@ from benchmarks.gpu_check.verdicts import swish, timing_fault
 from kernelgym import Task
 from kernelgym.cli.arguments import grading_config
 from kernelgym.config import PoolConfig
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.pool.start import open_pool
 
 # Each shape, with the number of new processes. Input and output of the larger take 4 GiB, the median of Level 1.
@@ -34,7 +34,7 @@ def run(settings: Settings) -> Iterator[Check]:
             yield _compare(pool, swish(shape), processes, settings)
 
 
-def _compare(pool: Pool, task: Task, processes: int, settings: Settings) -> Check:
+def _compare(pool: BasePool, task: Task, processes: int, settings: Settings) -> Check:
     pool.metrics()  # resets the counts
     verdicts = [future.result() for future in [pool.submit(task, tiny.solution(1 + n)) for n in range(GROUP)]]
     metrics = pool.metrics()

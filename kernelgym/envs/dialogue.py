@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 
 from kernelgym.envs.prompts import Prompts
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
 
@@ -14,7 +14,7 @@ class Dialogue:
     A turn is split into `send` and `receive`, so that many dialogues can wait for the pool at the same time.
     """
 
-    def __init__(self, task: Task, pool: Pool, prompts: Prompts, max_turns: int) -> None:
+    def __init__(self, task: Task, pool: BasePool, prompts: Prompts, max_turns: int) -> None:
         self.task = task
         self.turn = 0
         self.over = False

@@ -1,12 +1,11 @@
 """Opens the kind of pool that a config asks for."""
 
 import socket
-from typing import cast
 from urllib.parse import urlsplit
 
 from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.errors import UserError
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 
 CONNECT_SECONDS = 10
 
@@ -24,13 +23,13 @@ def check_address(config: PoolConfig) -> None:
         raise UserError(f"No Ray cluster answers at pool.address={config.address}: {error}") from None
 
 
-def open_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int = 16) -> Pool:
+def open_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int = 16) -> BasePool:
     """Open a pool. Unless the config says how many, it has a worker for each GPU, or for each core up to `most`."""
     if config.url:
         from kernelgym.pool.remote import RemotePool, check_service
 
         check_service(config.url, grader)
-        return cast(Pool, RemotePool(config.url, grader, config.max_queue))  # callers use only what `BasePool` has
+        return RemotePool(config.url, grader, config.max_queue)
     check_address(config)
     # Each kind is imported on demand, so that a local pool needs no Ray.
     if config.kind == "ray":

@@ -15,7 +15,7 @@ import uvicorn
 from kernelgym.config import GraderConfig, ServeConfig
 from kernelgym.errors import InfraError, UserError
 from kernelgym.files import DATA
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.pool.start import check_address, open_pool
 from kernelgym.service.admission import AdmissionQueue
 from kernelgym.service.app import make_app
@@ -123,7 +123,7 @@ def served_grader(config: ServeConfig) -> GraderConfig:
     return grader
 
 
-def _await_worker(pool: Pool, grader: GraderConfig) -> GraderConfig:
+def _await_worker(pool: BasePool, grader: GraderConfig) -> GraderConfig:
     """Wait until a worker answers, and return the settings with the device that `auto` became."""
     verdict = pool.submit(Task.from_file(DATA / "examples" / "task.py"), "").result()
     if not verdict.status.scored:

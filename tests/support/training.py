@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
+from benchmarks.stand_in import StandInWorker
 from kernelgym import Verdict
 from kernelgym.pool.pool import Pool
 from rewards.verdict import Status
@@ -28,7 +29,7 @@ def use_pool(monkeypatch, pool):
         monkeypatch.setattr(f"trainers.{module}.exit_on_sigterm", lambda: None)
 
 
-class Failing:
+class Failing(StandInWorker):
     """A worker that can grade nothing."""
 
     def grade(self, *_):

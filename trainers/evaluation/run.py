@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernelgym.envs.dialogue import Dialogue
 from kernelgym.errors import UserError
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.scores import ScoreConfig
@@ -78,7 +78,7 @@ def metrics_line(stored: Sequence[StoredEpisode], scoring: ScoreConfig) -> dict[
     return {f"eval/{k}": v for k, v in episode_metrics(episodes, scoring).items() if not k.endswith("_tokens")}
 
 
-async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: Pool, monitor: Monitor) -> None:
+async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: BasePool, monitor: Monitor) -> None:
     config, parts = plan.config, _Parts(plan, step, monitor)
     if plan.solutions:
         await parts.fill(lambda tasks: _grade_ready(tasks, plan, pool), TaskFilter(pool), PART // 8, AT_ONCE // PART)
@@ -94,7 +94,7 @@ async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: Po
         await parts.fill(play, TaskFilter(pool, rollout.policy, plan.prompts), size, workers)
 
 
-async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: Pool) -> list[Episode]:
+async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: BasePool) -> list[Episode]:
     ready = [(task, text) for task in tasks for text in plan.solutions.get(task.hash, [""])]
     verdicts = await wait_for_verdicts([pool.submit(task, text, evaluation=True) for task, text in ready])
     # Each is stored as a reply to the task's prompt, so that `export` can make a chat of it.

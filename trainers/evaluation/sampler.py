@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 
 from kernelgym.devices.select import local_gpus
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from trainers.config import Config, changed
 from trainers.evaluation.plan import EvalPlan
 from trainers.inference.base import Engine
@@ -37,7 +37,7 @@ def sampling_gpus(config: Config) -> GpuPlan:
 
 
 @asynccontextmanager
-async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: Pool) -> AsyncIterator[Rollout]:
+async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: BasePool) -> AsyncIterator[Rollout]:
     """Start the endpoint's client or the model's engine, and yield a rollout that samples from it."""
     config = plan.config
     async with AsyncExitStack() as stack:

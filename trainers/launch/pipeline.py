@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from kernelgym.errors import UserError
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.text import printable
 from trainers import hf
 from trainers.config import DEMONSTRATIONS, TINY, changed
@@ -75,7 +75,7 @@ def run_cold_start(plan: Plan) -> None:
     monitor.say(f"The checkpoint is in {plan.folder / 'checkpoints' / 'step-0'}")
 
 
-def _examples(plan: Plan, pool: Pool | None, monitor: Monitor) -> list[SftExample]:
+def _examples(plan: Plan, pool: BasePool | None, monitor: Monitor) -> list[SftExample]:
     config = plan.config
     if not (pool and config.sft.data == DEMONSTRATIONS):
         return plan.examples
@@ -83,7 +83,7 @@ def _examples(plan: Plan, pool: Pool | None, monitor: Monitor) -> list[SftExampl
     return list(map(SftExample, demonstrate(plan.train_tasks, pool, plan.prompts, config)))
 
 
-def _preflight(plan: Plan, gpus: GpuPlan, pool: Pool, model: str, monitor: Monitor) -> None:
+def _preflight(plan: Plan, gpus: GpuPlan, pool: BasePool, model: str, monitor: Monitor) -> None:
     policy = plan.config.policy
     chat = hf.load_chat(model, policy)
     if plan.config.sft.data != DEMONSTRATIONS:  # those were written with the graders, on the run's own tasks
@@ -94,7 +94,9 @@ def _preflight(plan: Plan, gpus: GpuPlan, pool: Pool, model: str, monitor: Monit
         preflight.check_vllm(plan, gpus, model, chat)
 
 
-def _rl_loop(plan: Plan, gpus: GpuPlan, pool: Pool, progress: Progress, monitor: Monitor, stack: ExitStack) -> RlLoop:
+def _rl_loop(
+    plan: Plan, gpus: GpuPlan, pool: BasePool, progress: Progress, monitor: Monitor, stack: ExitStack
+) -> RlLoop:
     """Start the learner and the sampler from the newest checkpoint. `stack` closes them."""
     config, checkpoints = plan.config, Checkpoints(plan.folder, plan.config.train.keep_checkpoints)
     origin = str(checkpoints.path(0)) if config.sft.data else config.policy.model

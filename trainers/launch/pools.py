@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.pool.start import open_pool
 from trainers.config import Config
 from trainers.launch.placement import GpuPlan
@@ -17,10 +17,10 @@ class Pools:
 
     def __init__(self) -> None:
         self._stack = ExitStack()
-        self._open: dict[object, Pool] = {}  # at most one, by its settings
+        self._open: dict[object, BasePool] = {}  # at most one, by its settings
         self._place: object = None  # the GPUs and the address of the last pool on Ray
 
-    def get(self, config: Config, gpus: GpuPlan) -> Pool:
+    def get(self, config: Config, gpus: GpuPlan) -> BasePool:
         pool = config.pool.model_copy(update={"gpus": gpus.grade or config.pool.gpus})
         if (settings := (pool, config.grader, config.seed)) not in self._open:
             self.close()

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from kernelgym.envs.prompts import example_solution
 from kernelgym.errors import InfraError, UserError
 from kernelgym.files import EXAMPLE_TASK
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.tasks import Task
 from kernelgym.text import printable
 from rewards.verdict import Status, Verdict
@@ -25,11 +25,11 @@ from trainers.types import Row
 MAX_LOST_TASKS = 3  # a task that is too large for the device can fail alone
 
 
-def check_graders(plan: Plan, pool: Pool, chat: ChatFormat) -> Task:
+def check_graders(plan: Plan, pool: BasePool, chat: ChatFormat) -> Task:
     """Grade the prompt's example solution, and return the first of the run's own tasks that is usable."""
-    backend = plan.config.grader.backend
-    verdict = pool.submit(Task.from_file(EXAMPLE_TASK), example_solution(backend)).result()
-    compiled_only = backend == "cuda" and verdict.status is Status.UNVERIFIED  # all that `sim` can do for CUDA
+    backend = plan.config.grader.backend_spec
+    verdict = pool.submit(Task.from_file(EXAMPLE_TASK), backend.example).result()
+    compiled_only = not backend.interpretable and verdict.status is Status.UNVERIFIED  # all that `sim` can do
     if not (verdict.correct or compiled_only):
         raise InfraError(
             f"The graders call a known good kernel {verdict.status}, so RL could learn nothing. "

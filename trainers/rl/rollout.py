@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from kernelgym.envs.dialogue import Dialogue
 from kernelgym.envs.prompts import Prompts
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.scores import score
@@ -43,7 +43,7 @@ class Rollout:
     """
 
     policy: Policy
-    pool: Pool
+    pool: BasePool
     prompts: Prompts
     max_turns: int
     cohort: int | None = 1

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from kernelgym.envs.prompts import Prompts
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.tasks import Task
 from kernelgym.text import printable
 from rewards.verdict import Status, Verdict
@@ -32,7 +32,7 @@ class TaskFilter:
     Each is tried when it first comes up, since a set may have 72,000.
     """
 
-    def __init__(self, pool: Pool, policy: Policy | None = None, prompts: Prompts | None = None) -> None:
+    def __init__(self, pool: BasePool, policy: Policy | None = None, prompts: Prompts | None = None) -> None:
         self.unusable: set[str] = set()
         self.tried: set[str] = set()
         self._pool, self._policy, self._prompts = pool, policy, prompts

@@ -7,7 +7,7 @@ from pathlib import Path
 from kernelgym.errors import UserError
 from kernelgym.grader.extract import extract_code
 from kernelgym.grader.parse import read_source
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.seeds import derive_seed
 from rewards.verdict import Status, Verdict
 from trainers.evaluation.plan import EvalPlan
@@ -55,7 +55,7 @@ def run_search(plan: EvalPlan, rounds: int, out: Path) -> bool:
     return True
 
 
-async def _search(plan: EvalPlan, rounds: int, gpus: GpuPlan, pool: Pool, monitor: Monitor) -> Kernels:
+async def _search(plan: EvalPlan, rounds: int, gpus: GpuPlan, pool: BasePool, monitor: Monitor) -> Kernels:
     config, (task,), kernels = plan.config, plan.tasks, Kernels()
     async with open_rollout(plan.models[0], plan, gpus, pool) as rollout:
         task_filter = TaskFilter(pool, rollout.policy, plan.prompts)

@@ -8,7 +8,7 @@ from itertools import islice
 import httpx
 
 from kernelgym.errors import UserError
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.pool.start import open_pool
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
@@ -61,7 +61,7 @@ def run_collection(plan: Plan) -> None:
 class _Collector:
     """Plays tasks against the endpoint, and stores their episodes a file at a time."""
 
-    def __init__(self, plan: Plan, pool: Pool, advance: Callable[[int, str], None]) -> None:
+    def __init__(self, plan: Plan, pool: BasePool, advance: Callable[[int, str], None]) -> None:
         self._plan, self._config, self._pool, self._advance = plan, plan.config, pool, advance
         self._unsaved: list[Episode] = []
         self._tasks = self._episodes = self._correct = self.missed = self.cut_off = 0

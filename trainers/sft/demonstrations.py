@@ -12,7 +12,7 @@ from enum import Enum, auto
 
 from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import InfraError, UserError
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from kernelgym.tasks.synth.chains import ROW_STEPS, STEPS, Chain, Step, all_chains, row_chains
@@ -84,7 +84,7 @@ def chains_of(tasks: Sequence[Task]) -> list[Chain]:
     return [by_source[task.source] for task in tasks]
 
 
-def demonstrate(tasks: Sequence[Task], pool: Pool, prompts: Prompts, config: Config) -> list[Chat]:
+def demonstrate(tasks: Sequence[Task], pool: BasePool, prompts: Prompts, config: Config) -> list[Chat]:
     """Write `sft.demonstrations` chats on the given tasks, with feedback from the grader between the replies."""
     draws = random.Random(derive_seed(config.seed, "demonstrations"))
     chosen = draws.choices(tasks, k=config.sft.demonstrations)

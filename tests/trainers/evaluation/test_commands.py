@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.stand_in import StandInWorker
 from kernelgym import UserError, Verdict
 from kernelgym.config import load_config
 from kernelgym.envs.prompts import Prompts
@@ -98,12 +99,9 @@ def test_a_draft_in_a_reply_that_was_cut_off_earns_nothing_and_is_reported(endpo
 
 
 def test_a_task_that_we_cannot_grade_is_counted_apart(tmp_path, monkeypatch, grader, capsys):
-    class Failing:
+    class Failing(StandInWorker):
         def grade(self, task, code):
             return Verdict(status=Status.INFRA_ERROR) if task.level == 2 else grader.grade(task, code)
-
-        def close(self):
-            pass
 
     monkeypatch.setattr("trainers.launch.pools.open_pool", lambda *_: Pool([Failing()]))
     for name in "1_a", "7_b":
