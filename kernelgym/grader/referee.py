@@ -91,8 +91,8 @@ class Referee(BaseWorker):
         try:
             failure = self._guarded(task, lambda: self.executor.probe(task, self._example))
             reason = failure.feedback if failure else None
-        except SolutionError as error:
-            reason = feedback.tidy(str(error))
+        except (SolutionError, RuntimeError) as error:  # some of CUDA's errors have no type of their own
+            reason = feedback.tidy(str(error)) or repr(error)
         return ProbeFailure(reason, reports_hardware_fault(reason)) if reason else None
 
     def _grade(self, request: GradeRequest) -> Graded:

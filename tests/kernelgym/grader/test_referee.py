@@ -3,7 +3,8 @@
 import pytest
 
 from kernelgym import Task, Verdict
-from kernelgym.grader.messages import GradeRequest
+from kernelgym.devices.sim import Sim
+from kernelgym.grader.messages import GradeRequest, ProbeFailure
 from kernelgym.runner.fork_client import ForkServer
 from tests.support.helpers import HONEST, ROOT, SWISH, HostClock, solution, task
 
@@ -64,3 +65,12 @@ def test_a_ping_shows_a_context_that_an_earlier_job_ruined(measuring, monkeypatc
     monkeypatch.setattr(HostClock, "synchronize", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         measuring.referee.ping()
+
+
+@pytest.mark.parametrize(("message", "hardware"), [("uncorrectable ECC error encountered", True), ("unknown", False)])
+def test_a_probe_tells_a_hardware_fault_whatever_the_errors_type(configured, monkeypatch, message, hardware):
+    def fail(_):
+        raise RuntimeError(f"CUDA error: {message}")
+
+    monkeypatch.setattr(Sim, "synchronize", fail)
+    assert configured().referee.probe() == ProbeFailure(f"CUDA error: {message}", hardware)
