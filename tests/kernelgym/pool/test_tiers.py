@@ -103,7 +103,7 @@ def _folder(process):
     ids=["the reference", "the reference, timed again", "the reference at another size", "the solution"],
 )
 def test_a_solution_is_blamed_only_if_the_worker_survives_without_it(configured, monkeypatch, is_deadly, status):
-    grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, other_shapes=1)
+    grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, other_shapes=1, skip_checks=["hidden_time"])
     monkeypatch.setattr(measuring_executor, "SURPRISING_SPEEDUP", 0)
     profile, shapes, timings = RunnerSession.profile, [], Counter()
 

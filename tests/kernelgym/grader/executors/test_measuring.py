@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from kernelgym.devices.gpus import gpu_spec
 from kernelgym.grader.executors import measuring as measuring_executor
 from kernelgym.grader.performance.timing import time_interleaved
 from kernelgym.grader.runner_session import RunnerSession
 from rewards.verdict import Verdict
 from tests.kernelgym.grader.helpers import TIMED
-from tests.support.helpers import HONEST, SWISH, solution, task
+from tests.support.helpers import HONEST, SWISH, HostClock, solution, task
 
 
 def test_both_sides_are_measured(measuring):
@@ -59,9 +60,22 @@ def test_a_replay_in_timed_calls_is_wrong(measuring):
     ],
     ids=lambda value: value if len(value) < 20 else "",
 )
-def test_timing_cheats(measuring, code, rule):
-    verdict = measuring.grade(SWISH, code)
+def test_timing_cheats(configured, code, rule):
+    verdict = configured(device=HostClock(gpu_spec("h100")), timed_calls=5).grade(SWISH, code)
     assert rule in [flag.rule for flag in verdict.flags], verdict.feedback
+
+
+@pytest.mark.parametrize(("wall_ms", "flagged"), [(11, False), (14, False), (16, True)])
+def test_a_solution_may_have_a_little_more_overhead_than_the_reference(configured, monkeypatch, wall_ms, flagged):
+    time = RunnerSession.time
+
+    def scripted(session, *args, **kwargs):
+        reply, _ = time(session, *args, **kwargs)
+        return reply.model_copy(update={"ms": 10}), 11 if session.entry == "Model" else wall_ms
+
+    monkeypatch.setattr(RunnerSession, "time", scripted)
+    verdict = configured(device=HostClock(gpu_spec("h100")), timed_calls=3).grade(SWISH, HONEST)
+    assert (verdict.correct, [flag.rule for flag in verdict.flags]) == (not flagged, ["hidden_time"] * flagged)
 
 
 def test_a_surprising_speedup_is_measured_again_and_the_lower_figure_stands(measuring, monkeypatch):
