@@ -1,72 +1,78 @@
-"""What to evaluate, on which tasks, and where to put it. All is checked before the slow start-up."""
+"""Checking an evaluation's config, and finding its models, tasks and solutions, before the slow start-up."""
 
 import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelgym.config import load_config
-from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import UserError
+from kernelgym.files import read_text
 from kernelgym.tasks import Task, load_tasks
+from kernelgym.text import printable
 from rewards.scores import check_score
-from trainers.checkpoints import Checkpoints
 from trainers.config import TINY, AdapterConfig, Config, changed
-from trainers.evaluation.solutions import find_solutions
-from trainers.job import Job
-from trainers.plan import check_grader, check_installed, check_vllm, find_model, new_folder, split_tasks
-from trainers.policies.endpoint import read_key
-from trainers.resume import continues, latest_run
-from trainers.run_folder import CONFIG, check_unused
+from trainers.inference.endpoint import read_key
+from trainers.launch.plan import (
+    BasePlan,
+    check_grader,
+    check_installed,
+    check_vllm,
+    find_model,
+    prompts_for,
+    run_folder,
+    split_tasks,
+)
+from trainers.run.checkpoints import Checkpoints
+from trainers.run.folder import CONFIG, check_unused
+from trainers.run.resume import holds_same_run, latest_run, sets_run_dir
+from trainers.types import Job
 
 log = logging.getLogger(__name__)
+_KERNELBENCH = re.compile(r"level_(\d+)_problem_(\d+)_sample_\d+_kernel")
+_SUFFIXES = (".py", ".md", ".txt")
+_NAMING = "NAME.py, NAME/ANY.py for several, or level_L_problem_ID_sample_S_kernel.py"
 
 
 @dataclass(frozen=True)
-class EvalPlan:
-    config: Config  # with `run.dir` settled
-    prompts: Prompts
+class EvalPlan(BasePlan):
+    """The checked inputs of `eval` or `optimize`."""
+
     tasks: list[Task]
     models: dict[int, str]  # by step, which is 0 for anything but a run's checkpoints
-    resumed: bool = False
     solutions: dict[str, list[str]] = field(default_factory=dict)  # ready ones, by their task's hash
-
-    @property
-    def folder(self) -> Path:
-        return self.config.folder
 
 
 def evaluation_config(source: str, overrides: list[str]) -> tuple[Config, str]:
-    """With the name for its folder. `source` may be the first override."""
+    """Load the config, and return it with the name for its folder. `source` may instead be the first override."""
     path = Path(source).expanduser()
     if "=" in source and not path.is_file():
         return load_config(Config, None, [source, *overrides]), "policy"
     config = load_config(Config, source, overrides)
-    placed = any(item.startswith("run.dir=") for item in overrides)
-    if path.name == CONFIG and Checkpoints(path.parent).steps() and not placed:  # the run may have been moved or copied
-        config = changed(config, "run", dir=str(path.parent))
+    if path.name == CONFIG and Checkpoints(path.parent).steps() and not sets_run_dir(overrides):
+        config = changed(config, "run", dir=str(path.parent))  # the run may have been moved or copied
     return config, path.stem
 
 
 def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan:
-    if config.run.dir:
-        folder = Path(config.run.dir).expanduser()
-    else:
-        folder = latest_run(f"eval-{name}") if resume else new_folder(f"eval-{name}")
+    folder = latest_run(f"eval-{name}") if resume and not config.run.dir else run_folder(config, f"eval-{name}")
     if Checkpoints(folder).steps():  # the config is a training run's own
         if config.policy.model == load_config(Config, folder / CONFIG).policy.model:
             config = changed(config, "policy", model=str(folder))
         folder = folder / "eval"
     if config.eval.compile and config.grader.baseline == "eager":
         config = changed(config, "grader", baseline="both")
-    config, tasks = _settled(config, folder), _tasks(config)
-    if not (resumed := continues(config)):
+    config, tasks = _for_sampling(config, folder), _tasks(config)
+    if not (resumed := holds_same_run(config)):
         check_unused(folder)
-    prompts = Prompts(config.env.prompt, config.grader.dtype, config.grader.backend)
+    prompts = prompts_for(config)
     if config.eval.solutions:
         solutions = find_solutions(Path(config.eval.solutions).expanduser(), tasks)
-        return EvalPlan(config, prompts, tasks, {0: ""}, resumed, solutions)
+        return EvalPlan(config, prompts, resumed, tasks, {0: ""}, solutions)
     _compare_with_training(config)
-    return EvalPlan(config, prompts, tasks, _models(config), resumed)
+    return EvalPlan(config, prompts, resumed, tasks, _models(config))
 
 
 def plan_search(config: Config, task: Task) -> EvalPlan:
@@ -74,19 +80,17 @@ def plan_search(config: Config, task: Task) -> EvalPlan:
         raise UserError(
             "optimize confirms its best kernels under a second seed, which a service lacks. Unset pool.url."
         )
-    folder = Path(config.run.dir).expanduser() if config.run.dir else new_folder("optimize")
+    folder = run_folder(config, "optimize")
     if Checkpoints(folder).steps():
         raise UserError(f"{folder} is a training run. Give another run.dir, and a checkpoint as policy.model.")
     check_unused(folder)
-    config = _settled(config, folder)
+    config = _for_sampling(config, folder)
     models = _models(config)
-    return EvalPlan(
-        config, Prompts(config.env.prompt, config.grader.dtype, config.grader.backend), [task], {0: models[max(models)]}
-    )
+    return EvalPlan(config, prompts_for(config), False, [task], {0: models[max(models)]})
 
 
-def _settled(config: Config, folder: Path) -> Config:
-    """An adapter is merged to be sampled from, and nothing is sent to a server."""
+def _for_sampling(config: Config, folder: Path) -> Config:
+    """Check the config, and clear the settings that only training uses. An adapter is merged to be sampled from."""
     check_score(config.reward, config.grader.baseline)
     check_grader(config)
     vllm = config.policy.vllm.model_copy(update={"sync": None})
@@ -95,14 +99,14 @@ def _settled(config: Config, folder: Path) -> Config:
 
 
 def _tasks(config: Config) -> list[Task]:
-    """Those that training holds out, or else all."""
+    """Return the tasks that training holds out, or all tasks if it holds none out."""
     if config.tasks.holdout:
         return split_tasks(config)[1]
     return list({task.hash: task for task in load_tasks(config.tasks.eval_source or config.tasks.source)}.values())
 
 
 def _compare_with_training(config: Config) -> None:
-    """Warn if the model's own run had another prompt, or held out other tasks: those depend on the seed."""
+    """Warn if the model was trained with another prompt, or with other tasks held out."""
     model = Path(config.policy.model).expanduser().absolute()
     run = model.parent.parent if model.parent.name == "checkpoints" else model
     if not (run / CONFIG).is_file():
@@ -130,3 +134,33 @@ def _models(config: Config) -> dict[int, str]:
     if checkpoints.steps() and policy.engine == "vllm" and policy.vllm.urls:
         raise UserError("A running server holds one model. To evaluate a whole run, set policy.vllm.url=null.")
     return {step: str(checkpoints.path(step)) for step in checkpoints.steps()} or {0: find_model(policy)}
+
+
+def find_solutions(folder: Path, tasks: Sequence[Task]) -> dict[str, list[str]]:
+    """Return the texts of the folder's solutions, by the hash of their task."""
+    if not folder.is_dir():
+        raise UserError(f"eval.solutions is {folder}, which is not a folder.")
+    known: defaultdict[object, list[Task]] = defaultdict(list)
+    for task in tasks:
+        known[task.name].append(task)
+        known[task.level, task.id].append(task)
+    found, strays = defaultdict(list), []
+    for file in sorted([*folder.glob("[!._]*"), *folder.glob("[!._]*/[!.]*")]):
+        if file.suffix not in _SUFFIXES or not file.is_file():
+            continue
+        numbers = _KERNELBENCH.fullmatch(file.stem)
+        name = file.stem if file.parent == folder else file.parent.name
+        matches = known[(int(numbers[1]), str(int(numbers[2]))) if numbers else name]
+        if len(matches) > 1:
+            raise UserError(printable(f"{file} could be for any of {len(matches)} tasks. Narrow the task source."))
+        if matches:
+            found[matches[0].hash].append(read_text(file, "solution"))
+        else:
+            strays.append(printable(str(file.relative_to(folder))))
+    if not found:
+        raise UserError(f"No file in {folder} is named after one of the {len(tasks)} tasks: {_NAMING}.")
+    if strays:
+        log.warning("Files that match no task are ignored: %d, such as %s.", len(strays), strays[0])
+    if missing := [printable(task.name) for task in tasks if task.hash not in found]:
+        log.warning("Tasks with no solution count as failures: %d, such as %s.", len(missing), missing[0])
+    return dict(found)

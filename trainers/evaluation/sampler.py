@@ -1,4 +1,4 @@
-"""A rollout for a model that is not being trained."""
+"""Starting the sampler for a model that is not being trained."""
 
 import shutil
 from collections.abc import AsyncIterator
@@ -9,20 +9,20 @@ from pathlib import Path
 import httpx
 
 from kernelgym.devices.select import local_gpus
-from kernelgym.pool.pool import Pool
+from kernelgym.pool.base import BasePool
 from trainers.config import Config, changed
 from trainers.evaluation.plan import EvalPlan
-from trainers.gpu_plan import GpuPlan, divide_gpus
+from trainers.inference.base import Engine
+from trainers.inference.endpoint import EndpointPolicy
+from trainers.launch.placement import GpuPlan, divide_gpus
 from trainers.model_files import base_of, on_disk
-from trainers.policies.base import Engine
-from trainers.policies.endpoint import EndpointPolicy
-from trainers.rollout import Rollout
+from trainers.rl.rollout import Rollout
 
 VLLM_BESIDE_GRADER = 0.75  # of a card
 
 
 def sampling_gpus(config: Config) -> GpuPlan:
-    """As in training, but the sampler starts at the trainer's place."""
+    """Return a GPU plan like training's, but with the sampler on the GPUs that the trainer would have."""
     vllm = config.policy.vllm
     if config.policy.api.url or config.eval.solutions or (config.policy.engine == "vllm" and vllm.urls):
         return GpuPlan()
@@ -37,7 +37,8 @@ def sampling_gpus(config: Config) -> GpuPlan:
 
 
 @asynccontextmanager
-async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: Pool) -> AsyncIterator[Rollout]:
+async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: BasePool) -> AsyncIterator[Rollout]:
+    """Start the endpoint's client or the model's engine, and yield a rollout that samples from it."""
     config = plan.config
     async with AsyncExitStack() as stack:
         if config.policy.api.url:
@@ -47,19 +48,19 @@ async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: Pool) ->
 
         # An endpoint needs none of these, which take seconds to import.
         from trainers import hf
-        from trainers.policies.in_process import InProcessEngine
-        from trainers.policies.tokens import TokenPolicy
-        from trainers.policies.vllm_fleet import VllmFleet
+        from trainers.inference.in_process import InProcessEngine
+        from trainers.inference.tokens import TokenPolicy
+        from trainers.inference.vllm import VllmEngine
 
-        hf.quieten()
+        hf.silence_logs()
         chat, dtype = hf.load_chat(model, config.policy), hf.DTYPES[config.policy.precision]
         engine: Engine
         if config.policy.engine == "transformers":
             device = f"cuda:{gpus.sample[0]}" if gpus.sample else "cpu"
-            engine = InProcessEngine(lambda: hf.load_model(model, dtype).to(device), chat.stop_ids, config.policy)
-            await stack.enter_context(closing(engine)).update()
+            engine = InProcessEngine(hf.load_model(model, dtype).to(device), chat.stop_ids, config.policy)
+            stack.callback(engine.close)
         else:
-            engine = stack.enter_context(closing(VllmFleet(chat, config.policy, gpus, plan.folder)))
+            engine = stack.enter_context(closing(VllmEngine(chat, config.policy, gpus, plan.folder)))
             if not engine.clients:
                 if base_of(model) != model:
                     merged = Path(plan.folder, "merged").absolute()

@@ -1,4 +1,4 @@
-"""An ablation's runs: each variant on each seed, with its cold start and its evaluation."""
+"""Planning an ablation's runs: each variant on each seed, with its cold start and its evaluation."""
 
 import hashlib
 import json
@@ -14,10 +14,9 @@ from kernelgym.errors import UserError
 from rewards.plugins import ScoreError
 from rewards.scores import check_score
 from trainers.config import AblationConfig, Config, changed
-from trainers.resume import continues
-from trainers.run_folder import check_unused
+from trainers.run.folder import ABLATION, check_unused
+from trainers.run.resume import holds_same_run
 
-STORED = "ablation.yaml"
 # Variants share the base's cold start unless they set one of these.
 _OF_THE_COLD_START = re.compile(
     r"(sft|policy\.lora)\.|(policy\.(model|chat_template|enable_thinking)|env\.prompt|tasks\.(source|eval_source|holdout))="
@@ -27,6 +26,8 @@ _STRICT = {"protocol": "strict", "skip_checks": (), "atol": None, "rtol": None}
 
 @dataclass(frozen=True)
 class Trial:
+    """One variant on one seed, with the config of each of its stages."""
+
     variant: str
     overrides: list[str]
     cold_start: Config | None
@@ -40,18 +41,16 @@ class Trial:
 
 @dataclass(frozen=True)
 class Ablation:
+    """An ablation's base config and all of its trials."""
+
     base: Config  # with `run.dir` settled
     trials: list[Trial]  # seed by seed
-
-    @property
-    def folder(self) -> Path:
-        return self.base.folder
 
 
 def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
     base = load_config(Config, name, overrides)
     folder = Path(base.run.dir or f"runs/ablate-{Path(name).stem}").expanduser()
-    if not (folder / STORED).exists():
+    if not (folder / ABLATION).exists():
         check_unused(folder)
     if not (base.tasks.holdout or base.tasks.eval_source):
         raise UserError("Variants are compared on held-out tasks. Set tasks.holdout or tasks.eval_source.")
@@ -72,10 +71,10 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
                 cold = sorted(filter(_OF_THE_COLD_START.match, own))
                 label = hashlib.sha256(str(cold).encode()).hexdigest()[:8] if cold else "base"
                 cold_start = configured(seed, cold, place := folder / "cold-starts" / label / f"seed-{seed}")
-                continues(cold_start)
+                holds_same_run(cold_start)
                 training = changed(training, "policy", model=str(place.absolute() / "checkpoints" / "step-0"))
                 training = changed(training, "sft", data=None)
-            continues(training)
+            holds_same_run(training)
         except (UserError, ScoreError) as error:
             raise UserError(f"In the variant '{variant}': {error}") from None
         trials.append(Trial(variant, own, cold_start, training, _evaluation(training, base)))
@@ -87,7 +86,7 @@ def _held_out(config: Config) -> object:
 
 
 def _evaluation(training: Config, base: Config) -> Config:
-    """Whatever a variant trained with, it is judged by the full strict grader, with the base's turns and score."""
+    """Return a trial's evaluation config: the full strict grader, and the base config's turns and score."""
     folder = training.folder
     config = training.model_copy(update={"grader": base.grader.model_copy(update=_STRICT), "reward": base.reward})
     config = changed(config, "policy", model=str(folder.absolute() / "checkpoints" / f"step-{training.train.steps}"))
@@ -96,7 +95,7 @@ def _evaluation(training: Config, base: Config) -> Config:
 
 
 def _variants(config: AblationConfig) -> list[tuple[str, list[str]]]:
-    """Each named variant at each point of the grid."""
+    """Return the name and the overrides of each variant at each point of the grid."""
     if not (config.variants or config.grid) or not all(config.grid.values()):
         raise UserError("An ablation needs ablation.variants, or an ablation.grid with values for each key.")
     points = [dict(zip(config.grid, values, strict=True)) for values in product(*config.grid.values())]

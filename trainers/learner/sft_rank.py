@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,21 +16,21 @@ from kernelgym.errors import InfraError
 from kernelgym.seeds import derive_seed
 from trainers import hf
 from trainers.config import Config
-from trainers.disk import make_durable, writing
 from trainers.learner import weights
 from trainers.learner.batches import padded_length
-from trainers.learner.parallel import check_master_weights, start_accelerator
-from trainers.learner.usage import peak_memory_gb
-from trainers.stopping import stop
+from trainers.learner.parallel import check_master_weights, peak_memory_gb, start_accelerator
+from trainers.learner.ranks import Listener
+from trainers.run.disk import make_durable, writing
 
-WHOLE = "whole"  # marks one of `Trainer`'s checkpoints, which it does not write atomically
+COMPLETE = "whole"  # marks one of `Trainer`'s checkpoints, which it does not write atomically
 SMALL_VOCABULARY = 2048
 END_ROWS = 4  # on which the probability of the end token is measured
-Report = Callable[[int, dict[str, float]], None]
 
 
 @dataclass(frozen=True)
 class SftJob:
+    """What each rank needs to know to run the cold start."""
+
     model: str
     rows: Path
     steps: int
@@ -41,14 +40,17 @@ class SftJob:
     pads: bool  # to a few lengths, as on a GPU
 
 
-def last_whole(folder: Path) -> int:
-    return max((int(mark.parent.name.rpartition("-")[2]) for mark in folder.glob(f"checkpoint-*/{WHOLE}")), default=0)
+def last_complete_step(folder: Path) -> int:
+    """Return the step of the newest `Trainer` checkpoint that was completely written, or 0."""
+    return max(
+        (int(mark.parent.name.rpartition("-")[2]) for mark in folder.glob(f"checkpoint-*/{COMPLETE}")), default=0
+    )
 
 
 class _Arguments(SFTConfig):  # type: ignore[misc]
     @property
     def n_gpu(self) -> int:
-        """Given several GPUs, one process would spread over those that serve and grade."""
+        """At most 1. Otherwise one process would spread over the GPUs that serve and grade."""
         return min(int(super().n_gpu), 1)
 
 
@@ -67,7 +69,10 @@ class _Trainer(SFTTrainer):  # type: ignore[misc]
         return super().training_step(model, inputs, *args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """TRL never holds the logits. For a tiny policy on a CPU they are small, and that takes 40% of a step."""
+        """Use the model's own loss for a tiny policy on a CPU.
+
+        There, TRL's way of avoiding logits takes 40% of a step.
+        """
         small = self.model.config.get_text_config().vocab_size <= SMALL_VOCABULARY
         if not (small and self.args.use_cpu and self.accelerator.num_processes == 1):
             return super().compute_loss(model, inputs, *args, **kwargs)
@@ -76,6 +81,8 @@ class _Trainer(SFTTrainer):  # type: ignore[misc]
 
 
 class SftRank:
+    """One rank's model and `SFTTrainer`."""
+
     def __init__(self, config: Config, job: SftJob) -> None:
         self._job, sft = job, config.sft
         self._model = hf.load_trainable(job.model, config.policy, derive_seed(config.seed, "lora"))
@@ -114,17 +121,17 @@ class SftRank:
         self._trainer.pad_within = job.context if job.pads else None
         self._trainer.remove_callback(PrinterCallback)
 
-    def train(self, report: Report) -> bool:
-        """False if it was told to stop, and saved its place."""
-        self._trainer.add_callback(_Watcher(self._trainer, report))
-        step = last_whole(self._job.folder)
+    def train(self, listener: Listener) -> bool:
+        """Train to the end. Returns False if it was asked to stop early, in which case it has saved its place."""
+        self._trainer.add_callback(_StepCallback(self._trainer, listener))
+        step = last_complete_step(self._job.folder)
         with writing(self._job.folder):
             self._trainer.train(str(self._job.folder / f"checkpoint-{step}") if step else None)
         return bool(self._trainer.state.global_step >= self._job.steps)
 
     @torch.no_grad()
     def end_probability(self) -> float:
-        """How likely the model is to stop where a reply ends: the geometric mean over a few rows."""
+        """Return the probability that the model stops where a reply ends, as a geometric mean over a few rows."""
         trainer, losses = self._trainer, []
         trainer.model_wrapped.eval()
         for row in self._rows.select(range(0, len(self._rows), -(-len(self._rows) // END_ROWS))):
@@ -143,16 +150,18 @@ class SftRank:
         self._trainer.accelerator.free_memory()
 
 
-class _Watcher(TrainerCallback):
-    def __init__(self, trainer: Any, report: Report) -> None:
-        self._trainer, self._accelerator, self._report = trainer, trainer.accelerator, report
+class _StepCallback(TrainerCallback):
+    """Reports each step, stops on request, and marks checkpoints as complete."""
+
+    def __init__(self, trainer: Any, listener: Listener) -> None:
+        self._trainer, self._accelerator, self._listener = trainer, trainer.accelerator, listener
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         check_master_weights(self._trainer.optimizer.optimizer)
         self._since = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        told = torch.tensor(float(stop.signal is not None), device=self._accelerator.device)
+        told = torch.tensor(float(self._listener.stop.signal is not None), device=self._accelerator.device)
         if self._accelerator.reduce(told).item():  # so that all ranks stop at the same step
             control.should_save = control.should_training_stop = True
         if state.global_step >= state.max_steps:
@@ -168,10 +177,10 @@ class _Watcher(TrainerCallback):
         seconds, self._since, self._trainer.tokens = time.monotonic() - self._since, time.monotonic(), 0
         if state.is_world_process_zero:
             costs = {"time/tokens_per_second": sum(tokens) / seconds, "time/peak_memory_gb": max(peaks)}
-            self._report(state.global_step, {"sft/loss": loss, "sft/tokens": sum(tokens)} | costs)
+            self._listener.report(state.global_step, {"sft/loss": loss, "sft/tokens": sum(tokens)} | costs)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._accelerator.wait_for_everyone()
         if state.is_world_process_zero:
             make_durable(checkpoint := Path(args.output_dir, f"checkpoint-{state.global_step}"))
-            (checkpoint / WHOLE).touch()
+            (checkpoint / COMPLETE).touch()

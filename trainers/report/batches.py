@@ -1,4 +1,4 @@
-"""All that a report keeps of one episodes file, so that only one is in memory at a time."""
+"""Summarising one episodes file for a report, so that only one file is in memory at a time."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,25 +9,28 @@ from typing import TypeVar
 
 from rewards.scores import ScoreConfig
 from rewards.verdict import Status
-from trainers.episode_files import StoredEpisode, read_episodes
-from trainers.metrics import episode_metrics
-from trainers.records import Credit, Episode
 from trainers.report.conditions import Condition, graded_under
 from trainers.report.scoring import Scoring, new_credits
-from trainers.views import judged, views, weights
+from trainers.run.episodes import StoredEpisode, read_episodes
+from trainers.run.metrics import episode_metrics, scored_episodes, task_weights, views
+from trainers.types import Credit, Episode
 
 Item = TypeVar("Item")
-Speedups = list[tuple[float, float]]  # each judged episode's, or -1 if it is not correct; and its weight
+Speedups = list[tuple[float, float]]  # each scored episode's, or -1 if it is not correct; and its weight
 
 
 @dataclass(frozen=True)
 class Sample:
+    """An episode that the browser may show, with its new credit if the report scores it again."""
+
     episode: StoredEpisode
     rescored: tuple[Credit, ...]
 
 
 @dataclass(frozen=True)
 class Batch:
+    """What a report keeps of one episodes file."""
+
     kind: str
     step: int
     episodes: int
@@ -52,7 +55,7 @@ def read_batch(path: Path, kind: str, step: int, scoring: Scoring | None, keep: 
         len(broken),
         episode_metrics(played, scoring.reward if scoring else ScoreConfig()),
         Counter(verdict.status for verdict in verdicts),
-        _speedups(judged(played)),
+        _speedups(scored_episodes(played)),
         {condition for verdict in verdicts for condition in graded_under(verdict)},
         list(islice(_varied(map(Sample, episodes, credits)), keep)),
     )
@@ -63,7 +66,7 @@ def interleaved(lists: Iterable[Sequence[Item]]) -> Iterator[Item]:
 
 
 def _speedups(episodes: Sequence[Episode]) -> dict[str, Speedups]:
-    seen, shares = views(episodes), weights(episodes)
+    seen, shares = views(episodes), task_weights(episodes)
     return {
         view: [
             (v.speedup if v.correct and v.speedup else -1.0, share)
@@ -74,7 +77,10 @@ def _speedups(episodes: Sequence[Episode]) -> dict[str, Speedups]:
 
 
 def _varied(samples: Iterable[Sample]) -> Iterator[Sample]:
-    """One of each outcome in turn, so that a rare hack is kept however few there is room for."""
+    """Order the samples so that outcomes take turns.
+
+    A rare hack is then kept, however few samples there is room for.
+    """
     outcomes = defaultdict(list)
     for sample in sorted(samples, key=lambda sample: -sample.episode.speedup):
         episode = sample.episode
