@@ -10,7 +10,7 @@ import jinja2
 
 from kernelgym.errors import UserError
 from kernelgym.files import DATA, read_text
-from kernelgym.grader.extract import END_THINK, THINK, final_answer
+from kernelgym.grader.markup import THINKING_TAGS, any_of, final_answer
 from trainers.config import PolicyConfig
 from trainers.run.disk import writing
 from trainers.types import Chat
@@ -18,7 +18,7 @@ from trainers.types import Chat
 log = logging.getLogger(__name__)
 CHATML, _CHATML_END = "chatml", "<|im_end|>"
 _THINKING_DEFAULT = "{%- set enable_thinking = enable_thinking | default(VALUE) %}\n"
-_OPEN_THINKING = re.compile(rf"{THINK}\s*\Z")
+_OPEN_THINKING = re.compile(rf"{any_of(THINKING_TAGS)}\s*\Z")
 
 
 def without_thinking(messages: Chat) -> Chat:
@@ -27,7 +27,7 @@ def without_thinking(messages: Chat) -> Chat:
 
 
 def open_thinking(prompt: str) -> str:
-    """Return the `<think>` tag, with the space after it, if the prompt ends in one. Otherwise return ""."""
+    """Return the thinking tag, with the space after it, if the prompt ends in one. Otherwise return ""."""
     return opened[0] if (opened := _OPEN_THINKING.search(prompt)) else ""
 
 
@@ -74,7 +74,8 @@ class ChatFormat:
         self.tokenizer, self._config = tokenizer, config
         self.context = min(config.max_context_tokens, positions or config.max_context_tokens)
         special = {token: str(added) for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        self._unshown = {token for token, text in special.items() if text not in (THINK, END_THINK)}
+        tags = {*THINKING_TAGS, *THINKING_TAGS.values()}
+        self._unshown = {token for token, text in special.items() if text not in tags}
         self.end_of_turn = self._find_end_of_turn()
         # A model may have several end tokens, and a base model may not list its template's among them.
         stops = (self.end_of_turn, tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends]))

@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
+THINK, END_THINK = "<think>", "</think>"  # the usual ones, which KernelGym writes itself
 THINKING_TAGS = {  # each opening tag, with its closing one
     **{f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought", "reasoning", "seed:think")},
     "[THINK]": "[/THINK]",

@@ -151,6 +151,13 @@ def test_thinking_that_was_cut_off_is_neither_graded_nor_kept(tmp_path, pool, te
     assert answered.verdict.correct
 
 
+@pytest.mark.parametrize(("template", "opening"), [(QWEN3, "[THINK]"), (OPENS_THINKING, "")])
+def test_another_models_special_thinking_tags_reach_the_grader(tmp_path, pool, template, opening):
+    chat = chat_format(base_model(tmp_path, template, special_tags=True, tags=("[THINK]", "[/THINK]")))
+    turns = play(pool, chat, [f"{opening}A draft:\n{ANSWER}\nBut", f"{opening}Done.[/THINK]{ANSWER}"], finished=False)
+    assert [turn.verdict.status for turn in turns] == ["no_code", "correct"]
+
+
 def test_the_cold_start_closes_the_thinking_that_a_template_opens(tmp_path):
     chat = chat_format(base_model(tmp_path, OPENS_THINKING))
     for reply, taught in ("<think>\nhm\n</think>\n\nyes", "hm\n</think>\n\nyes"), ("yes", "\n</think>\n\nyes"):

@@ -15,7 +15,7 @@ import httpx
 import tenacity
 
 from kernelgym.errors import InfraError, UserError
-from kernelgym.grader.extract import THINK, has_thinking
+from kernelgym.grader.markup import THINK, has_thinking
 from kernelgym.text import printable
 from trainers.config import ApiConfig, PolicyConfig
 from trainers.inference.base import ChatCompletion, ChatRequest

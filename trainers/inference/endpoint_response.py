@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 from httpx_sse import EventSource
 
-from kernelgym.grader.extract import END_THINK, THINK
+from kernelgym.grader.markup import END_THINK, THINK
 from trainers.inference.base import ChatCompletion
 from trainers.types import StopReason
 

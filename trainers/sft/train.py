@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow
 
 from kernelgym.errors import UserError
-from kernelgym.grader.extract import END_THINK, THINK
+from kernelgym.grader.markup import THINKING_TAGS
 from kernelgym.seeds import derive_seed
 from trainers import hf
 from trainers.chat import ChatFormat, open_thinking
@@ -69,9 +69,10 @@ def _continuation(reply: str, opened: str) -> str:
     """Return what the model must write for `reply`, given the `<think>` tag that the template has `opened`, if any."""
     if not opened:
         return reply
-    if reply.lstrip().startswith(THINK):
-        return reply.lstrip().removeprefix(THINK).lstrip()
-    return reply if END_THINK in reply else f"\n{END_THINK}\n\n{reply}"  # or the answer would count as thinking
+    start, end = opened.strip(), THINKING_TAGS[opened.strip()]
+    if reply.lstrip().startswith(start):
+        return reply.lstrip().removeprefix(start).lstrip()
+    return reply if end in reply else f"\n{end}\n\n{reply}"  # or the answer would count as thinking
 
 
 def starting_model(examples: Sequence[SftExample], config: Config) -> str:
