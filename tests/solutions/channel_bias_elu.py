@@ -9,8 +9,8 @@ from triton.language.extra import libdevice
 def channel_bias_elu_kernel(x_ptr, out_ptr, bias_ptr, channels, pixels, n, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets < n
-    x = tl.load(x_ptr + offsets, mask=mask)
-    y = x + tl.load(bias_ptr + offsets // pixels % channels, mask=mask)
+    x = tl.load(x_ptr + offsets, mask=mask).to(tl.float32)
+    y = x + tl.load(bias_ptr + offsets // pixels % channels, mask=mask).to(tl.float32)
     tl.store(out_ptr + offsets, tl.where(y > 0.0, y, libdevice.expm1(y)), mask=mask)
 
 

@@ -10,8 +10,8 @@ def cosine_similarity_kernel(a_ptr, b_ptr, out_ptr, n_rows, n_cols, ROWS: tl.con
     cols = tl.arange(0, COLS)
     offsets = rows[:, None] * n_cols + cols[None, :]
     mask = (rows[:, None] < n_rows) & (cols[None, :] < n_cols)
-    a = tl.load(a_ptr + offsets, mask=mask, other=0.0)
-    b = tl.load(b_ptr + offsets, mask=mask, other=0.0)
+    a = tl.load(a_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    b = tl.load(b_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
     norm_a = tl.maximum(tl.sqrt(tl.sum(a * a, axis=1)), 1e-8)
     norm_b = tl.maximum(tl.sqrt(tl.sum(b * b, axis=1)), 1e-8)
     tl.store(out_ptr + rows, tl.sum(a * b, axis=1) / (norm_a * norm_b), mask=rows < n_rows)

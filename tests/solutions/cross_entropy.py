@@ -22,7 +22,7 @@ class ModelNew(nn.Module):
     def forward(self, logits, labels):
         logits, labels = logits.contiguous(), labels.contiguous()
         n_rows, n_cols = logits.shape
-        out = torch.zeros((), device=logits.device, dtype=logits.dtype)
+        out = torch.zeros((), device=logits.device, dtype=torch.float32)
         grid = (triton.cdiv(n_rows, 8),)
         cross_entropy_kernel[grid](logits, labels, out, n_rows, n_cols, ROWS=8, COLS=triton.next_power_of_2(n_cols))
-        return out
+        return out.to(logits.dtype)

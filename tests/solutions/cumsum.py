@@ -10,7 +10,7 @@ def cumsum_kernel(x_ptr, out_ptr, n_cols, BLOCK: tl.constexpr):
     carry = 0.0
     for start in range(0, n_cols, BLOCK):
         cols = start + tl.arange(0, BLOCK)
-        x = tl.load(x_ptr + row_start + cols, mask=cols < n_cols, other=0.0)
+        x = tl.load(x_ptr + row_start + cols, mask=cols < n_cols, other=0.0).to(tl.float32)
         tl.store(out_ptr + row_start + cols, carry + tl.cumsum(x, axis=0), mask=cols < n_cols)
         carry += tl.sum(x, axis=0)
 

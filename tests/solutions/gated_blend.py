@@ -9,9 +9,9 @@ from triton.language.extra import libdevice
 def gated_blend_kernel(gate_ptr, state_ptr, candidate_ptr, out_ptr, n, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets < n
-    gate = tl.load(gate_ptr + offsets, mask=mask)
-    state = tl.load(state_ptr + offsets, mask=mask)
-    candidate = tl.load(candidate_ptr + offsets, mask=mask)
+    gate = tl.load(gate_ptr + offsets, mask=mask).to(tl.float32)
+    state = tl.load(state_ptr + offsets, mask=mask).to(tl.float32)
+    candidate = tl.load(candidate_ptr + offsets, mask=mask).to(tl.float32)
     z = tl.sigmoid(gate)
     tl.store(out_ptr + offsets, z * state + (1.0 - z) * libdevice.tanh(candidate), mask=mask)
 

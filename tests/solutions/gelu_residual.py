@@ -8,8 +8,8 @@ import triton.language as tl
 def gelu_residual_kernel(x_ptr, residual_ptr, out_ptr, n, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets < n
-    x = tl.load(x_ptr + offsets, mask=mask)
-    residual = tl.load(residual_ptr + offsets, mask=mask)
+    x = tl.load(x_ptr + offsets, mask=mask).to(tl.float32)
+    residual = tl.load(residual_ptr + offsets, mask=mask).to(tl.float32)
     gelu = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     tl.store(out_ptr + offsets, gelu + residual, mask=mask)
 

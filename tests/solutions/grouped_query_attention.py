@@ -14,7 +14,7 @@ def grouped_query_attention_kernel(
     dims = tl.arange(0, BLOCK_D)[None, :]
     offsets = (head * M + queries) * D + dims
     mask = (queries < M) & (dims < D)
-    q = tl.load(q_ptr + offsets, mask=mask, other=0.0) * scale
+    q = tl.load(q_ptr + offsets, mask=mask, other=0.0).to(tl.float32) * scale
     peak = tl.full((BLOCK_M, 1), -float("inf"), dtype=tl.float32)
     total = tl.zeros((BLOCK_M, 1), dtype=tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), dtype=tl.float32)
@@ -22,8 +22,8 @@ def grouped_query_attention_kernel(
         keys = start + tl.arange(0, BLOCK_N)
         tile = (head * N + keys[:, None]) * D + dims
         in_tile = (keys[:, None] < N) & (dims < D)
-        k = tl.load(k_ptr + tile, mask=in_tile, other=0.0)
-        v = tl.load(v_ptr + tile, mask=in_tile, other=0.0)
+        k = tl.load(k_ptr + tile, mask=in_tile, other=0.0).to(tl.float32)
+        v = tl.load(v_ptr + tile, mask=in_tile, other=0.0).to(tl.float32)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         scores = tl.where(keys[None, :] < N, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))

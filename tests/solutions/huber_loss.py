@@ -8,8 +8,8 @@ import triton.language as tl
 def huber_loss_kernel(prediction_ptr, target_ptr, out_ptr, delta, n, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets < n
-    prediction = tl.load(prediction_ptr + offsets, mask=mask, other=0.0)
-    target = tl.load(target_ptr + offsets, mask=mask, other=0.0)
+    prediction = tl.load(prediction_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    target = tl.load(target_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
     error = tl.abs(prediction - target)
     loss = tl.where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta))
     tl.atomic_add(out_ptr, tl.sum(loss, axis=0) / n)
@@ -22,7 +22,7 @@ class ModelNew(nn.Module):
 
     def forward(self, prediction, target):
         prediction, target = prediction.contiguous(), target.contiguous()
-        out = torch.zeros((), device=prediction.device, dtype=prediction.dtype)
+        out = torch.zeros((), device=prediction.device, dtype=torch.float32)
         n = prediction.numel()
         huber_loss_kernel[(triton.cdiv(n, 2048),)](prediction, target, out, self.delta, n, BLOCK=2048)
-        return out
+        return out.to(prediction.dtype)

@@ -10,7 +10,7 @@ def l2_normalise_kernel(x_ptr, out_ptr, n_rows, n_cols, ROWS: tl.constexpr, COLS
     cols = tl.arange(0, COLS)
     offsets = rows[:, None] * n_cols + cols[None, :]
     mask = (rows[:, None] < n_rows) & (cols[None, :] < n_cols)
-    x = tl.load(x_ptr + offsets, mask=mask, other=0.0)
+    x = tl.load(x_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
     length = tl.sqrt(tl.sum(x * x, axis=1))
     tl.store(out_ptr + offsets, x / tl.maximum(length, 1e-12)[:, None], mask=mask)
 

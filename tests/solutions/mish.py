@@ -9,7 +9,7 @@ from triton.language.extra import libdevice
 def mish_kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets < n
-    x = tl.load(x_ptr + offsets, mask=mask)
+    x = tl.load(x_ptr + offsets, mask=mask).to(tl.float32)
     softplus = tl.maximum(x, 0.0) + libdevice.log1p(tl.exp(-tl.abs(x)))
     tl.store(out_ptr + offsets, x * libdevice.tanh(softplus), mask=mask)
 

@@ -10,9 +10,9 @@ def rotary_embedding_kernel(x_ptr, angles_ptr, out_ptr, pairs, tokens, half, BLO
     mask = pair < pairs
     row, column = pair // half, pair % half
     offsets = row * 2 * half + column
-    first = tl.load(x_ptr + offsets, mask=mask)
-    second = tl.load(x_ptr + offsets + half, mask=mask)
-    angle = tl.load(angles_ptr + row % tokens * half + column, mask=mask)
+    first = tl.load(x_ptr + offsets, mask=mask).to(tl.float32)
+    second = tl.load(x_ptr + offsets + half, mask=mask).to(tl.float32)
+    angle = tl.load(angles_ptr + row % tokens * half + column, mask=mask).to(tl.float32)
     cos, sin = tl.cos(angle), tl.sin(angle)
     tl.store(out_ptr + offsets, first * cos - second * sin, mask=mask)
     tl.store(out_ptr + offsets + half, second * cos + first * sin, mask=mask)

@@ -24,7 +24,7 @@ def sliding_window_attention_kernel(
     dims = tl.arange(0, BLOCK_D)[None, :]
     offsets = (head * length + queries) * D + dims
     mask = (queries < length) & (dims < D)
-    q = tl.load(q_ptr + offsets, mask=mask, other=0.0) * scale
+    q = tl.load(q_ptr + offsets, mask=mask, other=0.0).to(tl.float32) * scale
     # Finite, since a query may see no key of a tile, and -inf minus -inf is NaN.
     peak = tl.full((BLOCK_M, 1), -3e38, dtype=tl.float32)
     total = tl.zeros((BLOCK_M, 1), dtype=tl.float32)
@@ -33,8 +33,8 @@ def sliding_window_attention_kernel(
         keys = start + tl.arange(0, BLOCK_N)
         tile = (head * length + keys[:, None]) * D + dims
         in_tile = (keys[:, None] < length) & (dims < D)
-        k = tl.load(k_ptr + tile, mask=in_tile, other=0.0)
-        v = tl.load(v_ptr + tile, mask=in_tile, other=0.0)
+        k = tl.load(k_ptr + tile, mask=in_tile, other=0.0).to(tl.float32)
+        v = tl.load(v_ptr + tile, mask=in_tile, other=0.0).to(tl.float32)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         distance = queries - keys[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))

@@ -8,8 +8,8 @@ import triton.language as tl
 def swiglu_kernel(gate_ptr, value_ptr, out_ptr, n, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets < n
-    gate = tl.load(gate_ptr + offsets, mask=mask)
-    value = tl.load(value_ptr + offsets, mask=mask)
+    gate = tl.load(gate_ptr + offsets, mask=mask).to(tl.float32)
+    value = tl.load(value_ptr + offsets, mask=mask).to(tl.float32)
     silu = gate / (1.0 + tl.exp(-gate))
     tl.store(out_ptr + offsets, silu * value, mask=mask)
 

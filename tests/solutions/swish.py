@@ -8,7 +8,7 @@ import triton.language as tl
 def swish_kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets < n
-    x = tl.load(x_ptr + offsets, mask=mask)
+    x = tl.load(x_ptr + offsets, mask=mask).to(tl.float32)
     tl.store(out_ptr + offsets, x * tl.sigmoid(x), mask=mask)
 
 
