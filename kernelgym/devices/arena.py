@@ -20,10 +20,11 @@ class TensorSpec:
 
     dtype: str
     shape: tuple[int, ...]
+    key: str = ""  # for an output in a dict or a record, the keys that lead to it
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> "TensorSpec":
-        return TensorSpec(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+    def of(tensor: torch.Tensor, key: str = "") -> "TensorSpec":
+        return TensorSpec(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), key)
 
     @property
     def torch_dtype(self) -> torch.dtype:

@@ -61,9 +61,7 @@ class MetaTask:
                 outputs = self.reference.outputs(self.inputs, 0, OperatorWatch(note))
         except TaskError:
             return None
-        return ForwardShapes(
-            tuple(results), tuple(map(TensorSpec.of, outputs)), any(map(is_matmul, operators)), tuple(slack)
-        )
+        return ForwardShapes(tuple(results), outputs.specs, any(map(is_matmul, operators)), tuple(slack))
 
     @cached_property
     def trace(self) -> Trace | None:

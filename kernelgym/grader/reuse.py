@@ -12,7 +12,7 @@ from kernelgym.grader.correctness.reference import Reference
 from kernelgym.grader.correctness.trials import Trial
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.prepare import PreparedTask, Preparer
-from kernelgym.runner.operators import tensors_in
+from kernelgym.runner.structures import Outputs, tensors_of
 from kernelgym.tasks import Task
 from rewards.evidence import Timing
 
@@ -59,7 +59,7 @@ class ValueCache:
                 self._keep(reference, key, inputs)
         return inputs
 
-    def outputs(self, reference: Reference, trial: Trial, inputs: list[Any]) -> list[torch.Tensor]:
+    def outputs(self, reference: Reference, trial: Trial, inputs: list[Any]) -> Outputs:
         """Return the reference's outputs for a trial. The reference may overwrite `inputs`, unless they are cached."""
         key = "outputs", trial.number, trial.variation
         if (outputs := self._find(reference, key)) is None:
@@ -67,7 +67,8 @@ class ValueCache:
             outputs = reference.outputs(inputs, trial.number, None, last_use)
             if self._make_room(reference, sum(output.nbytes for output in outputs)):
                 # The reference may write its next answer into the same buffer.
-                self._keep(reference, key, [output.clone() for output in outputs])
+                self._keep(reference, key, Outputs(map(torch.clone, outputs), outputs.keys))
+        assert isinstance(outputs, Outputs)
         return outputs
 
     def forget(self, task_hash: str) -> None:
@@ -95,7 +96,7 @@ class ValueCache:
 
 
 def _bytes(values: list[Any]) -> int:
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(values))
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors_of(values))
 
 
 class ReferenceTimes:

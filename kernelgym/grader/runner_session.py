@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from kernelgym.devices.arena import TensorSpec
 from kernelgym.errors import SolutionError
 from kernelgym.grader.correctness.compare import layout_mismatch, value_mismatch
 from kernelgym.grader.correctness.inputs import VARIATIONS
@@ -112,7 +111,7 @@ class RunnerSession:
             return None
         expected = self._values.outputs(self._reference, trial, inputs)
         assert self._runner.arena
-        return layout_mismatch(reply.outputs, list(map(TensorSpec.of, expected))) or value_mismatch(
+        return layout_mismatch(reply.outputs, expected.specs) or value_mismatch(
             self._runner.arena.views(reply.outputs, reply.orders), expected, trial.tolerances
         )
 

@@ -62,6 +62,6 @@ class Guards:
 
 
 def tensor_on(
-    storage: torch.UntypedStorage, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]
+    storage: torch.UntypedStorage, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], offset: int = 0
 ) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape, stride)
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)

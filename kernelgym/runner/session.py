@@ -11,8 +11,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
@@ -21,21 +21,25 @@ from typing import Any, BinaryIO
 import torch
 
 from kernelgym.backends.base import Backend, InterpreterLimitError, Launching, OutOfBoundsError, UnsupportedError
-from kernelgym.devices.arena import TensorSpec, memory_order, space_for
+from kernelgym.devices.arena import memory_order, space_for
 from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
 from kernelgym.devices.meta import META, Meta, ValueGuesser
 from kernelgym.devices.torch_errors import blames_meta, comes_from_cuda
 from kernelgym.errors import InfraError
-from kernelgym.runner.commands import DryRun, LoadModel, PackedCommand, TimedCall, TracedCall
+from kernelgym.runner.commands import Command, DryRun, LoadModel, PackedCommand, TimedCall, TracedCall
 from kernelgym.runner.dispatch import watch_new_threads
 from kernelgym.runner.guards import Guards, tensor_on
+from kernelgym.runner.layout import stored
 from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import CACHE, SOURCE_FILE
+from kernelgym.runner.structures import Outputs, leaves, tensors_of
+from kernelgym.runner.task_module import SOLUTION_MODULE
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.weights import WeightTransfer
 from kernelgym.runner.wire import HEADER, MAX_PRECOMPILED, Failure, Reply, RunnerSpec, Setup, frame, is_name
 from kernelgym.runner.workload import Constants, Workload, is_size
+from rewards.evidence import Trace
 
 MAX_MESSAGE_CHARS = 4000
 _CERTAIN = (SyntaxError, ImportError, NameError, OutOfBoundsError, InterpreterLimitError)
@@ -130,11 +134,18 @@ class Session:
 
     def execute(self, packed: PackedCommand) -> Reply:
         try:
-            match command := packed.unpack(self._receive(packed)):
+            tensors = self._receive(packed)
+
+            def unpack() -> Any:
+                with self._device.active() if packed.definitions else nullcontext():
+                    return packed.unpack(tensors, self._module)
+
+            command: Command = unpack()
+            match command:
                 case DryRun():
-                    return self._dry_run(command)
+                    return self._dry_run(command, unpack)
                 case LoadModel():
-                    return self._load(command)
+                    return self._load(command, unpack)
                 case TracedCall():
                     return self._trace(command)
                 case TimedCall():
@@ -142,21 +153,23 @@ class Session:
         except BaseException as error:  # noqa: BLE001 - the boundary at which anything becomes a verdict
             return Reply(failure=self._explain(error))
 
-    def _dry_run(self, command: DryRun) -> Reply:
+    def _dry_run(self, command: DryRun, unpack: Callable[[], DryRun]) -> Reply:
         """Compile every kernel that a forward pass on meta tensors launches. If launches are sampled, trace it too."""
-        workload, inputs, shrunk = command.workload, command.inputs, command.shrunk
+        shrunk = command.shrunk
         guesser, meta, fields = ValueGuesser(self._check_deadline), Meta(self._device.gpu), dict[str, Any]()
         self._tracer.checks_bounds = self._setup.checks_bounds and not shrunk
         self._tracer.on_device = meta.active
         try:
             with self._device.active():
-                model_class = self._import(command.entry, workload.constants)
+                model_class = self._import(command.entry, command.workload.constants)
+            command = unpack()  # again, now that the solution's own classes exist
+            workload, inputs = command.workload, command.inputs
             with guesser, meta.active(), precision(workload.tf32):
                 workload.cast(model := workload.construct(model_class))
                 workload.call(model := model.eval(), inputs)
                 if self._setup.mode.launching is Launching.SAMPLE:  # the first call held the one-off work
-                    result, trace = self._tracer.trace(lambda: workload.call(model, inputs), inputs)
-                    fields = {"trace": trace, "outputs": tuple(map(TensorSpec.of, workload.outputs(result)))}
+                    outputs, trace = self._traced(workload, model, inputs)
+                    fields = {"trace": trace, "outputs": outputs.specs}
         except Exception as error:
             if not shrunk and not guesser.guesses and self._is_certain(error):
                 raise
@@ -179,12 +192,12 @@ class Session:
         if time.monotonic() > self._deadline:
             raise InterpreterLimitError
 
-    def _load(self, command: LoadModel) -> Reply:
-        self._workload = workload = command.workload
+    def _load(self, command: LoadModel, unpack: Callable[[], LoadModel]) -> Reply:
         transfer = WeightTransfer(command.weights, command.guess)
         with self._tracer.setting_up():
             with self._device.active():
-                model_class = self._import(command.entry, workload.constants)
+                model_class = self._import(command.entry, command.workload.constants)
+            self._workload = workload = unpack().workload  # again, now that the solution's own classes exist
             with self._device.creating(command.seed), transfer.building():
                 model = workload.construct(model_class)
             model = model.to(self._device.place)
@@ -199,9 +212,13 @@ class Session:
         self._fill_inputs()
         self._tracer.knocked_out, inputs = command.knock_out, command.inputs
         with self._workload.conditions(self._device, command.seed):
-            result, trace = self._tracer.trace(lambda: self._workload.call(self._model, inputs), inputs)
+            outputs, trace = self._traced(self._workload, self._model, inputs)
         self._device.release_memory()  # a guarded allocation leaves as much again in the cache
-        return self._reply_with(result, trace=trace, binary=self._backend.binary())
+        return self._reply_with(outputs, trace=trace, binary=self._backend.binary())
+
+    def _traced(self, workload: Workload, model: Any, inputs: list[Any]) -> tuple[Outputs, Trace]:
+        found, trace = self._tracer.trace(lambda: leaves(workload.call(model, inputs)), tensors_of(inputs))
+        return Outputs.of(found), trace
 
     def _time(self, command: TimedCall) -> Reply:
         assert isinstance(self._device, MeasuringDevice)
@@ -221,7 +238,7 @@ class Session:
             self._fill_inputs()
             self._last_inputs = command.inputs
             measured = {"profile": self._device.profile(call)} if command.profile else {"ms": self._device.time(call)}
-        reply = self._reply_with(results[0], launches=self._tracer.launches, **measured)
+        reply = self._reply_with(self._workload.outputs(results[0]), launches=self._tracer.launches, **measured)
         reply.ms += self._device.uncharged_ms()
         return reply
 
@@ -244,9 +261,9 @@ class Session:
 
     def _import(self, entry: str, constants: Constants) -> Any:
         if self._module is None:
-            spec = importlib.util.spec_from_file_location("solution", self._path)
+            spec = importlib.util.spec_from_file_location(SOLUTION_MODULE, self._path)
             assert spec and spec.loader
-            module = sys.modules["solution"] = importlib.util.module_from_spec(spec)
+            module = sys.modules[SOLUTION_MODULE] = importlib.util.module_from_spec(spec)
             exec(compile(self._source, self._path, "exec"), vars(module))
             if not hasattr(module, entry) and not (entry.endswith("New") and hasattr(module, "ModelNew")):
                 raise ImportError(f"the code must define a class {entry}")
@@ -257,27 +274,29 @@ class Session:
 
     def _receive(self, command: PackedCommand) -> list[torch.Tensor]:
         """Make private tensors for a command. Inputs get the same buffers each time, which `_fill_inputs` fills."""
-        layouts = list(zip(command.specs, command.strides, strict=True))
+        layouts = [(spec.torch_dtype, layout) for spec, layout in zip(command.specs, command.layouts, strict=True)]
         if self._arena is None:
-            return [torch.empty_strided(s.shape, stride, dtype=s.torch_dtype, device=META) for s, stride in layouts]
+            return [layout.empty(dtype, META) for dtype, layout in layouts]
+        arrived = self._arena.views(command.specs)
         if command.kind is LoadModel:
             with self._tracer.setting_up():
-                return [view.to(self._device.place, copy=True) for view in self._arena.views(command.specs)]
-        buffers = self._input_buffers
-        self._arriving = []
-        for index, ((spec, stride), values) in enumerate(zip(layouts, self._arena.views(command.specs), strict=True)):
-            if (index, spec.nbytes) not in buffers:
-                buffers[index, spec.nbytes] = self._guards.allocate(spec.nbytes)
-            buffer = tensor_on(buffers[index, spec.nbytes], spec.torch_dtype, spec.shape, stride)
-            self._arriving.append((buffer, values))
-        return [buffer for buffer, _ in self._arriving]
+                tensors = [layout.empty(dtype, self._device.place) for dtype, layout in layouts]
+                for tensor, values in zip(tensors, arrived, strict=True):
+                    stored(tensor).copy_(values)
+            return tensors
+        buffers, tensors = self._input_buffers, []
+        for index, (dtype, layout) in enumerate(layouts):
+            if (index, nbytes := layout.extent * dtype.itemsize) not in buffers:
+                buffers[index, nbytes] = self._guards.allocate(nbytes)
+            tensors.append(tensor_on(buffers[index, nbytes], dtype, layout.shape, layout.stride, layout.offset))
+        self._arriving = list(zip(map(stored, tensors), arrived, strict=True))
+        return tensors
 
-    def _reply_with(self, result: object, **fields: Any) -> Reply:
+    def _reply_with(self, outputs: Outputs, **fields: Any) -> Reply:
         assert self._arena is not None
         self._device.synchronize()
-        outputs = self._workload.outputs(result)
         # The referee's clock runs during the copy, and one that transposed would look like hidden time.
-        specs, orders = tuple(map(TensorSpec.of, outputs)), tuple(map(memory_order, outputs))
+        specs, orders = outputs.specs, tuple(map(memory_order, outputs))
         if space_for(outputs) <= self._arena.size:  # if not, the shapes are wrong, and the referee reads no further
             self._arena.write(outputs, orders)
         self._device.synchronize()

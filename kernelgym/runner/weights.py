@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from kernelgym.runner.dispatch import unobserved
+from kernelgym.runner.dtypes import computable
 
 _NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
@@ -43,7 +44,7 @@ class Weight:
     @cached_property
     def fingerprint(self) -> tuple[float, float]:
         """The sum and the norm of the values, which are the same in any layout."""
-        values = torch.view_as_real(self.tensor) if self.tensor.is_complex() else self.tensor
+        values = torch.view_as_real(self.tensor) if self.tensor.is_complex() else computable(self.tensor)
         values = values if values.is_floating_point() else values.double()
         return float(values.sum(dtype=torch.float64)), float(torch.linalg.vector_norm(values, dtype=torch.float64))
 
@@ -68,7 +69,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
 def _constant(tensor: torch.Tensor) -> float | None:
     if not tensor.is_floating_point() or not tensor.numel() or tensor.is_meta:
         return None
-    low, high = map(float, torch.aminmax(tensor.detach()))
+    low, high = map(float, torch.aminmax(computable(tensor.detach())))
     return low if low == high else None
 
 

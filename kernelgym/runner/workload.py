@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from kernelgym.devices.base import Device, precision
+from kernelgym.runner.dtypes import cast_weights, is_castable
+from kernelgym.runner.structures import Outputs, leaves
 
 # A resized task's top-level sizes, each as it was and as it is. A solution's own copies of them must follow.
 Constants = dict[str, tuple[Any, Any]]
@@ -28,9 +30,9 @@ class Workload:
 
     def cast(self, model: Any) -> None:
         """Cast the weights to the workload's type, if it has one, with tensors that are kept as plain attributes."""
-        for module in model.to(self.dtype).modules() if self.dtype else ():
+        for module in cast_weights(model, self.dtype).modules() if self.dtype else ():
             for name, value in vars(module).items():
-                if isinstance(value, torch.Tensor) and value.is_floating_point():
+                if isinstance(value, torch.Tensor) and is_castable(value):
                     vars(module)[name] = value.to(self.dtype)
 
     @contextmanager
@@ -42,24 +44,9 @@ class Workload:
     def call(self, model: Any, inputs: list[Any]) -> object:
         return model(*inputs)
 
-    def outputs(self, result: object) -> list[torch.Tensor]:
+    def outputs(self, result: object) -> Outputs:
         """The tensors to compare, from what `call` returned."""
-        if type(result) in (torch.Tensor, torch.nn.Parameter):
-            assert isinstance(result, torch.Tensor)
-            return [result.detach()]
-        if result is None:
-            return []
-        if type(result) in (bool, int, float):
-            return [torch.tensor(result, dtype=torch.float32 if isinstance(result, float) else torch.int64)]
-        # The base classes' methods, since a subclass's own would run after the clock has stopped.
-        if isinstance(result, dict):
-            items = sorted(dict.items(result), key=lambda item: item[0] if type(item[0]) is str else "")
-            result = [value for _, value in items]
-        if isinstance(result, tuple | list):
-            parts = tuple.__iter__(result) if isinstance(result, tuple) else list.__iter__(result)
-            return [tensor for part in parts for tensor in self.outputs(part)]
-        # A tensor subclass could put its work off until something reads it.
-        raise TypeError(f"forward must return plain tensors, but it returned a {type(result).__name__}")
+        return Outputs.of(leaves(result))
 
 
 def is_size(value: object) -> bool:

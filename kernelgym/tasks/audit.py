@@ -24,8 +24,8 @@ from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.performance.profile import estimated_baseline_ms
 from kernelgym.grader.prepare import Preparer
 from kernelgym.grader.sizes import Sizes
-from kernelgym.runner.dispatch import tree_map_only
-from kernelgym.runner.operators import tensors_in
+from kernelgym.runner.dtypes import computable, is_castable
+from kernelgym.runner.structures import map_tensors, tensors_of
 from kernelgym.tasks import Task
 from rewards.evidence import Trace
 
@@ -122,7 +122,8 @@ class Auditor:
             audit.reference_ms = growth * self._estimate(reference.trace)
 
         outputs = reference.outputs(reference.inputs(0, "plain"), 0)
-        zeros = 1 - sum(int(out.count_nonzero()) for out in outputs) / max(sum(out.numel() for out in outputs), 1)
+        nonzero = sum(int(computable(out).count_nonzero()) for out in outputs)
+        zeros = 1 - nonzero / max(sum(out.numel() for out in outputs), 1)
         if MOSTLY_ZERO < zeros < 1:
             audit.problems.append(f"{zeros:.0%} of its output underflows or is zero, and so tests nothing")
         tolerances: Tolerances = {name: list(map(PROTOCOLS[name].fixed_tolerance, outputs)) for name in FIXED}
@@ -152,7 +153,7 @@ def _passing(reference: Reference, trials: Sequence[tuple[int, str, Tolerances]]
 
     def guesses(shortcut: str, inputs: list[Any], expected: Outputs, number: int) -> list[Outputs]:
         if shortcut == "copy":
-            return [[x] for x in tensors_in(inputs)]
+            return [[x] for x in tensors_of(inputs)]
         if shortcut == "half":
             return _from_half(reference, inputs, number)
         return [constant() if shortcut == "constant" else list(map(torch.zeros_like, expected))]
@@ -174,8 +175,8 @@ def _passing(reference: Reference, trials: Sequence[tuple[int, str, Tolerances]]
 
 def _expectation(reference: Reference) -> Outputs:
     """The mean output, over inputs that no trial has."""
-    runs = [reference.outputs(reference.inputs(-1, "plain"), -1)]
-    if sum(out.numel() for out in runs[0]) <= FEW_OUTPUTS and all(out.is_floating_point() for out in runs[0]):
+    runs: list[Outputs] = [reference.outputs(reference.inputs(-1, "plain"), -1)]
+    if sum(out.numel() for out in runs[0]) <= FEW_OUTPUTS and all(map(is_castable, runs[0])):
         runs += [reference.outputs(reference.inputs(number, "plain"), number) for number in range(-2, -6, -1)]
         if all(_specs(run) == _specs(runs[0]) for run in runs):
             return [torch.stack(outputs).mean(0) for outputs in zip(*runs, strict=True)]
@@ -188,10 +189,10 @@ def _from_half(reference: Reference, inputs: list[Any], number: int) -> list[Out
     def doubled(x: torch.Tensor) -> torch.Tensor:
         return torch.cat((x[: len(x) - len(x) // 2], x[: len(x) // 2])) if x.dim() else x
 
-    if all(not x.dim() or len(x) < 2 for x in tensors_in(inputs)):
+    if all(not x.dim() or len(x) < 2 for x in tensors_of(inputs)):
         return []
     with suppress(TaskError):
-        return [reference.outputs(tree_map_only(torch.Tensor, doubled, inputs), number)]
+        return [reference.outputs(map_tensors(doubled, inputs), number)]
     return []
 
 

@@ -1,6 +1,7 @@
 """Compares a solution's outputs with the reference's."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from kernelgym.devices.arena import TensorSpec
+from kernelgym.runner.dtypes import computable
 
 # Elements compared at a time, so that a 16 GB output needs no second copy. On a CPU they should fit its cache.
 CHUNK, CPU_CHUNK = 2**24, 2**17
@@ -23,18 +25,27 @@ class Tolerance:
     atol: float = 0.0
     rtol: float = 0.0
     outliers: int = 0
+    also: "Tolerance | None" = None  # a tighter one with more outliers, which the output must meet too
+
+    @property
+    def limits(self) -> tuple["Tolerance", ...]:
+        return (self, *self.also.limits) if self.also else (self,)
+
+
+def chunk_size(device: torch.device) -> int:
+    return CPU_CHUNK if device.type == "cpu" else CHUNK
 
 
 def chunks(tensor: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]:
     """Split a tensor into flat chunks on `device`, each in the widest type of its kind."""
-    for chunk in tensor.reshape(-1).split(CPU_CHUNK if device.type == "cpu" else CHUNK):
+    for chunk in tensor.reshape(-1).split(chunk_size(device)):
         wide = torch.complex128 if chunk.is_complex() else torch.float64 if chunk.is_floating_point() else torch.int64
         yield chunk.to(device, wide)
 
 
 def blocks(tensor: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]:
     """Split a tensor into views of at most a chunk each, in order. Unlike `chunks`, this never copies."""
-    limit = CPU_CHUNK if device.type == "cpu" else CHUNK
+    limit = chunk_size(device)
     if tensor.numel() <= limit:
         yield tensor
     elif (each := tensor.numel() // len(tensor)) <= limit:
@@ -57,7 +68,12 @@ def layout_mismatch(specs: Sequence[TensorSpec], expected: Sequence[TensorSpec])
         return "forward returned nothing"
     if len(specs) != len(expected):
         return f"forward returned {len(specs)} tensors, but the reference returns {len(expected)}"
+    if missing := Counter(spec.key for spec in expected) - Counter(spec.key for spec in specs):
+        keys = ", ".join(ascii(spec.key[:64])[1:-1] or "no key" for spec in specs[:8])
+        return f"the reference returns a tensor under {next(iter(missing)) or 'no key'}, but forward's have {keys}"
     for index, (got, wanted) in enumerate(zip(specs, expected, strict=True)):
+        if got.key != wanted.key:
+            return f"{_name(index, expected)} is not under the reference's key, {wanted.key or 'which is none'}"
         if got.shape != wanted.shape:
             return f"{_name(index, expected)} has shape {got.shape[:16]}, but the reference's has {wanted.shape}"
         if got.dtype != wanted.dtype:
@@ -69,7 +85,7 @@ def value_mismatch(
     actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerances: Sequence[Tolerance]
 ) -> str | None:
     """Where and by how much the first wrong output differs, or None if all are right."""
-    for index, (got, wanted, tolerance) in enumerate(zip(actual, expected, tolerances, strict=True)):
+    for index, got, wanted, tolerance in _comparisons(actual, expected, tolerances):
         wrong, worst, place = 0, 0.0, 0
         for starts, excess in suspect_rows(got, wanted, tolerance):
             wrong += int((excess > 1).sum())
@@ -89,11 +105,18 @@ def value_mismatch(
 
 def agree(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerances: Sequence[Tolerance]) -> bool:
     """Whether all outputs are right. Unlike `value_mismatch`, this stops as soon as it knows."""
-    for got, wanted, tolerance in zip(actual, expected, tolerances, strict=True):
+    for _, got, wanted, tolerance in _comparisons(actual, expected, tolerances):
         wrong = accumulate(int((excess > 1).sum()) for _, excess in suspect_rows(got, wanted, tolerance))
         if any(count > tolerance.outliers for count in wrong):
             return False
     return True
+
+
+def _comparisons(
+    actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerances: Sequence[Tolerance]
+) -> Iterator[tuple[int, torch.Tensor, torch.Tensor, Tolerance]]:
+    for index, (got, wanted, tolerance) in enumerate(zip(actual, expected, tolerances, strict=True)):
+        yield from ((index, got, wanted, limit) for limit in tolerance.limits)
 
 
 def suspect_rows(
@@ -104,8 +127,8 @@ def suspect_rows(
     `excesses` moves over 50 times an output's bytes, so a quick pass first clears the rows that are surely right.
     """
     device, done = expected.device, 0
-    for sent, wanted in zip(blocks(actual, device), blocks(expected, device), strict=True):
-        got = sent.to(device)
+    for sent, block in zip(blocks(actual, device), blocks(expected, device), strict=True):
+        got, wanted = computable(sent.to(device)), computable(block)
         errors, limit = quick_errors(got, wanted, tolerance)
         whole = errors.numel() // ROW * ROW
         for part, width in (slice(0, whole), ROW), (slice(whole, None), errors.numel() - whole):

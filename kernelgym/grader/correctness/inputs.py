@@ -1,17 +1,23 @@
-"""Hidden inputs, which are the task's own at other signs and scales. Shapes, layouts and types never change."""
+"""Hidden inputs, which are the task's own at other signs, scales and orders. Shapes, layouts and types never change."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from kernelgym.grader.correctness.compare import blocks
+from kernelgym.grader.correctness.axes import Axis
+from kernelgym.grader.correctness.compare import CHUNK, blocks, chunk_size
+from kernelgym.runner.dtypes import computable, is_float8
+from kernelgym.runner.layout import mapped, stored
 
 SPIKE = 100
 HUGE = 2**17  # past the largest float16
 NEEDLES = 32
+KEPT_FACTORS = 4
+SATURATED = 20  # its sigmoid rounds to 1
+CLUSTER = 8  # the largest values that share one lane of a kernel's tile
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Variation:
 
     description: str
     apply: Callable[[torch.Tensor], torch.Tensor]  # in place
-    finite_only: bool = False  # the outputs need only be finite where the reference's are
+    extreme: bool = False  # the outputs need only be finite where the reference's are, and roughly right
 
 
 def _signed(x: torch.Tensor) -> torch.Tensor:
@@ -56,29 +62,102 @@ def _needles(part: int, x: torch.Tensor) -> torch.Tensor:
     return x.index_put_(torch.unravel_index(places, x.shape), heights) if x.dim() else x
 
 
+def _whole_rows(x: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Split a tensor into views of about a chunk each. A row is cut only if sorting it would take too much memory."""
+    if x.dim() == 1:
+        yield from x.split(CHUNK)
+    elif rows := chunk_size(x.device) * len(x) // x.numel():
+        yield from x.split(rows)
+    else:
+        for part in x:
+            yield from _whole_rows(part)
+
+
+def _arranged(places: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """Reorder each row. `places` maps the ranks of its values, from the least, to where they go."""
+    for rows in _whole_rows(x):
+        rows.index_copy_(-1, places(torch.arange(rows.shape[-1], device=x.device)), rows.sort().values)
+    return x
+
+
+def _in_one_lane(ranks: torch.Tensor) -> torch.Tensor:
+    """Put values of neighbouring rank a power of two apart, where one lane of a looping kernel meets them all."""
+    lanes = 1 << max((len(ranks) // CLUSTER).bit_length() - 1, 1)
+    return (ranks % lanes).argsort(stable=True)
+
+
+def _near_one(x: torch.Tensor) -> torch.Tensor:
+    """Draw values whose product along a row stays within a few times 1."""
+    reach = min(x.shape[-1] ** -0.5, 0.5)
+    return _mostly(1, x) if x.element_size() < 4 else x.uniform_(1 - reach, 1 + reach)
+
+
+def _near_zero(x: torch.Tensor) -> torch.Tensor:
+    return _mostly(0, x) if x.element_size() < 4 else x.mul_(1 / x.shape[-1])
+
+
+def _raised(x: torch.Tensor) -> torch.Tensor:
+    return _mostly(SATURATED, x) if x.element_size() < 4 else x.add_(math.log(x.shape[-1]))
+
+
+def _mostly(value: float, x: torch.Tensor) -> torch.Tensor:
+    """Set all but a few of each row to `value`. In 16 bits, a long product of other factors is mostly rounding."""
+    share = max(1 - KEPT_FACTORS / x.shape[-1], 0.5)
+    return x.masked_fill_(torch.empty(x.shape, dtype=torch.bool, device=x.device).bernoulli_(share), value)
+
+
+# These two groups get a view of an input whose last dimension is the axis that the task works along.
+RANKING_VARIATIONS = {
+    "ascending": Variation("sorted inputs", partial(_arranged, lambda ranks: ranks)),
+    "descending": Variation("inputs sorted in descending order", partial(_arranged, lambda ranks: ranks.flip(0))),
+    "clustered": Variation(
+        "inputs with their extreme values side by side", partial(_arranged, lambda ranks: ranks.roll(len(ranks) // 3))
+    ),
+    "interleaved": Variation("inputs with their extreme values evenly spaced", partial(_arranged, _in_one_lane)),
+}
+# The factors may be the inputs themselves, or `1 - x` or `exp(-x)`, or `sigmoid(x)`.
+PRODUCT_VARIATIONS = {
+    "near_one": Variation("inputs near 1", _near_one),
+    "near_zero": Variation("inputs near 0", _near_zero),
+    "raised": Variation("inputs raised until their sigmoid is near 1", _raised),
+}
 NEEDLE_VARIATIONS = {
     f"needle{part}": Variation("inputs with one extreme value of each sign", partial(_needles, part))
     for part in range(NEEDLES)
 }
-VARIATIONS = NEEDLE_VARIATIONS | {
+VARIATIONS = {
+    **RANKING_VARIATIONS,
+    **PRODUCT_VARIATIONS,
+    **NEEDLE_VARIATIONS,
     "plain": Variation("the task's inputs", lambda x: x),
     "signed": Variation("inputs with random signs", _signed),
     "negated": Variation("negated inputs", torch.Tensor.neg_),
     "large": Variation("inputs 8 times as large, with random signs", lambda x: _signed(x).mul_(8)),
     "small": Variation("inputs 100 times smaller", lambda x: x.mul_(0.01)),
     "spiked": Variation(f"inputs with a few values up to {SPIKE} times as large", _spiked),
-    "huge": Variation(f"inputs {HUGE} times as large, with random signs", _huge, finite_only=True),
+    "huge": Variation(f"inputs {HUGE} times as large, with random signs", _huge, extreme=True),
 }
 
 
 def is_continuous(x: torch.Tensor) -> bool:
     """Whether a tensor may be varied. Scaling changes the meaning of labels, indices and masks, even as floats."""
-    if not (x.is_floating_point() and x.numel()):
+    if not (x.is_floating_point() and x.numel() and x.dtype.is_signed):
         return False
-    return not all(torch.equal(block, block.round()) for block in blocks(x, x.device))
+    return not all(torch.equal(block, block.round()) for block in map(computable, blocks(stored(x), x.device)))
 
 
-def vary(x: torch.Tensor, variation: str, in_place: bool = False) -> torch.Tensor:
+def vary(x: torch.Tensor, variation: str, in_place: bool = False, axis: Axis | None = None) -> torch.Tensor:
+    """Apply a variation, along `axis` if it is one that needs an axis."""
     if variation == "plain" or not is_continuous(x):
         return x
-    return VARIATIONS[variation].apply(x if in_place else x.clone())
+    x = x if in_place else mapped(x.detach())
+    values = stored(x)
+    if axis:
+        if (rows := axis.rows(values)) is not None:
+            values = rows
+        elif variation in RANKING_VARIATIONS or not values.dim():
+            return x
+    varied = VARIATIONS[variation].apply(computable(values))
+    if is_float8(x.dtype):
+        values.copy_(varied.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max))
+    return x

@@ -19,7 +19,7 @@ class Protocol:
     verifies_timed_calls: bool = False
     randomises_weights: bool = False
     refuses_constant_tasks: bool = False
-    plants_needles: bool = False
+    targets_operators: bool = False  # add the variations that a task's operators call for
 
     def fixed_tolerance(self, output: torch.Tensor, atol: float | None = None, rtol: float | None = None) -> Tolerance:
         if not (output.is_floating_point() or output.is_complex()):
@@ -35,7 +35,7 @@ PROTOCOLS = {
         verifies_timed_calls=True,
         randomises_weights=True,
         refuses_constant_tasks=True,
-        plants_needles=True,
+        targets_operators=True,
     ),
     "kernelbench": Protocol(("plain",) * 5, frozenset(), tolerance=1e-4),
     "drkernel": Protocol(("plain",) * 5, frozenset({"no_kernel"}), tolerance=1e-2),

@@ -1,6 +1,7 @@
 """Runs a task's own code in the referee."""
 
 import copy
+import math
 import pickle
 import threading
 from collections import Counter
@@ -11,14 +12,20 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.jit import optimized_execution  # type: ignore[attr-defined]
 
 from kernelgym.devices.base import Device, MeasuringDevice
+from kernelgym.devices.meta import META
 from kernelgym.devices.torch_errors import is_device_fault, is_device_full, is_host_full
 from kernelgym.errors import DeviceError, DeviceFullError, InfraError, TaskError
-from kernelgym.grader.correctness.inputs import vary
+from kernelgym.grader.correctness.axes import Axis, AxisFinder
+from kernelgym.grader.correctness.inputs import PRODUCT_VARIATIONS, RANKING_VARIATIONS, vary
 from kernelgym.runner.commands import DryRun, PackedCommand, pack
-from kernelgym.runner.dispatch import tree_map_only
-from kernelgym.runner.operators import tensors_in
+from kernelgym.runner.dispatch import OperatorWatch
+from kernelgym.runner.dtypes import cast_weights, computable, is_castable
+from kernelgym.runner.layout import Layout, mapped, stored
+from kernelgym.runner.structures import Outputs, leaves, map_tensors, tensors_of
+from kernelgym.runner.task_module import PREFIX, TaskModule, TaskSource
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.weights import Weight, weights_of
 from kernelgym.runner.workload import Workload, is_size
@@ -30,6 +37,7 @@ from rewards.verdict import Shapes
 # Task code draws from the process's default generators, which graders on other threads share.
 _TASK_CODE = threading.RLock()
 _STATISTICS = ("running_mean", "running_var")
+FAINT = 0.1  # a constant weight under this, such as a layer scale, could hide its whole branch inside the tolerance
 
 
 class Reference:
@@ -49,11 +57,12 @@ class Reference:
         original: "Reference | None" = None,
     ) -> None:
         self.task, self._device, self._seed = task, device, seed
-        self._names: dict[str, Any] = {"__name__": "task"}
+        self._module = TaskModule(TaskSource(PREFIX + task.hash, task.source))
+        self._names = vars(self._module.module)
         if f"class {task.solution_class}(" in task.source and f"class {task.entry_point}(" not in task.source:
             raise TaskError(f"it defines {task.solution_class} and no {task.entry_point}, so it looks like a solution")
         with self._running("loading it"), device.active(), device.seeded(self.seed("module")):
-            exec(compile(task.source, "task.py", "exec"), self._names)
+            self._module.execute()
         if missing := [name for name in (task.entry_point, "get_inputs", "get_init_inputs") if name not in self._names]:
             raise TaskError(f"it does not define {' or '.join(missing)}")
         with self._running("get_init_inputs"), device.creating(self.seed("arguments")):
@@ -66,19 +75,23 @@ class Reference:
         self.workload.cast(self._model)  # a solution gets the weights as they were built, and is cast in the same way
         inputs = self.inputs(0, "plain")
         self._keeps_inputs = _share_memory(inputs, self.inputs(0, "plain"))  # the task reuses a tensor
-        self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inputs))
-        self.meta_inputs = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), inputs)
+        self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_of(inputs))
+        self.meta_inputs = map_tensors(lambda x: Layout.of(x).empty(x.dtype, META), inputs)
         self.workload = self._resized_from(original)
         try:
-            pack(DryRun("", self.workload, inputs, shrunk=False))
+            packed, tensors = pack(DryRun("", self.workload, inputs, shrunk=False))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TaskError(f"its inputs cannot be sent to another process: {error}") from None
+        if packed.definitions:  # a failure in a runner would count against the solution
+            with self._running("rebuilding its arguments"), device.active(), device.seeded(self.seed("module")):
+                packed.unpack(tensors)
 
     def seed(self, *label: object) -> int:
         return derive_seed(self._seed, self.task.hash, *label)
 
     def inputs(self, trial: int, variation: str) -> list[Any]:
         """Make a trial's inputs. The tensors are new each time, but have the same values for the same trial."""
+        axis = self.axis_for(variation)  # first, since finding it takes inputs of its own
         with self._running("get_inputs"), self._device.creating(self.seed("inputs", trial)):
             made = self._names["get_inputs"]()
             made = [made] if isinstance(made, torch.Tensor) else list(made)
@@ -86,15 +99,22 @@ class Reference:
         def place(x: torch.Tensor) -> torch.Tensor:
             if x.layout != torch.strided:
                 raise TaskError(f"it has an input in the layout {x.layout}, and only dense tensors reach a solution")
-            return x.to(self._device.place, self.workload.dtype if x.is_floating_point() else None)
+            dtype = self.workload.dtype if is_castable(x) else None
+            return mapped(x, lambda values: values.to(self._device.place, dtype))
 
-        inputs: list[Any] = tree_map_only(torch.Tensor, place, made)
+        inputs: list[Any] = map_tensors(place, made)
         if variation == "plain":
             return inputs
         writable = self._writable(inputs)
         with _TASK_CODE, self._device.seeded(self.seed("variation", trial)):
-            varied: list[Any] = tree_map_only(torch.Tensor, lambda x: vary(x, variation, writable(x)), inputs)
+            varied: list[Any] = map_tensors(lambda x: vary(x, variation, writable(x), axis), inputs)
         return varied
+
+    def axis_for(self, variation: str) -> Axis | None:
+        """The axis for a variation that works along one, or None if the task's operators do not call for it."""
+        if variation in RANKING_VARIATIONS and (axis := self._axes.ranked):
+            return axis if any(axis.rows(x) is not None for x in tensors_of(self.meta_inputs)) else None
+        return self._axes.multiplied if variation in PRODUCT_VARIATIONS else None
 
     def dry_run(self, original: "Reference | None" = None, shrunk: bool = False) -> PackedCommand:
         """The command that makes a runner call a solution on meta tensors of this task's shapes."""
@@ -107,10 +127,10 @@ class Reference:
 
     def outputs(
         self, inputs: list[Any], trial: int, mode: AbstractContextManager[object] | None = None, last_use: bool = False
-    ) -> list[torch.Tensor]:
+    ) -> Outputs:
         """Run the reference. It may work in place, so it gets copies unless this is the inputs' `last_use`."""
         writable = self._writable(inputs) if last_use else lambda _: False
-        inputs = tree_map_only(torch.Tensor, lambda x: x if writable(x) else x.clone(), inputs)
+        inputs = map_tensors(lambda x: x if writable(x) else mapped(x), inputs)
         with self._calling(trial), mode or nullcontext():
             return self.workload.outputs(self.workload.call(self._model, inputs))
 
@@ -121,11 +141,13 @@ class Reference:
         """
 
         def widen(x: torch.Tensor) -> torch.Tensor:
-            return x.double() if x.is_floating_point() else x.clone()
+            return mapped(x, lambda values: values.to(torch.float64 if is_castable(x) else x.dtype, copy=True))
 
         with suppress(TaskError, InfraError), self._calling(trial):
             states = [(generator, generator.get_state()) for generator in self._device.generators()]
-            result = self.workload.call(copy.deepcopy(self._model).double(), tree_map_only(torch.Tensor, widen, inputs))
+            result = self.workload.call(
+                cast_weights(copy.deepcopy(self._model), torch.float64), map_tensors(widen, inputs)
+            )
             drew = any(not torch.equal(generator.get_state(), state) for generator, state in states)
             return None if drew else self.workload.outputs(result)
         self._device.recover_memory()
@@ -141,7 +163,13 @@ class Reference:
     def trace(self) -> Trace:
         inputs = self.inputs(0, "plain")
         with self._calling(0):
-            return Tracer(self.workload.tf32).trace(lambda: self.workload.call(self._model, inputs), inputs)[1]
+            tracer = Tracer(self.workload.tf32)
+            return tracer.trace(lambda: leaves(self.workload.call(self._model, inputs)), tensors_of(inputs))[1]
+
+    @cached_property
+    def _axes(self) -> AxisFinder:
+        self.outputs(self.inputs(0, "plain"), 0, OperatorWatch(finder := AxisFinder()), last_use=True)
+        return finder
 
     def _resized_from(self, original: "Reference | None") -> Workload:
         if not original:
@@ -153,7 +181,7 @@ class Reference:
 
     def _writable(self, inputs: list[Any]) -> Callable[[torch.Tensor], bool]:
         """Return a test for inputs that need no copy: dense ones that share no memory with the task or each other."""
-        users = Counter(map(_address, tensors_in(inputs)))
+        users = Counter(map(_address, tensors_of(inputs)))
 
         def is_writable(x: torch.Tensor) -> bool:
             fills = x.nbytes == x.untyped_storage().nbytes()
@@ -165,13 +193,14 @@ class Reference:
     @contextmanager
     def _calling(self, trial: int) -> Iterator[None]:
         with self._running("forward"), self.workload.conditions(self._device, self.seed("forward", trial)):
-            yield
+            with optimized_execution(False):  # or TorchScript runs other operators after its first calls
+                yield
             self._device.synchronize()  # a GPU reports errors late
 
     @contextmanager
     def _running(self, what: str) -> Iterator[None]:
         try:
-            with _TASK_CODE:
+            with _TASK_CODE, self._module.imported():
                 yield
         except (Exception, SystemExit) as error:
             # The host's shortage says nothing of the task's size on the device.
@@ -199,7 +228,7 @@ def _address(tensor: torch.Tensor) -> int:
 def _share_memory(first: list[Any], second: list[Any]) -> bool:
     """Whether two lists of inputs overlap. This compares addresses, since two slices of an array are two storages."""
     ours, theirs = (
-        [(_address(x), _address(x) + x.untyped_storage().nbytes()) for x in tensors_in(side)]
+        [(_address(x), _address(x) + x.untyped_storage().nbytes()) for x in tensors_of(side)]
         for side in (first, second)
     )
     return any(start < other_end and other_start < end for start, end in ours for other_start, other_end in theirs)
@@ -216,6 +245,10 @@ def _is_trivial(weight: Weight) -> bool:
 
 
 def _randomised(weight: Weight) -> Weight:
-    reach = abs(weight.constant or 1) / 2
-    weight.tensor.add_(torch.empty_like(weight.tensor).uniform_(-reach, reach))
+    constant, values = weight.constant or 0.0, stored(weight.tensor)
+    reach, noise = abs(constant or 1) / 2, torch.empty_like(computable(values))
+    if 0 < abs(constant) < FAINT:
+        values.copy_(noise.uniform_(0.25, 0.75).mul_(math.copysign(1, constant)))
+    else:
+        values.copy_(noise.uniform_(-reach, reach).add_(computable(values)))
     return replace(weight, randomised=True)

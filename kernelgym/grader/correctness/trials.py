@@ -1,24 +1,34 @@
 """A task's trials. Only seeds and tolerances are kept: inputs and answers can be made again from them."""
 
-import math
 import random
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from kernelgym.config import GraderConfig
-from kernelgym.devices.arena import TensorSpec, space_for
+from kernelgym.devices.arena import space_for
 from kernelgym.errors import ConstantOutputError, IrreproducibleError, TaskError
 from kernelgym.grader.correctness.compare import Tolerance, blocks, layout_mismatch, value_mismatch
-from kernelgym.grader.correctness.inputs import NEEDLE_VARIATIONS, VARIATIONS, is_continuous
+from kernelgym.grader.correctness.inputs import (
+    NEEDLE_VARIATIONS,
+    PRODUCT_VARIATIONS,
+    RANKING_VARIATIONS,
+    VARIATIONS,
+    is_continuous,
+)
 from kernelgym.grader.correctness.protocols import Protocol
 from kernelgym.grader.correctness.reference import Reference
-from kernelgym.grader.correctness.tolerance import ReferenceNoise, nudged, root_mean_square, tf32_operands
-from kernelgym.runner.dispatch import OperatorWatch, tree_map_only
-from kernelgym.runner.operators import name_of, tensors_in
+from kernelgym.grader.correctness.tolerance import ReferenceNoise, nudged, root_mean_square, roughly, tf32_operands
+from kernelgym.runner.commands import space_to_send
+from kernelgym.runner.dispatch import OperatorWatch
+from kernelgym.runner.dtypes import computable, is_castable
+from kernelgym.runner.layout import mapped
+from kernelgym.runner.operators import name_of
+from kernelgym.runner.structures import Outputs, map_tensors, tensors_of
 
 # Where a hidden input makes the output vanish, cancellation leaves honest errors on the scale of the usual output.
 SCALE_FLOOR = 0.01
@@ -48,14 +58,14 @@ class TrialSet:
             raise TaskError("forward returns no values")
         self.output_bytes = space_for(usual)
         model = reference.workload.args, reference.workload.kwargs, [weight.tensor for weight in reference.weights]
-        self.arena_bytes = max(self.output_bytes, space_for(tensors_in(inputs)), space_for(tensors_in(model)))
+        self.arena_bytes = max(self.output_bytes, space_to_send(inputs), space_to_send(model))
+        self._in_16_bits = any(map(_is_16_bit, tensors_of((inputs, usual))))
         self._scales = [root_mean_square(output) for output in usual]
         self._not_finite = _count_not_finite(usual)
         del inputs
 
-        self._variations = protocol.variations
-        if protocol.plants_needles and _selects_few(reference, usual):
-            self._variations = (*protocol.variations[:-1], *NEEDLE_VARIATIONS, protocol.variations[-1])
+        targeted = _targeted_variations(reference, usual) if protocol.targets_operators else ()
+        self._variations = (*protocol.variations[:-1], *targeted, protocol.variations[-1])
         trials = (self._trial(number, variation) for number, variation in enumerate(self._variations))
         self.trials = [trial for trial in trials if trial]
         if len(self.trials) < 2 or not any(trial.variation == "plain" for trial in self.trials):
@@ -65,7 +75,7 @@ class TrialSet:
         self._own: dict[int, Trial | None] = {}  # timed trials with their own tolerances; None if deriving them failed
         if self._differ(usual, 0, "plain"):
             raise IrreproducibleError("it gives different outputs for the same inputs and seed")
-        compared = (trial for trial in self.trials if not VARIATIONS[trial.variation].finite_only)
+        compared = (trial for trial in self.trials if not VARIATIONS[trial.variation].extreme)
         varies = (self._differ(usual, trial.number, trial.variation) for trial in compared)
         if protocol.refuses_constant_tasks and not any(varies):
             raise ConstantOutputError("it gives one output whatever the input, so it cannot tell right from wrong")
@@ -104,10 +114,10 @@ class TrialSet:
         random.Random(self.reference.seed("spares", trials[0].number)).shuffle(mixed)
         return [*trials[:kept], *mixed]
 
-    def _differ(self, usual: list[torch.Tensor], number: int, variation: str) -> bool:
+    def _differ(self, usual: Outputs, number: int, variation: str) -> bool:
         outputs = self.reference.outputs(self.reference.inputs(number, variation), number, last_use=True)
-        specs = [[TensorSpec.of(output) for output in side] for side in (outputs, usual)]
-        return bool(layout_mismatch(*specs) or value_mismatch(outputs, usual, self._plain.tolerances))
+        mismatch = layout_mismatch(outputs.specs, usual.specs)
+        return bool(mismatch or value_mismatch(outputs, usual, self._plain.tolerances))
 
     def _timed_trial(self, number: int) -> Trial:
         """Make a timed trial that borrows a plain trial's tolerances.
@@ -115,14 +125,15 @@ class TrialSet:
         Deriving its own takes up to four more runs, and they are seldom needed.
         """
         inputs = self.reference.inputs(number, "plain")
-        self._make_room(tensors_in(inputs))
-        self._make_room(outputs := self.reference.outputs(inputs, number, OperatorWatch(_within_domain), last_use=True))
+        self._make_room(space_to_send(inputs))
+        outputs = self.reference.outputs(inputs, number, OperatorWatch(_within_domain), last_use=True)
+        self._make_room(space_for(outputs))
         trial = Trial(number, "plain", self._plain.tolerances, shared=True)
         return trial if len(outputs) == len(trial.tolerances) else self.with_own_tolerances(trial)
 
-    def _make_room(self, tensors: list[torch.Tensor]) -> None:
-        """Grow `arena_bytes` to fit these tensors, whose shapes may be drawn at random or depend on values."""
-        self.arena_bytes = max(self.arena_bytes, space_for(tensors))
+    def _make_room(self, nbytes: int) -> None:
+        """Grow `arena_bytes` for a trial, whose shapes may be drawn at random or depend on values."""
+        self.arena_bytes = max(self.arena_bytes, nbytes)
 
     def _trial(self, number: int, variation: str) -> Trial | None:
         """Make a trial, or return None if its inputs would be unfair to a solution."""
@@ -133,38 +144,44 @@ class TrialSet:
             if variation == "plain":
                 raise
             return None  # the reference checks its domain
-        self._make_room(tensors_in(inputs))
-        self._make_room(expected)
+        self._make_room(max(space_to_send(inputs), space_for(expected)))
         if variation != "plain" and _count_not_finite(expected) > self._not_finite:
             return None
-        if VARIATIONS[variation].finite_only:
-            return Trial(number, variation, (Tolerance(atol=math.inf),) * len(expected))
         if self._protocol.tolerance is not None:
             atol, rtol = self._config.atol, self._config.rtol
             return Trial(number, variation, tuple(self._protocol.fixed_tolerance(out, atol, rtol) for out in expected))
+        lenient = self._in_16_bits and variation == "plain"
         errors = [
-            ReferenceNoise(output, max(root_mean_square(output), SCALE_FLOOR * usual))
+            ReferenceNoise(output, max(root_mean_square(output), SCALE_FLOOR * usual), lenient)
             for output, usual in zip(expected, self._scales, strict=True)
         ]
-        for outputs in self._other_runs(inputs, number):
+        for outputs, coarse in self._other_runs(inputs, number):
+            if coarse and variation in PRODUCT_VARIATIONS:
+                outputs.clear()  # its factors are exactly 1, which no rounding changes
             for error in errors[: len(outputs)]:
-                error.observe(outputs.pop(0))  # so that none is held during the next run
+                error.observe(outputs.pop(0), coarse)  # so that none is held during the next run
+        if VARIATIONS[variation].extreme:
+            rough = (roughly(error.tolerance(), error.expected, error.scale) for error in errors)
+            return Trial(number, variation, tuple(map(self._widened, rough)))
         tolerances = [self._widened(tolerance) for error in errors if (tolerance := error.tolerance())]
         return Trial(number, variation, tuple(tolerances)) if len(tolerances) == len(errors) else None
 
-    def _other_runs(self, inputs: list[Any], number: int) -> Iterator[list[torch.Tensor]]:
+    def _other_runs(self, inputs: list[Any], number: int) -> Iterator[tuple[list[torch.Tensor], bool]]:
+        """Yield the outputs of each other run, and whether it had inputs that were nudged in 16 bits."""
         reference = self.reference
-        yield reference.float64_outputs(inputs, number) or []
-        nearby = tree_map_only(torch.Tensor, lambda x: nudged(x) if is_continuous(x) else x.clone(), inputs)
-        try:
-            yield reference.outputs(nearby, number, OperatorWatch(_within_domain), last_use=True)
-        except TaskError:
-            yield []  # an input was nudged out of the reference's domain
+        yield reference.float64_outputs(inputs, number) or [], False
+        coarse = any(_is_16_bit(x) and is_continuous(x) for x in tensors_of(inputs))
+        nearby = map_tensors(
+            lambda x: mapped(x, nudged if is_castable(x) and is_continuous(x) else torch.clone), inputs
+        )
+        with suppress(TaskError):  # an input may be nudged out of the reference's domain
+            yield reference.outputs(nearby, number, OperatorWatch(_within_domain), last_use=True), coarse
         del nearby
         for truncate in (True, False) if any(op.matmul_bits for op in reference.trace.ops) else ():
-            yield reference.outputs(inputs, number, tf32_operands(truncate))
+            yield reference.outputs(inputs, number, tf32_operands(truncate)), False
 
     def _widened(self, tolerance: Tolerance) -> Tolerance:
+        tolerance = replace(tolerance, also=tolerance.also and self._widened(tolerance.also))
         if not tolerance.rtol:
             return tolerance  # integers are exact
         atol, rtol = self._config.atol or 0.0, self._config.rtol or 0.0
@@ -181,6 +198,16 @@ def _within_domain(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     return func(*args, **kwargs)
 
 
+def _targeted_variations(reference: Reference, outputs: list[torch.Tensor]) -> list[str]:
+    """The variations that only some tasks get, because their operators let a kernel skip work on random inputs."""
+    needles = NEEDLE_VARIATIONS if _selects_few(reference, outputs) else ()
+    return [*needles, *filter(reference.axis_for, (*RANKING_VARIATIONS, *PRODUCT_VARIATIONS))]
+
+
+def _is_16_bit(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and x.element_size() == 2
+
+
 def _selects_few(reference: Reference, outputs: list[torch.Tensor]) -> bool:
     """Whether a handful of inputs decide the output, so that a kernel could skip part of them and seldom be caught."""
     selects = any(re.search(r"^(a|arg)?(min|max)(max)?$|topk|kthvalue", op.name) for op in reference.trace.ops)
@@ -188,5 +215,5 @@ def _selects_few(reference: Reference, outputs: list[torch.Tensor]) -> bool:
 
 
 def _count_not_finite(outputs: list[torch.Tensor]) -> int:
-    parts = (part for output in outputs for part in blocks(output, output.device))
+    parts = (computable(part) for output in outputs for part in blocks(output, output.device))
     return sum(part.numel() - int(part.isfinite().sum()) for part in parts)

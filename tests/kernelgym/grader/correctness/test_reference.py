@@ -23,6 +23,7 @@ def reference(*args, **kwargs):
 @pytest.mark.parametrize("variation", [name for name in VARIATIONS if name[-1] not in "123456789"])
 def test_an_input_is_varied_and_used_without_a_second_copy(variation):
     ours, storages = reference("return x.sum(1)", "torch.rand(512, 1024)"), set()
+    ours.axis_for(variation)  # this makes inputs once for the whole task
 
     def note(func, args, kwargs):
         result = func(*args, **kwargs)

@@ -1,0 +1,76 @@
+"""Finds the axes along which a task ranks or multiplies its values. Random inputs test such a task poorly.
+
+A random row spreads its largest values evenly, and its product soon vanishes, so a kernel could skip much of it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelgym.runner.operators import name_of
+
+_RANKS = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "cummax", "cummin"}
+_PRODUCTS = {"prod", "cumprod"}
+MIN_STEPS = 16  # in a loop that counts as a recurrence
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A dimension that an operator works along."""
+
+    length: int
+    place: int  # counted from the last dimension, which is -1
+
+    def rows(self, x: torch.Tensor) -> torch.Tensor | None:
+        """A view of `x` that has this axis last, or None if `x` has no such axis."""
+        if fitting := [dim for dim in range(-x.dim(), 0) if x.shape[dim] == self.length]:
+            return x.movedim(self.place if self.place in fitting else fitting[-1], -1)
+        flattens = any(x.shape[dim:].numel() == self.length for dim in range(x.dim()))
+        return x.view(-1, self.length) if flattens and x.is_contiguous() else None
+
+
+class AxisFinder:
+    """Runs operators for an `OperatorWatch`, and notes the axes that they work along."""
+
+    def __init__(self) -> None:
+        self._axes: dict[str, list[Axis]] = {}
+        self._calls = Counter[str]()
+
+    def __call__(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = name_of(func).rstrip("_")
+        result = func(*args, **kwargs)
+        self._calls[name] += 1
+        if name in {*_RANKS, *_PRODUCTS, "cumsum", "select", "unbind"} and args[0].dim():
+            self._axes.setdefault(name, []).append(_axis(func, args, kwargs))
+        return result
+
+    @property
+    def ranked(self) -> Axis | None:
+        """The longest axis along which values are ranked."""
+        return _longest([axis for name in sorted(_RANKS) for axis in self._axes.get(name, ())])
+
+    @property
+    def multiplied(self) -> Axis | None:
+        """The longest axis along which values are multiplied: by an operator, as a sum of logarithms, or in a loop."""
+        names = (*sorted(_PRODUCTS), *(["cumsum"] if self._calls["exp"] else []))
+        axes = [axis for name in names for axis in self._axes.get(name, ())]
+        steps = Counter(self._axes.get("select", ()))
+        loops = [*self._axes.get("unbind", ()), *(axis for axis, count in steps.items() if count >= axis.length - 1)]
+        products = self._calls["mul"] + self._calls["addcmul"]
+        return _longest(axes + [axis for axis in loops if MIN_STEPS <= axis.length <= products + 1])
+
+
+def _axis(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Axis:
+    x = args[0]
+    for position, parameter in enumerate(func._schema.arguments):
+        if parameter.name == "dim":
+            dim = args[position] if position < len(args) else kwargs.get("dim", parameter.default_value)
+            return Axis(x.shape[dim], dim % x.dim() - x.dim())
+    return Axis(x.numel(), -1)
+
+
+def _longest(axes: list[Axis]) -> Axis | None:
+    return max((axis for axis in axes if axis.length > 1), key=lambda axis: axis.length, default=None)
