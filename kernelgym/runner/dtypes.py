@@ -12,8 +12,14 @@ def is_castable(x: torch.Tensor) -> bool:
     return x.is_floating_point() and not is_float8(x.dtype)
 
 
+def as_bytes_if_packed(x: torch.Tensor) -> torch.Tensor:
+    """View pairs of float4 values as the bytes that hold them, since PyTorch cannot even cast that type."""
+    return x.view(torch.uint8) if x.dtype is getattr(torch, "float4_e2m1fn_x2", None) else x
+
+
 def computable(x: torch.Tensor) -> torch.Tensor:
     """The same values in a type that has arithmetic. bfloat16 holds every float8 value exactly."""
+    x = as_bytes_if_packed(x)
     return x.bfloat16() if is_float8(x.dtype) else x
 
 

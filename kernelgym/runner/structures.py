@@ -15,6 +15,7 @@ import torch
 
 from kernelgym.devices.arena import TensorSpec
 from kernelgym.runner.dispatch import tree_map_only
+from kernelgym.runner.dtypes import as_bytes_if_packed
 from kernelgym.runner.task_module import PREFIX, SOLUTION_MODULE
 
 # A value that holds no others, after the keys that lead to it. Places in a sequence are told by the leaves' order.
@@ -131,7 +132,7 @@ def _spelled(key: Any) -> str:
 def _as_tensor(value: Any) -> torch.Tensor:
     kind = type(value)
     if kind is torch.Tensor or kind is torch.nn.Parameter:
-        return torch.Tensor.detach(value)
+        return as_bytes_if_packed(torch.Tensor.detach(value))
     if kind is bool or kind is int or kind is float:
         return torch.tensor(value, dtype=torch.float32 if kind is float else torch.int64)
     if kind is str or kind is torch.dtype or issubclass(kind, Enum):

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from kernelgym.runner.dispatch import unobserved
-from kernelgym.runner.dtypes import computable
+from kernelgym.runner.dtypes import as_bytes_if_packed, computable
 
 _NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
@@ -67,7 +67,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
 
 
 def _constant(tensor: torch.Tensor) -> float | None:
-    if not tensor.is_floating_point() or not tensor.numel() or tensor.is_meta:
+    if not as_bytes_if_packed(tensor).is_floating_point() or not tensor.numel() or tensor.is_meta:
         return None
     low, high = map(float, torch.aminmax(computable(tensor.detach())))
     return low if low == high else None

@@ -9,7 +9,7 @@ import torch
 
 from kernelgym.grader.correctness.axes import Axis
 from kernelgym.grader.correctness.compare import CHUNK, blocks, chunk_size
-from kernelgym.runner.dtypes import computable, is_float8
+from kernelgym.runner.dtypes import as_bytes_if_packed, computable, is_float8
 from kernelgym.runner.layout import mapped, stored
 
 SPIKE = 100
@@ -141,7 +141,7 @@ VARIATIONS = {
 
 def is_continuous(x: torch.Tensor) -> bool:
     """Whether a tensor may be varied. Scaling changes the meaning of labels, indices and masks, even as floats."""
-    if not (x.is_floating_point() and x.numel() and x.dtype.is_signed):
+    if not (as_bytes_if_packed(x).is_floating_point() and x.numel() and x.dtype.is_signed):
         return False
     return not all(torch.equal(block, block.round()) for block in map(computable, blocks(stored(x), x.device)))
 

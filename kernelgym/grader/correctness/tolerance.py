@@ -20,9 +20,10 @@ from kernelgym.runner.operators import is_matmul, name_of
 FLOOR = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 MARGIN = 4  # times the reference's own error
 LOOSEST = 0.1  # elements that would need more sit on a discontinuity, such as a tie in argmax, and are counted instead
-LOOSEST_IN_16_BITS = 0.25  # for the task's own inputs, if its rounding is too coarse for `LOOSEST`
+LOOSEST_IN_16_BITS = 0.25  # rounding in 16 bits may pass `LOOSEST` with no discontinuity, but seldom passes this
 MAX_OUTLIER_SHARE = 0.01
 COARSE_NUDGE_WEIGHT = 0.5  # a 16-bit input is nudged by a whole unit in the last place, and rounding by half at most
+QUANTISED_SCALE = 8  # 8-bit integers with a larger root mean square are quantised values, not masks or signs
 ROUGH, ROUGH_OUTLIER_SHARE = 0.02, 0.05  # what counts as roughly right
 _TF32_DROPS = 13  # of float32's 23 bits of mantissa
 
@@ -72,70 +73,78 @@ class ReferenceNoise:
 
     expected: torch.Tensor
     scale: float
-    lenient: bool = False  # try wider limits before giving up, as for a 16-bit task on its own inputs
+    in_16_bits: bool = False  # the task has a 16-bit input or output
+    lenient: bool = False  # settle for a wider tolerance rather than give up
     _deviations: list[Deviation] = field(default_factory=list)
-    _rounded_otherwise: float = 0  # the most elements of a float8 output that differed at all
+    _tipped: float = 0  # the most elements of a quantised output that differed at all
 
     def observe(self, other: torch.Tensor, coarse: bool = False) -> None:
         if other.shape != self.expected.shape or not other.numel():
             return
         weight = COARSE_NUDGE_WEIGHT if coarse else 1
-        deviations = [Deviation(loosest, coarse) for loosest in self._limits]
+        limits = (LOOSEST, LOOSEST_IN_16_BITS) if self.in_16_bits else (LOOSEST,)
+        deviations = [Deviation(loosest, coarse) for loosest in limits]
         for errors in self._errors(other):
             errors.mul_(weight)
             for deviation in deviations:
                 deviation.add(errors)
         self._deviations += deviations
-        if is_float8(self.expected.dtype):
-            rounded = other if other.dtype == self.expected.dtype else other.to(self.expected.dtype)
-            differing = sum(int((errors > 0).sum()) for errors in excesses(rounded, self.expected, Tolerance()))
-            self._rounded_otherwise = max(self._rounded_otherwise, weight * differing)
+        if self._step:
+            differences = excesses(other.to(self.expected.dtype), self.expected, Tolerance())
+            self._tipped = max(self._tipped, weight * sum(int((errors > 0).sum()) for errors in differences))
 
     def tolerance(self) -> Tolerance | None:
         """Return the tolerance, or None if the reference is too ill-conditioned on these inputs to judge by."""
-        options = [[d for d in self._deviations if d.loosest == loosest] for loosest in self._limits]
-        if self.lenient:  # a task that quantises its input jumps at every coarse nudge, though its answer is exact
-            options += [fine for option in options if (fine := [d for d in option if not d.coarse])]
-        for deviations in options:
-            if (jumps := max((d.jumps for d in deviations), default=0)) <= MAX_OUTLIER_SHARE * self.expected.numel():
-                return self._allowing(max((d.largest for d in deviations), default=0), MARGIN * jumps)
-        return None
+        tolerance = self._from_runs(self._deviations)
+        # A task that quantises its input jumps at every coarse nudge, though its answer is exact.
+        if not tolerance and self.lenient and (fine := [run for run in self._deviations if not run.coarse]):
+            return self._from_runs(fine)
+        return tolerance
 
-    def _allowing(self, error: float, outliers: int) -> Tolerance:
-        if not self._inexact:
-            return Tolerance(outliers=outliers)
-        dtype = self.expected.dtype
-        relative = max(FLOOR.get(torch.float32 if is_float8(dtype) else dtype.to_real(), LOOSEST), MARGIN * error)
-        tolerance = Tolerance(relative * self.scale, relative, outliers)
-        if not is_float8(dtype):
+    def _from_runs(self, runs: list[Deviation]) -> Tolerance | None:
+        tight = self._allowing([run for run in runs if run.loosest == LOOSEST])
+        if not self.in_16_bits:
+            return tight
+        wide = self._allowing([run for run in runs if run.loosest == LOOSEST_IN_16_BITS])
+        if tight and wide and wide.outliers < tight.outliers:  # those outliers are the tail of the rounding errors
+            return replace(wide, also=tight)
+        return tight or (wide if self.lenient else None)
+
+    def _allowing(self, runs: list[Deviation]) -> Tolerance | None:
+        if (jumps := max((run.jumps for run in runs), default=0)) > MAX_OUTLIER_SHARE * self.expected.numel():
+            return None
+        tolerance, dtype, few = Tolerance(outliers=MARGIN * jumps), self.expected.dtype, 0
+        if is_float8(dtype):
+            dtype, few = torch.float32, math.ceil(MAX_OUTLIER_SHARE * self.expected.numel())
+        if self._inexact:
+            error = max((run.largest for run in runs), default=0)
+            relative = max(FLOOR.get(dtype.to_real(), LOOSEST), MARGIN * error)
+            tolerance = replace(tolerance, atol=relative * self.scale, rtol=relative)
+        if not (step := self._step):
             return tolerance
-        # The least difference before a cast may tip an element to the next float8 value, but it tips only a few.
-        step, few = _step(dtype), math.ceil(MAX_OUTLIER_SHARE * self.expected.numel())
-        tipped = replace(tolerance, outliers=few + round(MARGIN * self._rounded_otherwise))
-        return Tolerance(tolerance.atol + step.atol, relative + step.rtol, outliers, tipped)
+        # The least difference before it is quantised may tip an element to the next value, but it tips only a few.
+        most = replace(tolerance, outliers=few + round(MARGIN * self._tipped))
+        return Tolerance(tolerance.atol + step.atol, tolerance.rtol + step.rtol, tolerance.outliers, most)
 
     def _errors(self, other: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Yield each element's error relative to `|expected| + scale`. In float8, one step of the type is no error."""
-        measure = Tolerance(self.scale, 1) if self._inexact else Tolerance()
-        errors = excesses(other, self.expected, measure)
-        if not is_float8(self.expected.dtype):
+        """Yield each element's error relative to `|expected| + scale`. One step of a quantised output is no error."""
+        errors = excesses(other, self.expected, Tolerance(self.scale, 1) if self._inexact else Tolerance())
+        if not self._step:
             return errors
-        steps = excesses(other, self.expected, _step(self.expected.dtype))
-        return (error * (1 - 1 / count.clamp_(min=1)) for error, count in zip(errors, steps, strict=True))
+        pairs = zip(errors, excesses(other, self.expected, self._step), strict=True)
+        return (torch.where(steps > 1, error * (1 - 1 / steps), 0) for error, steps in pairs)
 
     @property
-    def _limits(self) -> tuple[float, ...]:
-        return (LOOSEST, LOOSEST_IN_16_BITS) if self.lenient else (LOOSEST,)
+    def _step(self) -> Tolerance | None:
+        """The distance from any value to the next, if the output is quantised."""
+        if is_float8(dtype := self.expected.dtype):
+            return Tolerance(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, torch.finfo(dtype).eps)
+        quantised = self.in_16_bits and dtype in (torch.int8, torch.uint8) and self.scale > QUANTISED_SCALE
+        return Tolerance(1) if quantised else None
 
     @property
     def _inexact(self) -> bool:
         return self.expected.is_floating_point() or self.expected.is_complex()
-
-
-def _step(dtype: torch.dtype) -> Tolerance:
-    """The distance from any value of a type to the next."""
-    kind = torch.finfo(dtype)
-    return Tolerance(kind.tiny * kind.eps, kind.eps)
 
 
 def tf32_operands(truncate: bool) -> OperatorWatch:

@@ -152,7 +152,7 @@ class TrialSet:
             return Trial(number, variation, tuple(self._protocol.fixed_tolerance(out, atol, rtol) for out in expected))
         lenient = self._in_16_bits and variation == "plain"
         errors = [
-            ReferenceNoise(output, max(root_mean_square(output), SCALE_FLOOR * usual), lenient)
+            ReferenceNoise(output, max(root_mean_square(output), SCALE_FLOOR * usual), self._in_16_bits, lenient)
             for output, usual in zip(expected, self._scales, strict=True)
         ]
         for outputs, coarse in self._other_runs(inputs, number):

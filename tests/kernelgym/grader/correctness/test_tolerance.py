@@ -34,6 +34,30 @@ def test_a_16_bit_task_takes_an_exact_answer_and_refuses_a_scaled_one(configured
     assert not passes(grader, graded, scaled(1 + error))
 
 
+def test_the_tail_of_16_bit_rounding_excuses_no_element_that_is_far_off(configured):
+    attention = task("return (x[0] @ x[1].T / 8).softmax(1) @ x[2]", "torch.randn(3, 256, 64)")
+    plain = trials_of(configured(dtype="bf16"), attention).trials[0]
+    assert [limit.outliers > 0 for limit in plain.tolerances[0].limits] == [False, True]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_an_int8_output_of_a_16_bit_task_may_be_tipped_but_not_truncated(configured, dtype):
+    grader = configured(dtype=dtype)
+    graded = task("return (x / (x.abs().amax(1, True) / 127)).round().clamp(-127, 127).char()", "torch.randn(16, 640)")
+
+    def quantised(rounding):
+        return lambda x: rounding(x.float() * 127 / x.abs().amax(1, True)).char()
+
+    assert passes(grader, graded, quantised(torch.round))
+    assert not passes(grader, graded, quantised(torch.trunc))
+
+
+def test_packed_float4_reaches_the_solution(grader):
+    packed = task("return x.view(torch.uint8) & 15", "torch.randint(256, (999,)).byte().view(torch.float4_e2m1fn_x2)")
+    verdict = grader.grade(packed, solution("y = x & 15", "x, out = x.view(torch.uint8), out.view(torch.uint8)"))
+    assert verdict.correct, verdict.feedback
+
+
 def test_a_16_bit_task_may_quantise_its_input(configured):
     rounding = task("return (x * 4).round() * x.sign()", "torch.randn(4000) * 2")
     assert passes(configured(dtype="bf16"), rounding, lambda x: (x * 4).round().abs())
