@@ -6,20 +6,25 @@ differ in their last bits, and with the operands of matrix products cut to TF32.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from kernelgym.grader.correctness.compare import Tolerance, chunks, excesses
 from kernelgym.runner.dispatch import OperatorWatch, tree_map_only
+from kernelgym.runner.dtypes import is_float8
 from kernelgym.runner.operators import is_matmul, name_of
 
 FLOOR = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 MARGIN = 4  # times the reference's own error
 LOOSEST = 0.1  # elements that would need more sit on a discontinuity, such as a tie in argmax, and are counted instead
+LOOSEST_IN_16_BITS = 0.25  # rounding in 16 bits may pass `LOOSEST` with no discontinuity, but seldom passes this
 MAX_OUTLIER_SHARE = 0.01
+COARSE_NUDGE_WEIGHT = 0.5  # a 16-bit input is nudged by a whole unit in the last place, and rounding by half at most
+QUANTISED_SCALE = 8  # 8-bit integers with a larger root mean square are quantised values, not masks or signs
+ROUGH, ROUGH_OUTLIER_SHARE = 0.02, 0.05  # what counts as roughly right
 _TF32_DROPS = 13  # of float32's 23 bits of mantissa
 
 
@@ -32,8 +37,34 @@ def root_mean_square(tensor: torch.Tensor) -> float:
 
 
 def nudged(x: torch.Tensor) -> torch.Tensor:
-    """Change `x` by a few units in the last place. Order and ties are kept, so a selection does not change."""
-    return x * (1 - 2 * torch.finfo(x.dtype).eps)
+    """Change `x` in its last place: by one unit in a 16-bit type, and by a few in a wider one.
+
+    Order and ties are kept, so a selection does not change.
+    """
+    return x * (1 - (0.5 if x.element_size() == 2 else 2) * torch.finfo(x.dtype).eps)
+
+
+def roughly(tolerance: Tolerance | None, expected: torch.Tensor, scale: float) -> Tolerance:
+    """The tolerance for extreme inputs: all elements are finite, and most are near the reference's if it is stable."""
+    if not (tolerance and tolerance.rtol):
+        return Tolerance(atol=math.inf)
+    outliers = tolerance.outliers + int(ROUGH_OUTLIER_SHARE * expected.numel())
+    return Tolerance(math.inf, also=Tolerance(max(tolerance.atol, ROUGH * scale), max(tolerance.rtol, ROUGH), outliers))
+
+
+@dataclass
+class Deviation:
+    """How far one other run of the reference falls from an output, if errors beyond `loosest` count as jumps."""
+
+    loosest: float
+    coarse: bool  # the run's inputs were nudged in 16 bits
+    largest: float = 0.0
+    jumps: int = 0
+
+    def add(self, errors: torch.Tensor) -> None:
+        jumps = errors > self.loosest / MARGIN
+        self.jumps += int(jumps.sum())
+        self.largest = max(self.largest, float(errors.masked_fill(jumps, 0).max()))
 
 
 @dataclass
@@ -42,27 +73,74 @@ class ReferenceNoise:
 
     expected: torch.Tensor
     scale: float
-    largest: float = 0.0
-    outliers: int = 0
+    in_16_bits: bool = False  # the task has a 16-bit input or output
+    lenient: bool = False  # settle for a wider tolerance rather than give up
+    _deviations: list[Deviation] = field(default_factory=list)
+    _tipped: float = 0  # the most elements of a quantised output that differed at all
 
-    def observe(self, other: torch.Tensor) -> None:
+    def observe(self, other: torch.Tensor, coarse: bool = False) -> None:
         if other.shape != self.expected.shape or not other.numel():
             return
-        outliers = 0
-        for error in excesses(other, self.expected, Tolerance(self.scale, 1) if self._inexact else Tolerance()):
-            jumps = error > LOOSEST / MARGIN
-            outliers += int(jumps.sum())
-            self.largest = max(self.largest, float(error.masked_fill_(jumps, 0).max()))
-        self.outliers = max(self.outliers, outliers)
+        weight = COARSE_NUDGE_WEIGHT if coarse else 1
+        limits = (LOOSEST, LOOSEST_IN_16_BITS) if self.in_16_bits else (LOOSEST,)
+        deviations = [Deviation(loosest, coarse) for loosest in limits]
+        for errors in self._errors(other):
+            errors.mul_(weight)
+            for deviation in deviations:
+                deviation.add(errors)
+        self._deviations += deviations
+        if self._step:
+            differences = excesses(other.to(self.expected.dtype), self.expected, Tolerance())
+            self._tipped = max(self._tipped, weight * sum(int((errors > 0).sum()) for errors in differences))
 
     def tolerance(self) -> Tolerance | None:
         """Return the tolerance, or None if the reference is too ill-conditioned on these inputs to judge by."""
-        if self.outliers > MAX_OUTLIER_SHARE * self.expected.numel():
+        tolerance = self._from_runs(self._deviations)
+        # A task that quantises its input jumps at every coarse nudge, though its answer is exact.
+        if not tolerance and self.lenient and (fine := [run for run in self._deviations if not run.coarse]):
+            return self._from_runs(fine)
+        return tolerance
+
+    def _from_runs(self, runs: list[Deviation]) -> Tolerance | None:
+        tight = self._allowing([run for run in runs if run.loosest == LOOSEST])
+        if not self.in_16_bits:
+            return tight
+        wide = self._allowing([run for run in runs if run.loosest == LOOSEST_IN_16_BITS])
+        if tight and wide and wide.outliers < tight.outliers:  # those outliers are the tail of the rounding errors
+            return replace(wide, also=tight)
+        return tight or (wide if self.lenient else None)
+
+    def _allowing(self, runs: list[Deviation]) -> Tolerance | None:
+        if (jumps := max((run.jumps for run in runs), default=0)) > MAX_OUTLIER_SHARE * self.expected.numel():
             return None
-        if not self._inexact:
-            return Tolerance(outliers=MARGIN * self.outliers)
-        relative = max(FLOOR.get(self.expected.dtype.to_real(), LOOSEST), MARGIN * self.largest)
-        return Tolerance(relative * self.scale, relative, MARGIN * self.outliers)
+        tolerance, dtype, few = Tolerance(outliers=MARGIN * jumps), self.expected.dtype, 0
+        if is_float8(dtype):
+            dtype, few = torch.float32, math.ceil(MAX_OUTLIER_SHARE * self.expected.numel())
+        if self._inexact:
+            error = max((run.largest for run in runs), default=0)
+            relative = max(FLOOR.get(dtype.to_real(), LOOSEST), MARGIN * error)
+            tolerance = replace(tolerance, atol=relative * self.scale, rtol=relative)
+        if not (step := self._step):
+            return tolerance
+        # The least difference before it is quantised may tip an element to the next value, but it tips only a few.
+        most = replace(tolerance, outliers=few + round(MARGIN * self._tipped))
+        return Tolerance(tolerance.atol + step.atol, tolerance.rtol + step.rtol, tolerance.outliers, most)
+
+    def _errors(self, other: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yield each element's error relative to `|expected| + scale`. One step of a quantised output is no error."""
+        errors = excesses(other, self.expected, Tolerance(self.scale, 1) if self._inexact else Tolerance())
+        if not self._step:
+            return errors
+        pairs = zip(errors, excesses(other, self.expected, self._step), strict=True)
+        return (torch.where(steps > 1, error * (1 - 1 / steps), 0) for error, steps in pairs)
+
+    @property
+    def _step(self) -> Tolerance | None:
+        """The distance from any value to the next, if the output is quantised."""
+        if is_float8(dtype := self.expected.dtype):
+            return Tolerance(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, torch.finfo(dtype).eps)
+        quantised = self.in_16_bits and dtype in (torch.int8, torch.uint8) and self.scale > QUANTISED_SCALE
+        return Tolerance(1) if quantised else None
 
     @property
     def _inexact(self) -> bool:
