@@ -1,4 +1,4 @@
-"""The interpreter's operations, with what Triton's own lack: bounds checks, work counts, bfloat16 and libdevice."""
+"""The interpreter's operations, with what Triton's own lack: bounds checks, work counts and a GPU's arithmetic."""
 
 import re
 from collections.abc import Callable
@@ -12,18 +12,31 @@ from triton.runtime import interpreter as stock
 from kernelgym.backends.base import UnsupportedError
 from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
+from kernelgym.backends.triton.numerics import Handle, is_kept_as_bits, to_float, to_integer, widen
 from kernelgym.runner.dispatch import unobserved
 
-Handle = Any  # the interpreter's TensorHandle: a NumPy array and a Triton type
 SPECIAL_FUNCTION_FLOPS = 8  # exp, sin and the like run at an eighth of the rate of a multiplication
+WARP = 32
 DIVISION_OPS = 20  # a GPU has no instruction to divide integers
+_ON_ONE_BIT = {np.add: np.logical_xor, np.subtract: np.logical_xor}  # int1 wraps, where NumPy's bool does not
 
 # libdevice's names, where torch and torch.special lack them or mean something else by them.
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     "fabs": torch.abs,
     "rint": torch.round,
     "nearbyint": torch.round,
-    "round": lambda x: torch.copysign(torch.floor(x.abs() + 0.5), x),
+    "llrint": torch.round,
+    "float2int": torch.round,
+    "round": lambda x: torch.trunc(x.double() + torch.copysign(torch.tensor(0.5), x)),
+    "llround": lambda x: _LIBDEVICE["round"](x),
+    "fdim": lambda x, y: (x - y).clamp(min=0),
+    "rhypot": lambda x, y: 1 / torch.hypot(x, y),
+    "scalbn": torch.ldexp,
+    "erfcinv": lambda x: -torch.special.ndtri(x.double() / 2) / 2**0.5,
+    "cyl_bessel_i0": torch.special.i0,
+    "cyl_bessel_i1": torch.special.i1,
+    "float_as_int": lambda x: x.view(torch.int32),
+    "int_as_float": lambda x: x.view(torch.float32),
     "powi": torch.pow,
     "exp10": lambda x: 10**x,
     "cbrt": lambda x: torch.copysign(x.abs() ** (1 / 3), x),
@@ -34,7 +47,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     "normcdfinv": torch.special.ndtri,
     "saturate": lambda x: x.clamp(0, 1),
     "finite": torch.isfinite,
-    "fma": lambda x, y, z: x * y + z,
+    "fma": lambda x, y, z: x.double() * y + z,
     "fdivide": torch.div,
     "rcp": torch.reciprocal,
     "remainder": lambda x, y: x - y * torch.round(x / y),
@@ -51,21 +64,6 @@ def _libdevice_function(symbol: str) -> Callable[..., Any]:
     raise UnsupportedError(f"the simulator has no libdevice function {symbol}")
 
 
-def _widen(handle: Handle) -> Handle:
-    """Convert bfloat16 to float32. NumPy has no bfloat16, so the interpreter keeps its bits in uint16."""
-    if handle.dtype.scalar != tl.bfloat16:
-        return handle
-    return stock.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-
-def _narrow(handle: Handle, dtype: Any) -> Handle:
-    if dtype.scalar != tl.bfloat16 or handle.data.dtype == bool:
-        return handle
-    bits = handle.data.astype(np.float32).view(np.uint32)
-    rounded = np.where(np.isnan(handle.data), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-    return stock.TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
-
-
 def _distinct_lanes(lhs: Any, rhs: Any) -> int:
     """Count the lanes for which a GPU really does an integer operation.
 
@@ -74,19 +72,13 @@ def _distinct_lanes(lhs: Any, rhs: Any) -> int:
     return int(lhs.size if lhs.ndim < 2 or (all(lhs.strides) and all(rhs.strides)) else sum(lhs.shape))
 
 
-def in_float32(apply: Callable[..., Any]) -> Callable[..., Any]:
-    """Make Triton's reductions and scans work in float32. On bfloat16 they would add up the raw bits."""
-
-    def convert(tensor: Any, dtype: Any) -> Any:
-        return stock.interpreter_semantic.cast(tensor, dtype)
-
-    def applied(operation: Any, values: Any) -> Any:
-        if not isinstance(values, tuple) or values[0].dtype != tl.bfloat16:
-            return apply(operation, values)
-        first, *rest = apply(operation, (convert(values[0], tl.float32), *values[1:]))
-        return convert(first, tl.bfloat16), *rest
-
-    return applied
+def _typed(result: Any, dtype: Any) -> Handle:
+    """Give the result of an operation on `dtype` that type, or int1 if the operation was a comparison."""
+    if result.dtype == bool:
+        return stock.TensorHandle(result, tl.int1)
+    if is_kept_as_bits(dtype):
+        return to_float(result, dtype)
+    return stock.TensorHandle(result.astype(stock._get_np_dtype(dtype), copy=False), dtype)
 
 
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
@@ -108,10 +100,24 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return super().create_masked_store(pointers, value, self._allowed(pointers, mask, store=True), *args)
 
     def create_atomic_rmw(self, operation: Any, pointers: Handle, value: Handle, mask: Handle, *args: Any) -> Handle:
-        if value.dtype.scalar == tl.bfloat16:
-            raise UnsupportedError("the simulator has no atomics on bfloat16")
         allowed = self._allowed(pointers, self._allowed(pointers, mask, store=True), store=False)
+        if value.dtype.scalar.is_bf16() and operation.name == "FADD":
+            return self._add_bfloat16(pointers, value, allowed)
         return super().create_atomic_rmw(operation, pointers, value, allowed, *args)
+
+    def _add_bfloat16(self, pointers: Handle, value: Handle, mask: Handle) -> Handle:
+        """Add atomically. Lanes that share an address take turns, and each rounds the sum."""
+        addresses, waiting = pointers.data.ravel(), np.flatnonzero(mask.data)
+        terms, before = widen(value).data.ravel(), np.zeros(pointers.data.size, np.uint16)
+        while waiting.size:
+            _, first = np.unique(addresses[waiting], return_index=True)
+            lanes, waiting = waiting[first], np.delete(waiting, first)
+            at = stock.TensorHandle(addresses[lanes], pointers.dtype)
+            every = stock.TensorHandle(np.ones(lanes.size, bool), tl.int1)
+            old = super().create_masked_load(at, every, None, None, None, False)
+            super().create_masked_store(at, to_float(widen(old).data + terms[lanes], tl.bfloat16), every, None, None)
+            before[lanes] = old.data
+        return stock.TensorHandle(before.reshape(pointers.data.shape), tl.bfloat16)
 
     def create_atomic_cas(self, pointers: Handle, *args: Any) -> Handle:
         if not self._allowed(pointers, None, store=True).data.all():
@@ -119,23 +125,37 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return super().create_atomic_cas(pointers, *args)
 
     def binary_op(self, lhs: Handle, rhs: Handle, op: Any) -> Handle:
-        if lhs.data.dtype == bool or not lhs.dtype.scalar.is_floating():
-            self.counter.step(lhs.data.size, integer_ops=_distinct_lanes(lhs.data, rhs.data))
-            return super().binary_op(lhs, rhs, op)
-        self.counter.step(lhs.data.size, flops=lhs.data.size)
-        return _narrow(super().binary_op(_widen(lhs), _widen(rhs), op), lhs.dtype)
+        dtype = lhs.dtype.scalar
+        if dtype.is_floating():
+            self.counter.step(lhs.data.size, flops=lhs.data.size)
+            return _typed(op(widen(lhs).data, widen(rhs).data), dtype)
+        self.counter.step(lhs.data.size, integer_ops=_distinct_lanes(lhs.data, rhs.data))
+        return _typed((_ON_ONE_BIT.get(op, op) if lhs.data.dtype == bool else op)(lhs.data, rhs.data), dtype)
 
     def unary_op(self, value: Handle, op: Any) -> Handle:
         self.counter.step(value.data.size, flops=SPECIAL_FUNCTION_FLOPS * value.data.size)
-        return _narrow(super().unary_op(_widen(value), op), value.dtype)
+        return _typed(op(widen(value).data), value.dtype.scalar)
 
     def create_fma(self, x: Handle, y: Handle, z: Handle) -> Handle:
         self.counter.step(z.data.size, flops=2 * z.data.size)
-        return _narrow(super().create_fma(_widen(x), _widen(y), _widen(z)), z.dtype)
+        return to_float(widen(x).data.astype(np.float64) * widen(y).data + widen(z).data, z.dtype.scalar)
+
+    def create_clampf(self, value: Handle, low: Handle, high: Handle, propagate_nan: Any) -> Handle:
+        at_least, at_most = (np.fmax, np.fmin) if propagate_nan.name == "NONE" else (np.maximum, np.minimum)
+        return to_float(at_most(at_least(widen(value).data, widen(low).data), widen(high).data), value.dtype.scalar)
+
+    def create_umulhi(self, lhs: Handle, rhs: Handle) -> Handle:
+        unsigned = (stock.TensorHandle(x.data.view(f"u{x.data.itemsize}"), x.dtype) for x in (lhs, rhs))
+        return stock.TensorHandle(super().create_umulhi(*unsigned).data.view(lhs.data.dtype), lhs.dtype.scalar)
+
+    def create_histogram(self, values: Handle, bins: int, mask: Handle) -> Handle:
+        """Count values by their low bits, as the compiled code does, so one that is out of range wraps."""
+        counted = values.data if mask is None else values.data[mask.data]
+        return _typed(np.bincount(counted.astype(np.int64) % max(bins, WARP), minlength=bins)[:bins], tl.int32)
 
     def create_idiv(self, lhs: Handle, rhs: Handle) -> Handle:
         self.counter.step(lhs.data.size, integer_ops=DIVISION_OPS * lhs.data.size)
-        return super().create_idiv(lhs, rhs)
+        return _typed((lhs.data - np.fmod(lhs.data, rhs.data)) // rhs.data, lhs.dtype.scalar)
 
     def create_maxnumf(self, lhs: Handle, rhs: Handle) -> Handle:
         return self.binary_op(lhs, rhs, np.fmax)  # the GPU's instruction ignores a NaN
@@ -147,13 +167,18 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return self.create_extern_elementwise("", "", "__nv_erf", [value], value.dtype, True)
 
     def get_bf16(self, value: float) -> Handle:
-        return _narrow(self.get_fp32(value), tl.bfloat16)
+        return to_float(np.array([value]), tl.bfloat16)
 
     def cast_impl(self, source: Handle, dtype: Any) -> Handle:
-        self.counter.follows_values |= source.dtype.scalar.is_floating() and dtype.scalar.is_int()
-        return (
-            _narrow(_widen(source), dtype) if dtype.scalar == tl.bfloat16 else super().cast_impl(_widen(source), dtype)
-        )
+        if dtype.scalar.is_floating():
+            return to_float(widen(source).data, dtype.scalar)
+        if source.dtype.scalar.is_floating():
+            self.counter.follows_values = True
+            return to_integer(widen(source).data, dtype.scalar)
+        return super().cast_impl(source, dtype)
+
+    def create_fp_to_fp(self, source: Handle, dtype: Any, rounding: Any) -> Handle:
+        return to_float(widen(source).data, dtype.scalar, toward_zero=getattr(rounding, "name", "") == "RTZ")
 
     def create_dot(self, a: Handle, b: Handle, accumulator: Handle, precision: Any, *args: Any) -> Handle:
         flops = 2 * a.data.size * b.data.shape[-1]
@@ -164,7 +189,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
             self.counter.step(a.data.size, tensor_flops=flops * (1 if precision.name == "TF32" else 3))
         else:
             self.counter.step(a.data.size, flops=flops)
-        return super().create_dot(_widen(a), _widen(b), accumulator, precision, *args)
+        return super().create_dot(widen(a), widen(b), accumulator, precision, *args)
 
     def create_extern_elementwise(
         self, _library: str, _path: str, symbol: str, args: list[Handle], dtype: Any, _pure: bool

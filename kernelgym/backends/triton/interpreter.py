@@ -15,15 +15,19 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import JITFunction
 from triton.runtime import interpreter as stock
 
-from kernelgym.backends.triton.builder import Builder, in_float32
+from kernelgym.backends.base import OutOfBoundsError, UnsupportedError
+from kernelgym.backends.triton import reductions
+from kernelgym.backends.triton.builder import Builder
 from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
+from kernelgym.backends.triton.numerics import to_float
 from kernelgym.backends.triton.rewrite import rewrite, static_range, tensor_range
 from kernelgym.backends.triton.shortcuts import shortcuts
 from kernelgym.runner.dispatch import tree_leaves
 
 _ABSENT = object()
 _PATCHED = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)
+_OPERATORS = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge eq ne"
 
 
 class Interpreter:
@@ -33,11 +37,13 @@ class Interpreter:
         self._builder = stock.interpreter_builder
         self._builder.__class__ = Builder  # the stock patches are bound to this one instance
         self._builder.options = dataclasses.replace(self._builder.options, sanitize_overflow=False)
-        stock.ReduceScanOpInterface.apply = in_float32(stock.ReduceScanOpInterface.apply)
         self._functions: dict[int, tuple[Any, Callable[..., Any]]] = {}
         self._lock = threading.Lock()
         self._patches = [*_stock_patches(), *_libdevice_patches(), *self._call_patches(), *shortcuts()]
+        self._patches += _constexpr_patches()
         self._patches += [(tl, "range", tensor_range), (tl, "static_range", static_range)]
+        for owner in (tl, tl.core):
+            self._patches += [(owner, name, getattr(reductions, name)) for name in ("reduce", "associative_scan")]
         # Triton 3.6's `__index__` fails under NumPy 2.4, in every loop whose bound is known only at run time.
         self._patches.append((tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())))
         self._originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._patches]
@@ -45,11 +51,13 @@ class Interpreter:
         self._replacements = {id(old): new for (*_, old), (*_, new) in zip(self._originals, self._patches, strict=True)}
 
     def run(self, kernel: Any, arguments: dict[str, Any], counter: WorkCounter, memory: Memory) -> None:
-        with self._lock, self._patched(), np.errstate(all="ignore"):
+        with self._lock, _as_our_failure(), self._patched(), np.errstate(all="ignore"):
             self._builder.counter, self._builder.memory = counter, memory
             function = self._function(kernel)
             values = {
-                parameter.name: value if parameter.is_constexpr else _runtime_value(value, memory)
+                parameter.name: value
+                if parameter.is_constexpr
+                else _runtime_value(value, memory, parameter.annotation_type)
                 for parameter, value in zip(kernel.params, arguments.values(), strict=True)
             }
             self._builder.set_grid_dim(*counter.grid)
@@ -76,6 +84,18 @@ class Interpreter:
             yield
         finally:
             _apply(self._originals)
+
+
+@contextmanager
+def _as_our_failure() -> Iterator[None]:
+    """Report an error in the interpreter as its own. A kernel that compiles can only overrun or fail an assertion."""
+    try:
+        yield
+    except (OutOfBoundsError, UnsupportedError, AssertionError, MemoryError):
+        raise
+    except Exception as error:
+        message = f"the simulator cannot run this kernel, though it compiles ({type(error).__name__}: {error})"
+        raise UnsupportedError(message).with_traceback(error.__traceback__) from error
 
 
 def tensors_behind(arguments: object) -> Iterator[torch.Tensor]:
@@ -108,6 +128,17 @@ def _stock_patches() -> list[tuple[Any, str, Any]]:
     return [(owner, name, new) for owner, name, new, _ in changes]
 
 
+def _constexpr_patches() -> Iterator[tuple[Any, str, Any]]:
+    """Make `CONSTANT * tensor` a tensor, as the compiler does. A constexpr's own operators would wrap the result."""
+    for name in (f"__{operator}__" for operator in _OPERATORS.split()):
+        method = getattr(tl.constexpr, name)
+
+        def apply(constant: Any, other: Any, _stock: Any = method) -> Any:
+            return NotImplemented if isinstance(other, tl.tensor) else _stock(constant, other)
+
+        yield tl.constexpr, name, apply
+
+
 def _libdevice_patches() -> Iterator[tuple[Any, str, Any]]:
     """Send libdevice's functions through the builder, as the compiler does."""
     for name, member in vars(cuda_libdevice).items():
@@ -121,7 +152,15 @@ def _libdevice_patches() -> Iterator[tuple[Any, str, Any]]:
                 yield libdevice, name, call
 
 
-def _runtime_value(value: Any, memory: Memory) -> Any:
+def _runtime_value(value: Any, memory: Memory, annotation: str = "") -> Any:
+    """Convert an argument as a launch does. A number takes the type with which its parameter is annotated."""
+    if isinstance(value, tuple) and not hasattr(value, "_fields"):
+        return tuple(_runtime_value(item, memory) for item in value)
+    if annotation and isinstance(value, int | float):
+        dtype = tl.str_to_ty(annotation, None)
+        if dtype.is_floating():
+            return tl.tensor(to_float(np.array([value]), dtype), dtype)
+        return tl.tensor(stock.TensorHandle(np.array([value]).astype(stock._get_np_dtype(dtype)), dtype), dtype)
     if isinstance(value, float):
         return tl.tensor(stock.interpreter_builder.get_fp32(value), tl.float32)
     if isinstance(value, bool):

@@ -12,8 +12,19 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 
 
+class BlockConditionError(Exception):
+    """An `if` was given a block. A function that was compiled for scalars is being tried on many elements at once."""
+
+
+def _condition(value: Any) -> Any:
+    if isinstance(value, tl.tensor) and value.handle.data.size > 1:
+        raise BlockConditionError
+    return value
+
+
 def _assigned(value: Any) -> Any:
-    return stock.interpreter_semantic.to_tensor(value) if isinstance(value, int | float) else value
+    number = value.value if isinstance(value, tl.constexpr) else value
+    return stock.interpreter_semantic.to_tensor(number) if isinstance(number, int | float) else value
 
 
 def _unpacked(values: Any) -> Any:
@@ -71,10 +82,10 @@ def _while(test: Callable[[], Any], *sides: Callable[[], Any]) -> Any:
         ]
         return float(np.max(scalars[1]) - np.max(scalars[0])) if scalars else None
 
-    return stock.interpreter_builder.counter.repetitions(test, gap, sys._getframe(1).f_lineno)
+    return stock.interpreter_builder.counter.repetitions(lambda: _condition(test()), gap, sys._getframe(1).f_lineno)
 
 
-_HELPERS = {helper.__name__ + "__": helper for helper in (_assigned, _unpacked, _logical, _not, _while)}
+_HELPERS = {helper.__name__ + "__": helper for helper in (_condition, _assigned, _unpacked, _logical, _not, _while)}
 _BUILTINS = {"range": tensor_range, "min": _extreme("minimum", builtins.min), "max": _extreme("maximum", builtins.max)}
 
 
@@ -91,6 +102,14 @@ class _Semantics(ast.NodeTransformer):
         self.generic_visit(node)
         node.value = _call(_unpacked if isinstance(node.targets[0], ast.Tuple) else _assigned, node.value)
         return node
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
+        self.generic_visit(node)
+        node.test = _call(_condition, node.test)
+        return node
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        return self.visit_If(node)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)

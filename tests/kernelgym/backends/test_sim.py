@@ -27,11 +27,11 @@ def test_language(grader, reference, kernel, preamble):
     assert verdict.correct, verdict.feedback
 
 
-def test_bfloat16_is_computed_or_left_to_a_gpu(grader):
+def test_bfloat16_is_computed(grader):
     halves = task("return x * x + x", "torch.rand(20, 50).bfloat16()")
     assert (verdict := grader.grade(halves, solution("y = tl.fma(x, x, x)"))).correct, verdict.feedback
     atomic = solution("y = x * x + x", before="out.zero_()").replace("tl.store(", "tl.atomic_add(")
-    assert grader.grade(halves, atomic).status == "unverified"
+    assert (verdict := grader.grade(halves, atomic)).correct, verdict.feedback
 
 
 def test_an_extension_names_the_backend_that_it_needs(grader):

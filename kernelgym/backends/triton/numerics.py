@@ -1,0 +1,85 @@
+"""A GPU's conversions between number types. The interpreter keeps bfloat16 and float8 as bits, since NumPy has none."""
+
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.runtime import interpreter as stock
+
+from kernelgym.backends.base import UnsupportedError
+
+Handle = Any  # the interpreter's TensorHandle: a NumPy array and a Triton type
+
+
+def _float8_values(mantissa_bits: int, bias: int, beyond_finite: list[float]) -> NDArray[np.float32]:
+    """The value of each of a float8 type's 256 codes."""
+    exponent, mantissa = np.divmod(np.arange(128), 2**mantissa_bits)
+    values = (mantissa / 2**mantissa_bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    values[-len(beyond_finite) :] = beyond_finite
+    return np.concatenate((values, -values)).astype(np.float32)
+
+
+_FLOAT8 = {
+    tl.float8e4nv.name: _float8_values(3, 7, [np.nan]),
+    tl.float8e5.name: _float8_values(2, 15, [np.inf, np.nan, np.nan, np.nan]),
+}
+
+
+def _values_of(dtype: Any) -> NDArray[np.float32]:
+    if dtype.name not in _FLOAT8:
+        raise UnsupportedError(f"the simulator has no {dtype.name}")
+    return _FLOAT8[dtype.name]
+
+
+def is_kept_as_bits(dtype: Any) -> bool:
+    return bool(dtype.name.startswith(("bf16", "fp8")))
+
+
+def widen(handle: Handle) -> Handle:
+    """Convert bfloat16 and float8 to float32, and leave other types as they are."""
+    dtype = handle.dtype.scalar
+    if not is_kept_as_bits(dtype):
+        return handle
+    if dtype.is_bf16():
+        return stock.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return stock.TensorHandle(_values_of(dtype)[handle.data], tl.float32)
+
+
+def to_float(values: NDArray[Any], dtype: Any, toward_zero: bool = False) -> Handle:
+    """Round to a floating-point type. Unless `toward_zero`, a value goes to the nearest, and a tie to the even one."""
+    if dtype.is_fp8():
+        return stock.TensorHandle(_to_float8(values, dtype, toward_zero), dtype)
+    if dtype.is_bf16():
+        bits = to_float(values, tl.float32, toward_zero).data.view(np.uint32)
+        rounded = bits if toward_zero else bits + 0x7FFF + ((bits >> 16) & 1)
+        return stock.TensorHandle(np.where(np.isnan(values), 0x7FFF, rounded >> 16).astype(np.uint16), dtype)
+    nearest = values.astype(stock._get_np_dtype(dtype))
+    if toward_zero:
+        nearest = np.where(np.abs(nearest) > np.abs(values), np.nextafter(nearest, np.zeros_like(nearest)), nearest)
+    return stock.TensorHandle(nearest, dtype)
+
+
+def _to_float8(values: NDArray[Any], dtype: Any, toward_zero: bool) -> NDArray[np.uint8]:
+    """Find each value's code. One that is too large gets the largest finite code, as with `cvt.satfinite`."""
+    positive = _values_of(dtype)[:128].astype(np.float64)
+    finite, size = positive[np.isfinite(positive)], np.abs(values.astype(np.float64))
+    if toward_zero:
+        codes = np.searchsorted(positive[~np.isnan(positive)], size, "right") - 1
+    else:
+        midpoints = (finite[:-1] + finite[1:]) / 2
+        below, above = np.searchsorted(midpoints, size, "left"), np.searchsorted(midpoints, size, "right")
+        codes = np.where(below % 2, above, below)
+    return np.where(np.isnan(values), 0x7F, codes + 128 * np.signbit(values)).astype(np.uint8)
+
+
+def to_integer(values: NDArray[Any], dtype: Any) -> Handle:
+    """Truncate floats as `cvt.rzi` does: a NaN becomes 0, and a value out of range becomes the nearest in range.
+
+    The compiler converts to 8 bits by way of 16, so those types wrap.
+    """
+    target = stock._get_np_dtype(dtype)
+    through = np.dtype(f"{target.kind}{max(target.itemsize, 2)}")
+    limits, exact = np.iinfo(through), np.nan_to_num(values.astype(np.float64))
+    integers = np.maximum(exact, limits.min).astype(through)
+    return stock.TensorHandle(np.where(exact >= limits.max, through.type(limits.max), integers).astype(target), dtype)
