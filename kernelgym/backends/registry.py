@@ -54,6 +54,29 @@ _SPECS = (
 )
 BACKENDS = {spec.name: spec for spec in _SPECS}
 
+# Kernel languages that a solution may import, by module. Whether one is installed is no fault of the solution's.
+_LANGUAGE_MODULES = {
+    "cuda": "CUDA Python",
+    "cuda.tile": "cuTile",
+    "cupy": "CuPy",
+    "cutlass": "CuTe DSL",
+    "helion": "Helion",
+    "jax": "JAX, which has Pallas,",
+    "numba": "Numba",
+    "pycuda": "PyCUDA",
+    "taichi": "Taichi",
+    "tilelang": "TileLang",
+    "triton.language.extra.tlx": "TLX",
+    "tvm": "TVM",
+    "warp": "Warp",
+}
+
+
+def missing_language(error: BaseException) -> str | None:
+    """Name the kernel language whose absence from this machine caused `error`, if that was the cause."""
+    return _LANGUAGE_MODULES.get(error.name or "") if isinstance(error, ModuleNotFoundError) else None
+
+
 if TYPE_CHECKING:
     BackendName = str
 else:

@@ -46,6 +46,10 @@ class Device(ABC):
     def adopt(self) -> "Device":
         """Set up a new runner's process, and return the device as that process sees it."""
 
+    def move(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Move a model's parameters and buffers to this device."""
+        return model.to(self.place)
+
     def generators(self) -> list[torch.Generator]:
         """The default random generators that a module on this device may draw from."""
         return [torch.default_generator]

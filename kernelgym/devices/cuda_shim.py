@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kernelgym.devices import host_tensors
 from kernelgym.devices.gpus import Gpu
 from kernelgym.devices.torch_errors import lacks_cuda
+from kernelgym.runner.dispatch import default_device, is_factory
 
 # Recurrent layers look for cuDNN once their weights say that they are on a GPU.
 warnings.filterwarnings("ignore", "PyTorch was compiled without cuDNN")
@@ -24,31 +26,53 @@ _ANSWERS = {
 
 
 class CudaShim(TorchFunctionMode):
-    """A mode in which every tensor says that it is on `cuda:0`, and every request for a GPU gets `place`."""
+    """A mode in which tensors say that they are on `cuda:0`, and every request for a GPU gets `place`.
 
-    def __init__(self, place: torch.device) -> None:
+    With `keeps_host`, tensors that would be on the host of a machine with a GPU say so, and are kept apart. Shims may
+    be nested, so that very `place` object names the GPU too, though an equal one names the host.
+    """
+
+    def __init__(self, place: torch.device, keeps_host: bool = False) -> None:
         super().__init__()
-        self._place = place
+        self._place, self._keeps_host = place, keeps_host
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
         if func in _ANSWERS:
-            return _ANSWERS[func]
-        if func is _TENSOR.cuda:
-            return args[0].to(self._place)
-        if func is _TENSOR.pin_memory:
-            return args[0]
+            return func(*args) if self._keeps_host and host_tensors.is_on_host(args[0]) else _ANSWERS[func]
+        if func is torch._C._nn._parse_to:  # `Module.to` goes on to pass the device to each tensor
+            return func(*args, **kwargs)
+        if func in (_TENSOR.cuda, _TENSOR.pin_memory):  # a kernel may use pinned memory
+            func, args, kwargs = _TENSOR.to, (args[0], self._place), {}
+        if kwargs.pop("pin_memory", False):
+            kwargs["device"] = self._place
+        if is_factory(func) and kwargs.get("device") is None and (default := default_device()):
+            kwargs["device"] = self._place if default.type == self._place.type else default
         if func is _TENSOR.to:
             args = [args[0], *map(self._redirect, args[1:2]), *args[2:]]
         if "device" in kwargs:
             kwargs["device"] = self._redirect(kwargs["device"])
+        if self._keeps_host:
+            return host_tensors.call(func, args, kwargs, self._goes_to_host(func, args, kwargs))
         return func(*args, **kwargs)
 
     def _redirect(self, device: object) -> object:
         names_gpu = type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
         return self._place if names_gpu else device
+
+    def _goes_to_host(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool | None:
+        """Whether a call puts its result on the host, or None if the result stays with the operands."""
+        target = kwargs.get("device")
+        if func in (_TENSOR.to, _TENSOR.type_as) and target is None:
+            target = args[1] if len(args) > 1 else kwargs.get("other")
+        if isinstance(target, torch.Tensor):
+            return host_tensors.is_on_host(target)
+        if isinstance(target, str | torch.device):
+            return target is not self._place and str(target).startswith("cpu")
+        from_nothing = is_factory(func) and not any(isinstance(arg, torch.Tensor) for arg in (*args, *kwargs.values()))
+        return True if from_nothing or func is _TENSOR.cpu else None
 
 
 class _Idle(nullcontext[None]):
@@ -113,9 +137,26 @@ def fake_cuda_module(gpu: Gpu) -> None:
         "set_device": None,
         "synchronize": None,
         "empty_cache": None,
+        "init": None,
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, _answer=answer, **__: _answer)
     for name in ("Stream", "Event", "stream", "current_stream", "default_stream", "device", "device_of"):
         setattr(torch.cuda, name, _Idle)
+    for name in ("range", "range_push", "range_pop", "mark"):
+        setattr(torch.cuda.nvtx, name, _Idle)
     _TENSOR.record_stream = _Idle.synchronize
+    from_numpy = torch.from_numpy  # no mode sees it
+    torch.from_numpy = lambda ndarray: host_tensors.mark(from_numpy(ndarray), on_host=True)
+    _fake_inductor_runtime()
+
+
+def _fake_inductor_runtime() -> None:
+    """Supply what Inductor's generated code takes from a CUDA build of PyTorch."""
+
+    def empty_strided_cuda(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+    vars(torch.cuda).update(_DeviceGuard=_Idle)
+    vars(torch._C).update(_cuda_getCurrentRawStream=lambda _device: 0)
+    vars(torch._C._dynamo.guards).update(_empty_strided_cuda=empty_strided_cuda)

@@ -6,13 +6,20 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch._guards import TracingContext
+from torch._library import triton as library_triton
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "HostWatch",
     "OperatorWatch",
+    "default_device",
+    "is_factory",
+    "is_registered_operator",
+    "launch_wrapped_kernels_directly",
     "look_inside",
     "tree_leaves",
     "tree_map_only",
@@ -67,6 +74,31 @@ def look_inside(
     key = keys.CUDA if torch.cuda.is_initialized() or func.has_kernel_for_dispatch_key(keys.CUDA) else keys.CPU
     with torch._C._EnableTorchFunction(), enter():
         return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def is_factory(func: Any) -> bool:
+    """Whether a function makes its tensor on the default device unless it is given one, as `torch.zeros` does."""
+    return func in _device._device_constructors()
+
+
+def is_registered_operator(func: Any) -> bool:
+    """Whether a function is one of `torch.ops`."""
+    return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def default_device() -> torch.device | None:
+    """The device that `torch.set_default_device` or `with torch.device(...)` has chosen for this thread, if any."""
+    modes = _get_current_function_mode_stack()
+    return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
+
+
+def launch_wrapped_kernels_directly() -> None:
+    """From now on, `torch.library.wrap_triton` changes nothing about a launch, except under `torch.compile`.
+
+    It would otherwise launch through a higher-order operator, which no mode can look inside.
+    """
+    enabled = library_triton.is_wrap_triton_enabled
+    library_triton.is_wrap_triton_enabled = lambda: enabled() and TracingContext.try_get() is not None
 
 
 def watch_new_threads(enter: Callable[[], AbstractContextManager[None]]) -> None:

@@ -21,6 +21,7 @@ from typing import Any, BinaryIO
 import torch
 
 from kernelgym.backends.base import Backend, InterpreterLimitError, Launching, OutOfBoundsError, UnsupportedError
+from kernelgym.backends.registry import missing_language
 from kernelgym.devices.arena import TensorSpec, memory_order, space_for
 from kernelgym.devices.base import Device, MeasuringDevice, precision
 from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
@@ -187,7 +188,7 @@ class Session:
                 model_class = self._import(command.entry, workload.constants)
             with self._device.creating(command.seed), transfer.building():
                 model = workload.construct(model_class)
-            model = model.to(self._device.place)
+            model = self._device.move(model)
         transfer.finish(model)
         with self._tracer.setting_up():
             workload.cast(model)
@@ -301,6 +302,8 @@ class Session:
         status: Any = "runtime_error" if self._module else "compile_error"
         if build := self._backend.build_failure(error, self._source):
             status, message, line = "compile_error", build.message, build.line or line
+        elif language := missing_language(error):
+            status, message = "unverified", f"{language} is not installed on this machine ({message})."
         elif isinstance(error, OutOfBoundsError):
             message = str(error)
         elif isinstance(error, UnsupportedError) or (self._device.interprets and needs_real_gpu(error)):

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch.utils import cpp_extension
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
-from triton.runtime import Autotuner, JITFunction, OutOfResources, driver
+from triton.runtime import Autotuner, JITFunction, OutOfResources, _allocation, driver
 
 from kernelgym.backends.base import (
     Backend,
@@ -34,7 +34,9 @@ from kernelgym.backends.triton.memory import Memory, MetaMemory
 from kernelgym.backends.triton.resources import resources
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
+from kernelgym.devices.host_tensors import is_on_host
 from kernelgym.errors import CompilerError
+from kernelgym.runner.dispatch import launch_wrapped_kernels_directly
 from rewards.evidence import Binary, Launch
 from rewards.verdict import KernelResources
 
@@ -124,6 +126,7 @@ class TritonBackend(Backend):
                 return compiled
 
         JITFunction.run, Autotuner._bench, triton.compiler.compile = run, bench, compile_kernel
+        launch_wrapped_kernels_directly()
         vars(cpp_extension).update(load_inline=_refuse_extension)
         if mode.launching is Launching.NATIVE:
             driver.active.get_current_target()  # builds Triton's CUDA helper now, so that a failure is ours
@@ -168,10 +171,13 @@ class TritonBackend(Backend):
 
         if kernel.__name__ not in self._precompiled:
             compiled = self._noting_errors(self._compile, kernel, args, kwargs)
-            self._compiled.add(kernel.__name__)
         bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
         bound.apply_defaults()
         programs = _checked_grid(grid(bound.arguments) if callable(grid) else grid)
+        if compiled is not None:
+            self._allocate_scratch(compiled.metadata, programs)
+            self._compiled.add(kernel.__name__)
+        self._refuse_host_tensors(bound.arguments)
 
         def interpret() -> Work:
             self._last_work = self._interpret(kernel, bound.arguments, programs, resources(compiled))
@@ -181,6 +187,18 @@ class TritonBackend(Backend):
         if sampled or self._launching is Launching.INTERPRET:
             self._observer.launch(kernel.__name__, programs, arguments, interpret)
         return compiled
+
+    def _allocate_scratch(self, metadata: Any, grid: Grid) -> None:
+        """Ask `triton.set_allocator`'s function for memory, as the launch of a kernel that makes descriptors does."""
+        if size := metadata.global_scratch_size * metadata.num_ctas * math.prod(grid):
+            scratch = _allocation._allocator.get()(size, metadata.global_scratch_align, 0)
+            self._refuse_host_tensors({"from the allocator": scratch})
+
+    def _refuse_host_tensors(self, arguments: dict[str, Any]) -> None:
+        """Raise what Triton's launcher does. An empty tensor has a null pointer, which the launcher lets through."""
+        for name, value in arguments.items() if self._launching is Launching.INTERPRET else ():
+            if any(is_on_host(tensor) and tensor.numel() for tensor in tensors_behind(value)):
+                raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
 
     def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: Grid, launch: Launch) -> Work:
         if kernel.is_gluon():
