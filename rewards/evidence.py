@@ -32,6 +32,7 @@ class Launch:
     loops: tuple[int, ...] = ()  # the source lines of the loops that ran more than once
     overruns: bool = False  # the kernel accessed memory outside its tensors
     ragged: bool = False  # a mask switched some lanes off
+    serial_atomics: int = 0  # atomic operations on the one address that gets the most
 
 
 @dataclass(frozen=True)

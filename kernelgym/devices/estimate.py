@@ -16,6 +16,7 @@ LAUNCH_MS = 0.005  # with the wait for one load and one store
 REGISTERS = 65536  # of a multiprocessor, as are the next two
 MAX_PROGRAMS = 32
 STREAM_BYTES_PER_CYCLE = 64
+ATOMIC_CYCLES = 1  # for each atomic on one address, which must take turns. This is a lower bound, and is not fitted
 SCALAR_SHARE = 0.4  # of the peak FLOP rate, which counts a multiply-add as two
 
 
@@ -73,4 +74,5 @@ def _kernel_ms(op: Op, launch: Launch, gpu: Gpu, fit: Mapping[str, float]) -> fl
     moving = op.bytes / STREAM_BYTES_PER_CYCLE + repeated / fit["cache_bytes_per_cycle"]
     waiting = max(waves * (launch.loads / programs + 1) - 2, 0) * fit["load_cycles"]
     chip = busiest * (arithmetic * gpu.multiprocessors + moving / cycles_per_ms) + waiting / cycles_per_ms
-    return float((chip**3 + (op.bytes / gpu.bandwidth_gb_s / 1e6 / fit["memory"]) ** 3) ** (1 / 3))
+    overlapped = float((chip**3 + (op.bytes / gpu.bandwidth_gb_s / 1e6 / fit["memory"]) ** 3) ** (1 / 3))
+    return max(overlapped, launch.serial_atomics * ATOMIC_CYCLES / cycles_per_ms)

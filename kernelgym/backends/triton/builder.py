@@ -101,9 +101,16 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
 
     def create_atomic_rmw(self, operation: Any, pointers: Handle, value: Handle, mask: Handle, *args: Any) -> Handle:
         allowed = self._allowed(pointers, self._allowed(pointers, mask, store=True), store=False)
+        self._contend(pointers, mask)
         if value.dtype.scalar.is_bf16() and operation.name == "FADD":
             return self._add_bfloat16(pointers, value, allowed)
         return super().create_atomic_rmw(operation, pointers, value, allowed, *args)
+
+    def _contend(self, pointers: Handle, mask: Handle) -> None:
+        active = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if active.size:
+            addresses, lanes = np.unique(active, return_counts=True)
+            self.counter.contend(int(addresses[lanes.argmax()]), int(lanes.max()))
 
     def _add_bfloat16(self, pointers: Handle, value: Handle, mask: Handle) -> Handle:
         """Add atomically. Lanes that share an address take turns, and each rounds the sum."""

@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from rewards.evidence import Launch
 Grid = tuple[int, int, int]
 LANES_PER_STEP = 8192  # NumPy takes as long for these as the interpreter takes to start an instruction
 FEWEST_BETWEEN, MOST_BETWEEN, STEPS_BETWEEN = 3, 16, 1500  # sampled programs between the first and the last
+MOST_ITERATIONS, STEPS_IN_LOOP = 8, 200  # sampled between a loop's first and last, if they may differ
 MAX_REPETITIONS = 64  # of a `while` loop whose end cannot be foreseen
 MAX_SAMPLED_STEPS = 50_000
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples are spread evenly, and line up with no tiling
@@ -28,24 +31,35 @@ class WorkCounter:
         self.follows_values = False  # integers came from memory, so addresses may depend on the data
         self._deadline = deadline
         self._weight = 1.0  # how many programs and iterations this one stands for
-        self._work = Work()
-        self._loads = self._steps = self._integer_ops = 0.0
+        self._counts: defaultdict[str, float] = defaultdict(float)
+        self._loaded: defaultdict[torch.UntypedStorage, float] = defaultdict(float)
+        self._stored: defaultdict[torch.UntypedStorage, float] = defaultdict(float)
+        self._atomics: defaultdict[tuple[int, int], float] = defaultdict(float)  # by address and program
+        self._program, self._program_weights = 0, dict[int, float]()
+        self._variations = 0
         self._loops: set[int] = set()
 
     def programs(self) -> Iterator[Grid]:
         x, y, _ = self.grid
-        for number, self._weight in self._chosen(math.prod(self.grid)):  # noqa: B020
+        for number, weight in self._chosen(math.prod(self.grid)):
             if time.monotonic() > self._deadline:
                 raise InterpreterLimitError
+            self._program, self._weight, self._program_weights[number] = number, weight, weight
             yield number % x, number // x % y, number // (x * y)
 
+    def may_vary(self) -> None:
+        """Note a branch, a loop or a sparse mask, any of which may do more work the next time that it is reached."""
+        self._variations += 1
+
     def iterations(self, indices: range, line: int) -> Iterator[int]:
+        self.may_vary()
         if len(indices) > 1:
             self._loops.add(line)
         return iter(indices)
 
     def repetitions(self, test: Callable[[], Any], gap: Callable[[], float | None], line: int) -> Iterator[None]:
         """Yield once for each pass of a `while` loop. `gap` is the distance between the two sides of its test."""
+        self.may_vary()
         repeated = False
         while test():
             if repeated:
@@ -54,32 +68,48 @@ class WorkCounter:
             yield
 
     def step(self, lanes: int, *, flops: int = 0, tensor_flops: int = 0, integer_ops: int = 0) -> None:
-        self._steps += self._weight * (1 + lanes / LANES_PER_STEP)
-        self._work.flops += self._weight * flops
-        self._work.tensor_flops += self._weight * tensor_flops
-        self._integer_ops += self._weight * integer_ops
+        counts, weight = self._counts, self._weight
+        counts["steps"] += weight * (1 + lanes / LANES_PER_STEP)
+        counts["flops"] += weight * flops
+        counts["tensor_flops"] += weight * tensor_flops
+        counts["integer_ops"] += weight * integer_ops
 
     def access(self, lanes: int, sector_bytes: int, store: bool) -> None:
         self.step(lanes * 16)
-        self._work.cache_bytes += self._weight * sector_bytes
-        self._loads += self._weight * (not store)
+        self._counts["cache_bytes"] += self._weight * sector_bytes
+        self._counts["loads"] += self._weight * (not store)
 
     def touch(self, storage: torch.UntypedStorage, nbytes: int, store: bool) -> None:
-        counts = self._work.stored if store else self._work.loaded
-        counts[storage] = counts.get(storage, 0) + self._weight * nbytes
+        (self._stored if store else self._loaded)[storage] += self._weight * nbytes
+
+    def contend(self, address: int, lanes: int) -> None:
+        """Count an atomic instruction, by the address to which most of its lanes go."""
+        self._atomics[address, self._program] += self._weight * lanes
 
     def work(self, resources: Launch) -> Work:
-        self._work.launch = replace(
+        counts = self._counts
+        launch = replace(
             resources,
             programs=math.prod(self.grid),
-            loads=round(self._loads),
-            steps=round(self._steps),
-            integer_ops=round(self._integer_ops),
+            loads=round(counts["loads"]),
+            steps=round(counts["steps"]),
+            integer_ops=round(counts["integer_ops"]),
+            serial_atomics=round(self._serial_atomics()),
             loops=tuple(sorted(self._loops)),
             overruns=self.overruns,
             ragged=self.ragged,
         )
-        return self._work
+        arithmetic = counts["flops"], counts["tensor_flops"]
+        return Work(dict(self._loaded), dict(self._stored), counts["cache_bytes"], *arithmetic, launch)
+
+    def _serial_atomics(self) -> float:
+        """The atomics on the busiest address. One that a single sampled program uses is taken to be its own."""
+        users: defaultdict[int, dict[int, float]] = defaultdict(dict)
+        for (address, program), atomics in self._atomics.items():
+            users[address][program] = atomics
+        shared = (sum(by.values()) for by in users.values() if len(by) > 1)
+        own = (atomics / self._program_weights[program] for (_, program), atomics in self._atomics.items())
+        return max((*shared, *own), default=0)
 
     def _chosen(self, programs: int) -> Iterator[tuple[int, float]]:
         return ((number, 1.0) for number in range(programs))
@@ -88,23 +118,46 @@ class WorkCounter:
 class SamplingCounter(WorkCounter):
     """Estimates the work of a launch from a sample of its programs and iterations.
 
-    The sample has the first and the last, where overruns happen, and a few programs between them, whose counts are
-    scaled up to stand for the rest.
+    The sample has the first and the last, where overruns happen, and a few between them, whose counts are scaled up
+    to stand for the rest. A loop's first iteration stands for the rest only if nothing in it may vary.
     """
 
     def __init__(self, grid: Grid, deadline: float, roughly: bool) -> None:
         super().__init__(grid, deadline)
         self._roughly = roughly
         self._left = MAX_SAMPLED_STEPS
+        self._fractions = (number * _GOLDEN % 1 for number in count(1))
 
     def iterations(self, indices: range, line: int) -> Iterator[int]:
         super().iterations(indices, line)
-        outer = self._weight
-        if len(indices) > 1:
-            self._weight = outer * (len(indices) - 1)
-            yield indices[0]
-            self._weight = outer
-        yield from indices[-1:]
+        if len(indices) <= 2:
+            yield from indices
+            return
+        tables: tuple[dict[Any, float], ...] = self._counts, self._loaded, self._stored, self._atomics
+        before, variations = [dict(table) for table in tables], self._variations
+        yield indices[0]
+        if self._variations > variations:
+            yield from self._spread(indices[1:-1])
+        else:
+            for table, old in zip(tables, before, strict=True):
+                for key, total in table.items():
+                    table[key] += (total - old.get(key, 0)) * (len(indices) - 2)
+        yield indices[-1]
+
+    def _spread(self, indices: range) -> Iterator[int]:
+        """Yield one iteration from each of a few equal parts. Once these have taken long, the rest are one part."""
+        outer, left = self._weight, self._left
+        for parts in range(min(MOST_ITERATIONS, len(indices)), 0, -1):
+            size = len(indices) if left - self._left > STEPS_IN_LOOP else len(indices) // parts
+            if size:
+                self._weight = outer * size
+                yield indices[int(next(self._fractions) * size)]
+                indices = indices[size:]
+        self._weight = outer
+
+    def contend(self, address: int, lanes: int) -> None:
+        if not self.follows_values:  # made-up values would send every lane to one address
+            super().contend(address, lanes)
 
     def repetitions(self, test: Callable[[], Any], gap: Callable[[], float | None], line: int) -> Iterator[None]:
         outer, before = self._weight, None
@@ -136,7 +189,8 @@ class SamplingCounter(WorkCounter):
         yield 0, 1.0
         # Short programs allow a larger sample, which a kernel that skips whole tiles needs.
         inner = programs - 2
-        count = min(max(STEPS_BETWEEN // max(MAX_SAMPLED_STEPS - self._left, 1), FEWEST_BETWEEN), MOST_BETWEEN, inner)
-        for number in range(1, count + 1):
-            yield number if count == inner else 1 + int(number * _GOLDEN % 1 * inner), inner / count
+        affordable = STEPS_BETWEEN // max(MAX_SAMPLED_STEPS - self._left, 1)
+        sampled = min(max(affordable, FEWEST_BETWEEN), MOST_BETWEEN, inner)
+        for number in range(1, sampled + 1):
+            yield number if sampled == inner else 1 + int(number * _GOLDEN % 1 * inner), inner / sampled
         yield programs - 1, 1.0

@@ -43,6 +43,8 @@ class Memory:
         mask = np.broadcast_to(mask, addresses.shape).astype(bool, copy=False)
         active = addresses[mask]
         self._counter.ragged |= active.size < mask.size
+        if 2 * active.size < mask.size:
+            self._counter.may_vary()
         if not active.size:
             self._counter.step(addresses.size)
             return mask

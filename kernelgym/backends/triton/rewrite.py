@@ -19,6 +19,7 @@ class BlockConditionError(Exception):
 def _condition(value: Any) -> Any:
     if isinstance(value, tl.tensor) and value.handle.data.size > 1:
         raise BlockConditionError
+    stock.interpreter_builder.counter.may_vary()
     return value
 
 

@@ -118,11 +118,17 @@ class Executor(ABC):
 
     @contextmanager
     def session(
-        self, trial_set: TrialSet, bundle: SourceBundle, budget: Budget, mode: Mode | None = None, bounded: bool = True
+        self,
+        trial_set: TrialSet,
+        bundle: SourceBundle,
+        budget: Budget,
+        mode: Mode | None = None,
+        bounded: bool = True,
+        device: Device | None = None,
     ) -> Iterator[RunnerSession]:
         """Load a solution in a new runner."""
         entry, values = trial_set.reference.task.solution_class, self.tasks.values
         with self.runners.on_device(
-            self.device, trial_set.arena_bytes, bundle, mode or self.mode, budget, bounded
+            device or self.device, trial_set.arena_bytes, bundle, mode or self.mode, budget, bounded
         ) as runner:
             yield RunnerSession(runner, trial_set, values, entry, False, self.warm_calls)

@@ -71,6 +71,17 @@ def _arithmetic_share(task: MetaTask, trace: Trace) -> float:
     return sum(op.flops + op.tensor_flops for op in trace.ops) / whole if whole else 0.0
 
 
+def undercounts(sample: Trace, run: Trace) -> bool:
+    """Whether a dry run missed most of some work that a run with values did at the same size."""
+
+    def totals(trace: Trace) -> list[int]:
+        kernels = [(op, op.launch) for op in trace.of(OpKind.KERNEL) if op.launch]
+        rows = [(op.flops, op.tensor_flops, op.cache_bytes, launch.serial_atomics) for op, launch in kernels]
+        return [sum(column) for column in zip(*rows, strict=True)]
+
+    return any(done > 2 * counted for counted, done in zip(totals(sample), totals(run), strict=False))
+
+
 def overruns(trace: Trace) -> bool:
     return any(op.launch and op.launch.overruns for op in trace.ops)
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.config import GraderConfig
+from kernelgym.devices.gpus import Gpu
 from kernelgym.errors import SolutionError
 from kernelgym.grader.blame import failing_at
 from kernelgym.grader.correctness.compare import layout_mismatch
@@ -26,6 +27,7 @@ STEPS_PER_SECOND = 12_000  # the interpreter's, on a slow core
 COMFORTABLE_STEPS = 20_000  # in one call
 INTERPRETER_SHARE = 0.75  # of the time limit, so that only a program that does not end meets the limit itself
 MAX_STRETCHES = 4
+FEWER_MULTIPROCESSORS = (4, 2)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Candidate:
     needs_full_size: str | None  # why wrong outputs here would prove nothing
     ragged: bool  # it has partial tiles, which the full size has not
     untied: bool = False  # two sizes that the task has equal differ here
+    gpu: Gpu | None = None  # a GPU that is shrunk too, which the solution is shown in place of the real one
 
     @property
     def steps(self) -> int:
@@ -81,7 +84,12 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
         dry_run = cache(lambda size: _candidate(task.full, full, size, runner.send(task.dry_run(size))))
         main = _choose(task, dry_run, max_steps)
         _refuse_unjudgeable(main, full, max_steps)
-        stretches = _choose_stretches(task, dry_run, main, validity.loops(full.trace), STEPS_PER_SECOND * seconds / 2)
+        loops, stretch_steps = validity.loops(full.trace), STEPS_PER_SECOND * seconds / 2
+        stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
+        if unchecked := loops.difference(main.loops, *(long.loops for long in stretches)):
+            on_small_gpus = _on_small_gpus(executor, task, bundle, full, main)
+            options = chain(on_small_gpus, map(dry_run, task.largest()))
+            stretches += _repeating(task, options, unchecked, stretch_steps)
     return Plan(bundle, budget, bundle.artefacts, task, full, main, stretches)
 
 
@@ -97,11 +105,14 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
         tried.append(trial_set.reference.input_shapes)
         # An overrun that the full size does not have is no fault.
         bounded = not (candidate.needs_full_size and validity.overruns(candidate.run.trace))
-        return executor.session(trial_set, plan.bundle, executor.runners.budget(), mode, bounded)
+        device = replace(executor.device, gpu=candidate.gpu or executor.device.gpu)
+        return executor.session(trial_set, plan.bundle, executor.runners.budget(), mode, bounded, device)
 
     with failing_at(tried), ExitStack() as stack:
         # If partial tiles may be what the solution fails on, a size with whole ones decides.
-        whole = next((long for long in plan.stretches if not (long.difference or long.needs_full_size)), None)
+        whole = next(
+            (long for long in plan.stretches if not (long.difference or long.needs_full_size or long.gpu)), None
+        )
         for main in filter(None, (plan.main, whole)):
             try:
                 session = stack.enter_context(start(main))
@@ -116,7 +127,9 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
         others = [long for long in plan.stretches if long is not main]
         passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops)
         sampled = not full.dry_run_error and validity.is_sampled(full.trace)
-        at_full_size = (full.trace,) if sampled else tuple(task.scaled(trace, main.size) for trace in traces[1:])
+        # A dry run has no values, and misses work that depends on them.
+        missed = [trace for trace in traces[1:] if not sampled or validity.undercounts(main.run.trace, trace)]
+        at_full_size = (*[full.trace] * sampled, *(task.scaled(trace, main.size) for trace in missed))
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
 
 
@@ -195,6 +208,32 @@ def _choose_stretches(
         if unchecked & long.loops and long.steps <= max_steps and task.at(long.size):
             chosen.append(long)
             unchecked -= long.loops
+    return chosen
+
+
+def _on_small_gpus(
+    executor: Executor, task: ShrunkTask, bundle: SourceBundle, full: Reply, main: Candidate
+) -> Iterator[Candidate]:
+    """Yield dry runs on GPUs with few multiprocessors, where a persistent kernel has several tiles for each program.
+
+    Each needs a runner of its own, since a solution may count the multiprocessors as it is imported.
+    """
+    mode = Mode(Launching.SAMPLE, interpreter_seconds(executor.config), full.precompiled)
+    for multiprocessors in FEWER_MULTIPROCESSORS:
+        gpu = replace(executor.device.gpu, multiprocessors=multiprocessors)
+        with executor.runners.dry(gpu, bundle, mode, executor.runners.budget()) as runner:
+            runs = {size: runner.send(task.dry_run(size)) for size in dict.fromkeys((main.size, task.usual))}
+        yield from (replace(_candidate(task.full, full, size, run), gpu=gpu) for size, run in runs.items())
+
+
+def _repeating(task: ShrunkTask, options: Iterator[Candidate], loops: set[int], max_steps: float) -> list[Candidate]:
+    """Choose the first valid and affordable options at which the loops at these lines repeat."""
+    chosen = []
+    while loops and (option := next(options, None)):
+        valid = not (option.other_path or option.needs_full_size or option.run.dry_run_error)
+        if valid and loops & option.loops and option.steps <= max_steps and task.at(option.size):
+            chosen.append(option)
+            loops = loops - option.loops
     return chosen
 
 

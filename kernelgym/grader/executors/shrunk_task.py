@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from kernelgym.errors import TaskError
 from kernelgym.grader.correctness.trials import TrialSet
@@ -18,6 +19,7 @@ from rewards.evidence import Op, Trace
 SMALL = 2**18  # elements in a task's largest tensor
 SMALLER = (2**15, 2**12, 2**9)  # for kernels that would keep the interpreter too long
 LARGER = 2**21  # for solutions that take another path on small inputs
+LARGEST = (2**19, 2**20, 2**21, 2**22, 2**23)  # for loops that repeat only once a fixed grid has covered its share
 MAX_EXCESS = 2**26  # elements over the limit, where the model's own code fixes its sizes
 
 
@@ -60,6 +62,9 @@ class ShrunkTask(PreparedTask):
         if (size := self.sizes.shrunk(LARGER)) is not self.full:
             yield size
 
+    def largest(self) -> Iterator[MetaTask]:
+        return map(self.sizes.shrunk, LARGEST)
+
     def at(self, size: MetaTask) -> TrialSet | None:
         """The trials at a size, or None if the task cannot judge solutions there."""
         if size not in self._by_size:
@@ -71,7 +76,7 @@ class ShrunkTask(PreparedTask):
         """Prepare every size at which a solution might be checked."""
         for start in (self.usual, *self.smaller()) if self.trial_sets else ():
             stretches = (stretch.size for options in self.sizes.stretched(start) for stretch in options)
-            for size in (start, *self.larger(start), *stretches):
+            for size in (start, *self.larger(start), *stretches, *self.largest()):
                 self.at(size)
 
     def dry_run(self, size: MetaTask) -> PackedCommand:
@@ -109,5 +114,6 @@ def _scaled(op: Op, traffic: float, work: float) -> Op:
     if not (launch := op.launch):
         return grown
     programs = round(launch.programs * traffic) if launch.programs > 1 else launch.programs
-    loads, steps, integer_ops = (round(count * work) for count in (launch.loads, launch.steps, launch.integer_ops))
-    return replace(grown, launch=replace(launch, programs=programs, loads=loads, steps=steps, integer_ops=integer_ops))
+    names = ("loads", "steps", "integer_ops", "serial_atomics")
+    counts: dict[str, Any] = {name: round(getattr(launch, name) * work) for name in names}
+    return replace(grown, launch=replace(launch, programs=programs, **counts))

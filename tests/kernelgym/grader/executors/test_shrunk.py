@@ -221,3 +221,67 @@ def test_the_estimate_ranks_kernels_as_a_gpu_would(grader):
     assert grader.grade(one_program, row_sum()).speedup < 0.1
     lazy = solution("y = tl.sigmoid(x)", after="out = out * x")
     assert grader.grade(LARGE, lazy).speedup == pytest.approx(1, abs=0.1)
+
+
+def grid_stride(grid, step="i", preamble=""):
+    return f"""\
+import torch, triton, triton.language as tl
+{preamble}
+
+@triton.jit
+def kernel(x_ptr, out_ptr, n):
+    first = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    for start in range(tl.program_id(0) * 4096, n, tl.num_programs(0) * 4096):
+        i = start + tl.arange(0, 4096)
+        x = tl.load(x_ptr + {step}, mask=i < n)
+        tl.store(out_ptr + i, x * tl.sigmoid(x), mask=i < n)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        out = torch.empty_like(x)
+        kernel[({grid},)](x, out, x.numel())
+        return out
+"""
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        "2 * SMS",
+        pytest.param("min(2 * SMS, triton.cdiv(x.numel(), 4096))", marks=pytest.mark.slow),
+        pytest.param("132", marks=pytest.mark.slow),
+    ],
+)
+def test_a_persistent_kernel_is_checked_where_its_loop_repeats(grader, grid):
+    preamble = "SMS = torch.cuda.get_device_properties(0).multi_processor_count"
+    verdict = grader.grade(LARGE, grid_stride(grid, preamble=preamble))
+    assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
+    verdict = grader.grade(LARGE, grid_stride(grid, "first", preamble))
+    assert verdict.status == "incorrect", verdict.feedback
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("condition", "most"), [("k > 0", 1.25), ("k // 1024 % 8 > 0", 1.25), ("tl.max(x) > 0", 2.5)])
+def test_work_under_a_condition_is_counted(grader, condition, most):
+    def estimate(test):
+        work = f"if {test}:\n            for _ in tl.static_range(12): total += 0 * tl.sin(tl.cos(tl.sin(x)))"
+        verdict = grader.grade(ROW_SUM, row_sum(after=work))
+        assert verdict.correct, verdict.feedback
+        return verdict.solution_ms
+
+    assert 0.75 < estimate(condition) / estimate("n > 0") < most
+
+
+@pytest.mark.slow
+def test_atomics_on_one_address_take_turns(grader):
+    def summing(atomic):
+        code = row_sum().replace("new_empty", "new_zeros")
+        return code.replace("tl.store(out_ptr + tl.program_id(0), tl.sum(total))", atomic)
+
+    own_row = grader.grade(ROW_SUM, summing("tl.atomic_add(out_ptr + tl.program_id(0), tl.sum(total))"))
+    assert 0.8 < own_row.speedup < 1.3
+    whole = Task("whole", ROW_SUM.source.replace("x.sum(1)", "x.abs().sum().view(1)"))
+    by_lane = summing("tl.atomic_add(out_ptr + tl.zeros([1024], tl.int32), total.to(tl.float64))")
+    by_lane = by_lane.replace("+= x", "+= tl.abs(x)").replace("new_zeros(len(x))", "new_zeros(1, dtype=torch.float64)")
+    verdict = grader.grade(whole, by_lane.replace("return out", "return out.float()"))
+    assert verdict.solution_ms > 32768 * 1024 / 2e6, verdict.feedback
