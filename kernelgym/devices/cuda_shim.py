@@ -148,15 +148,3 @@ def fake_cuda_module(gpu: Gpu) -> None:
     _TENSOR.record_stream = _Idle.synchronize
     from_numpy = torch.from_numpy  # no mode sees it
     torch.from_numpy = lambda ndarray: host_tensors.mark(from_numpy(ndarray), on_host=True)
-    _fake_inductor_runtime()
-
-
-def _fake_inductor_runtime() -> None:
-    """Supply what Inductor's generated code takes from a CUDA build of PyTorch."""
-
-    def empty_strided_cuda(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
-
-    vars(torch.cuda).update(_DeviceGuard=_Idle)
-    vars(torch._C).update(_cuda_getCurrentRawStream=lambda _device: 0)
-    vars(torch._C._dynamo.guards).update(_empty_strided_cuda=empty_strided_cuda)

@@ -28,6 +28,7 @@ from kernelgym.backends.base import (
     Work,
 )
 from kernelgym.backends.triton.counter import Grid, SamplingCounter, WorkCounter
+from kernelgym.backends.triton.inductor import fake_inductor_runtime
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, MetaMemory
@@ -132,6 +133,7 @@ class TritonBackend(Backend):
             driver.active.get_current_target()  # builds Triton's CUDA helper now, so that a failure is ours
         else:
             _target_without_gpu(gpu)
+            fake_inductor_runtime()
             Autotuner.do_bench = property(lambda _: self._estimate_config)
 
     def precompiled(self) -> dict[str, str]:

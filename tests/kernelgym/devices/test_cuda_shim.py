@@ -84,3 +84,52 @@ def test_only_a_known_language_may_be_missing(grader):
     verdict = grader.grade(SWISH, solution(before="import taichi.math"))
     assert (verdict.status, "Taichi is not installed" in verdict.feedback) == ("unverified", True)
     assert grader.grade(SWISH, solution(preamble="import fast_kernels")).status == "compile_error"
+
+
+GENERATED = '''
+import torch
+from torch._inductor.async_compile import AsyncCompile
+
+async_compile = AsyncCompile()
+swish = async_compile.triton("swish", """
+import triton
+import triton.language as tl
+from torch._inductor.runtime import triton_helpers, triton_heuristics
+from torch._inductor.runtime.hints import DeviceProperties
+triton_helpers.set_driver_to_gpu()
+
+@triton_heuristics.pointwise(
+    size_hints={"x": 1024},
+    filename=__file__,
+    triton_meta={
+        "signature": {"in_ptr0": "*fp32", "out_ptr0": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"},
+        "device": DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, warp_size=32),
+        "constants": {},
+        "configs": [{}],
+    },
+    inductor_meta={"grid_type": "Grid1D", "kernel_name": "swish", "mutated_arg_names": []},
+)
+@triton.jit
+def swish(in_ptr0, out_ptr0, xnumel, XBLOCK: tl.constexpr):
+    x0 = tl.program_id(0) * XBLOCK + tl.arange(0, XBLOCK)[:]
+    tmp0 = tl.load(in_ptr0 + x0, x0 < xnumel)
+    tl.store(out_ptr0 + x0, tmp0 * tl.sigmoid(tmp0), x0 < xnumel)
+""", device_str="cuda")
+async_compile.wait(globals())
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        out = torch.empty_like(x)
+        swish.run(x, out, 1000, stream=0)
+        return out
+'''
+
+
+def test_a_whole_module_from_inductor(grader):
+    verdict = grader.grade(SWISH, GENERATED)
+    assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
+
+
+@pytest.mark.slow
+def test_torch_compile_is_still_pytorchs_work(grader):
+    assert not grader.grade(SWISH, solution(after="out = torch.compile(lambda x: x * x.sigmoid())(x)")).coverage
