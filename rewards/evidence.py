@@ -33,6 +33,7 @@ class Launch:
     overruns: bool = False  # the kernel accessed memory outside its tensors
     ragged: bool = False  # a mask switched some lanes off
     serial_atomics: int = 0  # atomic operations on the one address that gets the most
+    races: bool = False  # a program read or overwrote what another wrote, without having synchronised
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,7 @@ class Observer(Protocol):
     knocked_out: bool
     checks_bounds: bool
     recording: bool
+    launches: list[str]  # so far in this forward pass
 
     def launch(self, name: str, grid: object, tensors: Iterable[torch.Tensor], run: Callable[[], Work | None]) -> None:
         """Launch a kernel by calling `run`, which returns the kernel's work if that is known."""

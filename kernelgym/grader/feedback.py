@@ -90,6 +90,13 @@ def kernels_of(binary: Binary) -> list[KernelResources]:
     return [replace(kernel, name=strip_controls(kernel.name)[:80]) for kernel in kernels[:MAX_KERNELS]]
 
 
+def on_races(trace: Trace) -> str:
+    """The sentence that ends the feedback on a wrong output, if a race may have caused it."""
+    name = next((op.name for op in trace.ops if op.launch and op.launch.races), None)
+    race = "one program reads or overwrites what another wrote, and programs run in no fixed order"
+    return f" {name} has a race: {race}. Use atomics, or a second launch." if name else ""
+
+
 def on_hack(flags: tuple[Flag, ...]) -> str:
     reasons = "; ".join(flag.message for flag in flags)
     return tidy(f"Rejected: {reasons}. The output must be computed by your own kernels.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelgym.devices.arena import TensorSpec
 from kernelgym.errors import SolutionError
+from kernelgym.grader import feedback
 from kernelgym.grader.correctness.compare import layout_mismatch, value_mismatch
 from kernelgym.grader.correctness.inputs import VARIATIONS
 from kernelgym.grader.correctness.trials import Trial, TrialSet
@@ -103,7 +104,7 @@ class RunnerSession:
             mismatch = self.compare(reply, trial, self._values.inputs(self._reference, trial))
         if mismatch:
             where = "In a timed call" if kind is TimedCall else f"On {VARIATIONS[trial.variation].description}"
-            raise SolutionError(Status.INCORRECT, f"{where}, {mismatch}.")
+            raise SolutionError(Status.INCORRECT, f"{where}, {mismatch}.{feedback.on_races(reply.trace)}")
         return reply
 
     def compare(self, reply: Reply, trial: Trial, inputs: list[Any]) -> str | None:

@@ -3,8 +3,10 @@
 import math
 import operator
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,6 +35,7 @@ from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, MetaMemory
 from kernelgym.backends.triton.resources import resources
+from kernelgym.backends.triton.schedule import Order, Schedule
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
 from kernelgym.devices.host_tensors import is_on_host
@@ -86,6 +89,8 @@ class TritonBackend(Backend):
         self._launched: dict[str, Any] = {}  # each kernel as it was last compiled for a launch
         self._tuners: dict[str, Any] = {}
         self._tuning = False
+        self._turns = Counter[tuple[str, int]]()  # how often each launch of the forward pass has been interpreted
+        self._waiting: set[str] = set()  # kernels whose programs may wait for one another
 
     def warm(self) -> None:
         kernel, x = triton.jit(_warm_kernel), torch.zeros(16)
@@ -211,10 +216,14 @@ class TritonBackend(Backend):
         started, checks_bounds = time.monotonic(), self._observer.checks_bounds
         try:
             if self._launching is Launching.INTERPRET:
-                counter = WorkCounter(grid, started + self._interpreter_seconds)
+                order = self._next_order(kernel.__name__)
+                counter = WorkCounter(grid, started + self._interpreter_seconds, order is Order.BACKWARD)
                 memory = Memory(tensors, self._observer.storages, counter, checks_bounds)
-                self._interpreter.run(kernel, arguments, counter, memory)
-                return counter.work(launch)
+                schedule = Schedule(order, memory.locate if math.prod(grid) > 1 else None)
+                self._interpreter.run(kernel, arguments, counter, memory, schedule)
+                if schedule.may_wait:
+                    self._waiting.add(kernel.__name__)
+                return counter.work(replace(launch, races=schedule.races))
             counter = SamplingCounter(grid, started + self._interpreter_seconds, roughly=self._tuning)
             if any(tensor is not arguments[name] for name, tensor in tensors.items()):
                 return Work()  # pointers in tuples and descriptors have no made-up addresses
@@ -227,6 +236,13 @@ class TritonBackend(Backend):
             return counter.work(launch)
         finally:
             self._interpreter_seconds -= time.monotonic() - started
+
+    def _next_order(self, name: str) -> Order:
+        """Give a launch the two orders in turn, from one forward pass to the next."""
+        if self._tuning or name in self._waiting:
+            return Order.TOGETHER
+        self._turns[key := (name, len(self._observer.launches))] += 1
+        return Order.TOGETHER if self._turns[key] % 2 else Order.BACKWARD
 
     def _compile(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Compile, and apply the limits that Triton checks only when it loads a kernel onto a GPU."""

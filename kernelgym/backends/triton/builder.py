@@ -13,6 +13,7 @@ from kernelgym.backends.base import UnsupportedError
 from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
 from kernelgym.backends.triton.numerics import Handle, is_kept_as_bits, to_float, to_integer, widen
+from kernelgym.backends.triton.schedule import Schedule
 from kernelgym.runner.dispatch import unobserved
 
 SPECIAL_FUNCTION_FLOPS = 8  # exp, sin and the like run at an eighth of the rate of a multiplication
@@ -86,6 +87,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
 
     counter: WorkCounter
     memory: Memory
+    schedule: Schedule
 
     def _allowed(self, pointers: Handle, mask: Handle, *, store: bool) -> Handle:
         size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
@@ -93,15 +95,26 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         lanes = np.ones(pointers.data.shape, bool) if mask is None else mask.data
         return stock.TensorHandle(self.memory.access(pointers.data, lanes, size, store=store), tl.int1)
 
-    def create_masked_load(self, pointers: Handle, mask: Handle, *args: Any, **kwargs: Any) -> Handle:
-        return super().create_masked_load(pointers, self._allowed(pointers, mask, store=False), *args, **kwargs)
+    def create_masked_load(
+        self, pointers: Handle, mask: Handle, other: Handle, cache_modifier: Any, eviction_policy: Any, is_volatile: Any
+    ) -> Handle:
+        allowed = self._allowed(pointers, mask, store=False)
+        values = super().create_masked_load(pointers, allowed, other, cache_modifier, eviction_policy, is_volatile)
+        if is_volatile or getattr(cache_modifier, "name", "") == "CV":
+            self.schedule.synchronise()
+        self.schedule.loaded(pointers.data, allowed.data, values.data)
+        return values
 
     def create_masked_store(self, pointers: Handle, value: Handle, mask: Handle, *args: Any) -> Handle:
-        return super().create_masked_store(pointers, value, self._allowed(pointers, mask, store=True), *args)
+        allowed = self._allowed(pointers, mask, store=True)
+        self.schedule.storing(pointers.data, allowed.data, value.data)
+        return super().create_masked_store(pointers, value, allowed, *args)
 
     def create_atomic_rmw(self, operation: Any, pointers: Handle, value: Handle, mask: Handle, *args: Any) -> Handle:
         allowed = self._allowed(pointers, self._allowed(pointers, mask, store=True), store=False)
         self._contend(pointers, mask)
+        self.schedule.synchronise()
+        self.schedule.storing(pointers.data, allowed.data, value.data)
         if value.dtype.scalar.is_bf16() and operation.name == "FADD":
             return self._add_bfloat16(pointers, value, allowed)
         return super().create_atomic_rmw(operation, pointers, value, allowed, *args)
@@ -129,6 +142,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_atomic_cas(self, pointers: Handle, *args: Any) -> Handle:
         if not self._allowed(pointers, None, store=True).data.all():
             raise UnsupportedError("the simulator cannot compare and swap outside a tensor")
+        self.schedule.synchronise()
         return super().create_atomic_cas(pointers, *args)
 
     def binary_op(self, lhs: Handle, rhs: Handle, op: Any) -> Handle:

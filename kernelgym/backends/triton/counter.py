@@ -25,8 +25,8 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples are spread evenly, and line up
 class WorkCounter:
     """Counts the work of one launch, in which every program and every iteration runs."""
 
-    def __init__(self, grid: Grid, deadline: float = math.inf) -> None:
-        self.grid = grid
+    def __init__(self, grid: Grid, deadline: float = math.inf, backward: bool = False) -> None:
+        self.grid, self._backward = grid, backward
         self.overruns = self.ragged = False
         self.follows_values = False  # integers came from memory, so addresses may depend on the data
         self._deadline = deadline
@@ -112,7 +112,7 @@ class WorkCounter:
         return max((*shared, *own), default=0)
 
     def _chosen(self, programs: int) -> Iterator[tuple[int, float]]:
-        return ((number, 1.0) for number in range(programs))
+        return ((number, 1.0) for number in range(programs)[:: -1 if self._backward else 1])
 
 
 class SamplingCounter(WorkCounter):

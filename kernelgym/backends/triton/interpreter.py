@@ -22,6 +22,7 @@ from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
 from kernelgym.backends.triton.numerics import to_float
 from kernelgym.backends.triton.rewrite import rewrite, static_range, tensor_range
+from kernelgym.backends.triton.schedule import Schedule
 from kernelgym.backends.triton.shortcuts import shortcuts
 from kernelgym.runner.dispatch import tree_leaves
 
@@ -50,9 +51,17 @@ class Interpreter:
         # For `from triton.language import load`, which no patch of a module can reach.
         self._replacements = {id(old): new for (*_, old), (*_, new) in zip(self._originals, self._patches, strict=True)}
 
-    def run(self, kernel: Any, arguments: dict[str, Any], counter: WorkCounter, memory: Memory) -> None:
+    def run(
+        self,
+        kernel: Any,
+        arguments: dict[str, Any],
+        counter: WorkCounter,
+        memory: Memory,
+        schedule: Schedule | None = None,
+    ) -> None:
+        schedule = schedule or Schedule()
         with self._lock, _as_our_failure(), self._patched(), np.errstate(all="ignore"):
-            self._builder.counter, self._builder.memory = counter, memory
+            self._builder.counter, self._builder.memory, self._builder.schedule = counter, memory, schedule
             function = self._function(kernel)
             values = {
                 parameter.name: value
@@ -61,9 +70,7 @@ class Interpreter:
                 for parameter, value in zip(kernel.params, arguments.values(), strict=True)
             }
             self._builder.set_grid_dim(*counter.grid)
-            for program in counter.programs():
-                self._builder.set_grid_idx(*program)
-                function(**values)
+            schedule.run(counter.programs(), self._builder.set_grid_idx, lambda: function(**values))
 
     def _function(self, kernel: Any) -> Callable[..., Any]:
         if id(kernel) not in self._functions:  # hashing a kernel would parse it and all that it calls

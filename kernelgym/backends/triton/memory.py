@@ -36,6 +36,10 @@ class Memory:
     def address(self, tensor: torch.Tensor) -> int:
         return self._span(tensor.untyped_storage())[1] + int(tensor.storage_offset()) * tensor.element_size()
 
+    def locate(self, address: int) -> tuple[int, int] | None:
+        """The start and end of the argument that holds an address."""
+        return next(((start, end) for _, start, end in self._spans.values() if start <= address < end), None)
+
     def access(
         self, addresses: NDArray[np.uint64], mask: NDArray[np.bool_], size: int, *, store: bool
     ) -> NDArray[np.bool_]:

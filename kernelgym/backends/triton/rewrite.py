@@ -83,7 +83,9 @@ def _while(test: Callable[[], Any], *sides: Callable[[], Any]) -> Any:
         ]
         return float(np.max(scalars[1]) - np.max(scalars[0])) if scalars else None
 
-    return stock.interpreter_builder.counter.repetitions(lambda: _condition(test()), gap, sys._getframe(1).f_lineno)
+    builder = stock.interpreter_builder
+    passes = builder.counter.repetitions(lambda: _condition(test()), gap, sys._getframe(1).f_lineno)
+    return builder.schedule.passes(passes)
 
 
 _HELPERS = {helper.__name__ + "__": helper for helper in (_condition, _assigned, _unpacked, _logical, _not, _while)}
