@@ -3,8 +3,10 @@
 import math
 import operator
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +16,7 @@ import triton.language as tl
 from torch.utils import cpp_extension
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
-from triton.runtime import Autotuner, JITFunction, OutOfResources, driver
+from triton.runtime import Autotuner, JITFunction, OutOfResources, _allocation, driver
 
 from kernelgym.backends.base import (
     Backend,
@@ -28,13 +30,17 @@ from kernelgym.backends.base import (
     Work,
 )
 from kernelgym.backends.triton.counter import Grid, SamplingCounter, WorkCounter
+from kernelgym.backends.triton.inductor import fake_inductor_runtime
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, MetaMemory
 from kernelgym.backends.triton.resources import resources
+from kernelgym.backends.triton.schedule import Order, Schedule
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
+from kernelgym.devices.host_tensors import is_on_host
 from kernelgym.errors import CompilerError
+from kernelgym.runner.dispatch import launch_wrapped_kernels_directly
 from rewards.evidence import Binary, Launch
 from rewards.verdict import KernelResources
 
@@ -83,6 +89,8 @@ class TritonBackend(Backend):
         self._launched: dict[str, Any] = {}  # each kernel as it was last compiled for a launch
         self._tuners: dict[str, Any] = {}
         self._tuning = False
+        self._turns = Counter[tuple[str, int]]()  # how often each launch of the forward pass has been interpreted
+        self._waiting: set[str] = set()  # kernels whose programs may wait for one another
 
     def warm(self) -> None:
         kernel, x = triton.jit(_warm_kernel), torch.zeros(16)
@@ -124,11 +132,13 @@ class TritonBackend(Backend):
                 return compiled
 
         JITFunction.run, Autotuner._bench, triton.compiler.compile = run, bench, compile_kernel
+        launch_wrapped_kernels_directly()
         vars(cpp_extension).update(load_inline=_refuse_extension)
         if mode.launching is Launching.NATIVE:
             driver.active.get_current_target()  # builds Triton's CUDA helper now, so that a failure is ours
         else:
             _target_without_gpu(gpu)
+            fake_inductor_runtime()
             Autotuner.do_bench = property(lambda _: self._estimate_config)
 
     def precompiled(self) -> dict[str, str]:
@@ -168,10 +178,13 @@ class TritonBackend(Backend):
 
         if kernel.__name__ not in self._precompiled:
             compiled = self._noting_errors(self._compile, kernel, args, kwargs)
-            self._compiled.add(kernel.__name__)
         bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
         bound.apply_defaults()
         programs = _checked_grid(grid(bound.arguments) if callable(grid) else grid)
+        if compiled is not None:
+            self._allocate_scratch(compiled.metadata, programs)
+            self._compiled.add(kernel.__name__)
+        self._refuse_host_tensors(bound.arguments)
 
         def interpret() -> Work:
             self._last_work = self._interpret(kernel, bound.arguments, programs, resources(compiled))
@@ -182,6 +195,18 @@ class TritonBackend(Backend):
             self._observer.launch(kernel.__name__, programs, arguments, interpret)
         return compiled
 
+    def _allocate_scratch(self, metadata: Any, grid: Grid) -> None:
+        """Ask `triton.set_allocator`'s function for memory, as the launch of a kernel that makes descriptors does."""
+        if size := metadata.global_scratch_size * metadata.num_ctas * math.prod(grid):
+            scratch = _allocation._allocator.get()(size, metadata.global_scratch_align, 0)
+            self._refuse_host_tensors({"from the allocator": scratch})
+
+    def _refuse_host_tensors(self, arguments: dict[str, Any]) -> None:
+        """Raise what Triton's launcher does. An empty tensor has a null pointer, which the launcher lets through."""
+        for name, value in arguments.items() if self._launching is Launching.INTERPRET else ():
+            if any(is_on_host(tensor) and tensor.numel() for tensor in tensors_behind(value)):
+                raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
+
     def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: Grid, launch: Launch) -> Work:
         if kernel.is_gluon():
             if self._launching is Launching.SAMPLE:
@@ -191,10 +216,14 @@ class TritonBackend(Backend):
         started, checks_bounds = time.monotonic(), self._observer.checks_bounds
         try:
             if self._launching is Launching.INTERPRET:
-                counter = WorkCounter(grid, started + self._interpreter_seconds)
+                order = self._next_order(kernel.__name__)
+                counter = WorkCounter(grid, started + self._interpreter_seconds, order is Order.BACKWARD)
                 memory = Memory(tensors, self._observer.storages, counter, checks_bounds)
-                self._interpreter.run(kernel, arguments, counter, memory)
-                return counter.work(launch)
+                schedule = Schedule(order, memory.locate if math.prod(grid) > 1 else None)
+                self._interpreter.run(kernel, arguments, counter, memory, schedule)
+                if schedule.may_wait:
+                    self._waiting.add(kernel.__name__)
+                return counter.work(replace(launch, races=schedule.races))
             counter = SamplingCounter(grid, started + self._interpreter_seconds, roughly=self._tuning)
             if any(tensor is not arguments[name] for name, tensor in tensors.items()):
                 return Work()  # pointers in tuples and descriptors have no made-up addresses
@@ -207,6 +236,13 @@ class TritonBackend(Backend):
             return counter.work(launch)
         finally:
             self._interpreter_seconds -= time.monotonic() - started
+
+    def _next_order(self, name: str) -> Order:
+        """Give a launch the two orders in turn, from one forward pass to the next."""
+        if self._tuning or name in self._waiting:
+            return Order.TOGETHER
+        self._turns[key := (name, len(self._observer.launches))] += 1
+        return Order.TOGETHER if self._turns[key] % 2 else Order.BACKWARD
 
     def _compile(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Compile, and apply the limits that Triton checks only when it loads a kernel onto a GPU."""

@@ -36,6 +36,10 @@ class Memory:
     def address(self, tensor: torch.Tensor) -> int:
         return self._span(tensor.untyped_storage())[1] + int(tensor.storage_offset()) * tensor.element_size()
 
+    def locate(self, address: int) -> tuple[int, int] | None:
+        """The start and end of the argument that holds an address."""
+        return next(((start, end) for _, start, end in self._spans.values() if start <= address < end), None)
+
     def access(
         self, addresses: NDArray[np.uint64], mask: NDArray[np.bool_], size: int, *, store: bool
     ) -> NDArray[np.bool_]:
@@ -43,6 +47,8 @@ class Memory:
         mask = np.broadcast_to(mask, addresses.shape).astype(bool, copy=False)
         active = addresses[mask]
         self._counter.ragged |= active.size < mask.size
+        if 2 * active.size < mask.size:
+            self._counter.may_vary()
         if not active.size:
             self._counter.step(addresses.size)
             return mask
