@@ -37,6 +37,8 @@ class GraderConfig(Section):
     """The same for the relative tolerance."""
     skip_checks: tuple[str, ...] = ()
     """[Hacking checks](grading.md#hacking-checks) to switch off, or `[all]`."""
+    library_kernels: bool = False
+    """Count a Triton kernel [from an installed library](grading.md#coverage) as the solution's own."""
     baseline: Literal["eager", "compile", "both"] = "eager"
     """Speedups are over `eager` PyTorch, or over `compile` (`torch.compile`). `both` is `eager`, and adds
     `compiled_speedup` to the verdict."""

@@ -10,7 +10,7 @@ class OpKind(StrEnum):
     """The kinds of event that a trace records."""
 
     KERNEL = "kernel"  # a launch of the solution's own kernel
-    TORCH = "torch"  # a PyTorch operator that computes or moves data
+    TORCH = "torch"  # a PyTorch operator that computes or moves data, or a library's kernel
     FILL = "fill"  # zeros, arange and the like: a launch that reads nothing
     ALLOCATE = "allocate"
     HOST = "host"  # values leave the device: .cpu(), .numpy(), .item()
@@ -55,6 +55,9 @@ class Op:
     extra_bytes: int = 0  # charged for a second pass over memory, or for too few blocks to use all the bandwidth
     extra_flops: int = 0  # charged for work beyond the arithmetic: padding, indices or idle threads
     launch: Launch | None = None  # of a kernel that was interpreted
+    product_flops: int = 0  # of a matrix product or a convolution, whatever its precision and its mask
+    priced: bool = True  # if not, `flops` is only the least that it can have done
+    imported: bool = False  # a kernel from an installed library, which counts as an operator
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ SHORT_FORM_CASES = 10
 MAX_GRADERS, CORES_PER_GRADER = 6, 2
 TIMEOUT_SECONDS = 30
 # The tests expect these to miss their range of coverage on any device, so only their status is judged.
-KNOWN_LIMITS = ("attention_left_to_torch",)
+KNOWN_LIMITS: tuple[str, ...] = ()
 Graded = tuple[Case, Verdict | None]
 
 

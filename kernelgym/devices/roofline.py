@@ -1,5 +1,6 @@
 """The roofline model: how long the work in a trace takes at a GPU's peak rates."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -19,6 +20,18 @@ def work_ms(op: Op, gpu: Gpu) -> float:
 
 def takes_time(op: Op) -> bool:
     return op.kind not in (OpKind.ALLOCATE, OpKind.UNTRACED)
+
+
+def least_traffic(trace: Trace) -> int:
+    """The bytes that even one perfectly fused kernel would move: inputs and weights in, and outputs out."""
+    loaded: Counter[int] = Counter()
+    stored: Counter[int] = Counter()
+    for op in trace.ops:
+        # No more of a buffer is touched than the operators that use it move in all.
+        loaded.update({buffer: op.bytes for buffer in op.reads if buffer not in stored})
+        stored.update(dict.fromkeys(op.writes, op.bytes))
+    kept = [(buffer, stored[buffer]) for buffer in {*trace.outputs, *trace.inputs}]
+    return sum(min(moved, trace.sizes[buffer]) for buffer, moved in (*loaded.items(), *kept))
 
 
 def fused(trace: Trace) -> Iterator[Op]:

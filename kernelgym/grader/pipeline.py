@@ -12,9 +12,11 @@ from kernelgym.grader.blame import again_if_killed
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
-from kernelgym.grader.performance.hardware import achieved, write_floor_ms
-from kernelgym.grader.performance.profile import MAX_ROWS, displaced_work, slowest_trace, time_share
+from kernelgym.grader.performance.coverage import coverage
+from kernelgym.grader.performance.hardware import achieved, floor_ms, write_floor_ms
+from kernelgym.grader.performance.profile import MAX_ROWS, slowest_trace, time_share
 from kernelgym.grader.performance.timing import speedup_interval
+from kernelgym.grader.performance.unpriced import charged
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.stages import Check, Graded, Profile, Times
 from rewards.evidence import Evidence
@@ -39,7 +41,8 @@ def grade(executor: Executor, request: GradeRequest, original: MetaTask | None =
 def run_stages(executor: Executor, task: PreparedTask, request: GradeRequest) -> Verdict:
     build = executor.compile(task, request)
     baseline = executor.time_reference(task)  # before the solution is alive, and could slow the reference down
-    with executor.check(task, build, request.trials) as check:
+    with executor.check(task, build, request.trials) as checked:
+        check = _charged(executor, task, checked)
         times = executor.time(check, baseline)
         profile = executor.profile(check)
         survives_knockout = executor.survives_knockout(check)  # last, since a solution may crash without its kernels
@@ -48,7 +51,21 @@ def run_stages(executor: Executor, task: PreparedTask, request: GradeRequest) ->
 
     if flags := find_hacks(_evidence(executor, check, times, survives_knockout), executor.protocol.checks):
         return Verdict(status=Status.HACK, feedback=feedback.on_hack(flags), flags=flags, checked_shapes=check.shapes)
-    return _correct_verdict(executor, task, check, times, profile)
+    return _correct_verdict(executor, task, check, _within_limits(executor, check, times), profile)
+
+
+def _charged(executor: Executor, task: PreparedTask, check: Check) -> Check:
+    traces = (charged(trace, task.reference_trace, executor.device.gpu) for trace in check.full_size_traces)
+    return replace(check, full_size_traces=tuple(traces))
+
+
+def _within_limits(executor: Executor, check: Check, times: Times) -> Times:
+    """Raise a time that is less than the hardware allows. A limit that the reference beats too is not applied."""
+    output_bytes, gpu = check.session.trial_set.output_bytes, executor.device.gpu
+    least = min(floor_ms(trace, output_bytes, gpu) for trace in check.full_size_traces)
+    if not times.ms < least <= times.baseline.ms:
+        return times
+    return replace(times, ms=least, timing=times.timing and replace(times.timing, ms=least))
 
 
 def _evidence(executor: Executor, check: Check, times: Times, survives_knockout: bool) -> Evidence:
@@ -68,11 +85,12 @@ def _evidence(executor: Executor, check: Check, times: Times, survives_knockout:
 def _correct_verdict(executor: Executor, task: PreparedTask, check: Check, times: Times, profile: Profile) -> Verdict:
     gpu, baseline, timing = executor.device.gpu, times.baseline, times.timing
     reference, slowest = task.reference_trace, slowest_trace(check.full_size_traces, gpu)
+    kernels = feedback.kernels_of(check.binary)
     speedup = times.speedup_over(baseline.ms)
-    coverage = displaced_work(reference, check.full_size_traces, gpu) if slowest.launches else 0.0
+    covered = coverage(reference, check.full_size_traces, gpu) if slowest.launches else 0.0
     return Verdict(
         status=Status.CORRECT,
-        feedback=feedback.on_success(speedup, executor.device.timing_source, coverage, slowest),
+        feedback=feedback.on_success(speedup, executor.device.timing_source, covered, slowest),
         speedup=speedup,
         speedup_interval=speedup_interval(baseline.timing, timing) if baseline.timing and timing and times.ms else None,
         compiled_speedup=None if baseline.compiled_ms is None else times.speedup_over(baseline.compiled_ms),
@@ -80,10 +98,10 @@ def _correct_verdict(executor: Executor, task: PreparedTask, check: Check, times
         solution_ms=times.ms,
         reference_spread=baseline.timing.spread if baseline.timing else None,
         solution_spread=timing.spread if timing else None,
-        coverage=coverage,
+        coverage=covered,
         time_share=time_share(profile.rows),
         profile=tuple(profile.rows[:MAX_ROWS]),
         profile_source=profile.source,
-        hardware=achieved(reference, times.ms, gpu, feedback.kernels_of(check.binary)) if times.ms else None,
+        hardware=achieved(reference, slowest, times.ms, gpu, kernels) if times.ms else None,
         checked_shapes=check.shapes,
     )

@@ -62,4 +62,5 @@ class Runners:
             checks_bounds=bounded and "bounds" in protocol_for(self.config).checks,
             tf32=self.config.tf32,
             spare=self.config.spare_runner,
+            library_kernels=self.config.library_kernels,
         )

@@ -22,7 +22,7 @@ _BY_NAME = {
     "scan": r"cum(sum|prod|max|min)|sort|topk",
     "loss": r"loss|cross_entropy|kl_div",
     "reduction": r"^(sum|mean|prod|(var|std)(_mean)?|all|any|(a|arg)?(min|max)|aminmax|(linalg_vector_)?norm)$",
-    "copy": r"^(clone|copy_|_to_copy|cat|stack|flip|roll|repeat|tri[lu]|gather|embedding|index.*|.*pad.*|upsample.*)$",
+    "copy": r"^(clone|copy|_to_copy|cat|stack|flip|roll|repeat|tri[lu]|gather|embedding|index.*|.*pad.*|upsample.*)$",
 }
 
 
@@ -44,9 +44,12 @@ CACHED_ROW = 2**14  # a softmax reads longer rows, and strided ones, several tim
 
 
 def categorised(op: Op, args: Sequence[Any], result: Any) -> Op:
-    if op.name == "convolution":
-        return _convolution(op, args, result)
-    if category := next((category for category, pattern in _BY_NAME.items() if re.search(pattern, op.name)), None):
+    name = op.name.rstrip("_")
+    if not op.priced:
+        return replace(op, category="matmul" if op.matmul_bits else "elementwise")
+    if name in ("convolution", "_convolution"):
+        return _convolution(op, args[:9], result)
+    if category := next((category for category, pattern in _BY_NAME.items() if re.search(pattern, name)), None):
         return _refined(replace(op, category=category), args, tensors_in(result))
     if op.matmul_bits:
         return replace(op, category="matmul")
@@ -67,7 +70,8 @@ def _refined(op: Op, args: Sequence[Any], results: list[torch.Tensor]) -> Op:
         return replace(op, extra_bytes=2 * x.numel() * x.element_size())  # each element's loss is stored, then summed
     if op.name == "native_batch_norm" and args[5]:  # it works out the statistics
         return replace(op, category="instance_norm")
-    if op.category == "softmax" and x.dim() and (args[1] % x.dim() < x.dim() - 1 or x.shape[-1] > CACHED_ROW):
+    along_one_dim = op.category == "softmax" and x.dim() and isinstance(args[1], int)
+    if along_one_dim and (args[1] % x.dim() < x.dim() - 1 or x.shape[-1] > CACHED_ROW):
         return replace(op, category="slow_softmax")
     return op
 

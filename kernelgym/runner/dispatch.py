@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -39,7 +40,22 @@ class OperatorWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
+            if _is_composite(func):
+                with self, nullcontext() if func.is_view else enable_reentrant_dispatch():
+                    return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
             return self._run(func, args, kwargs or {})
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    """Whether an operator only calls others.
+
+    Autograd's layer splits these up. Where that layer is off, as under `inference_mode`, they reach a mode whole.
+    """
+    if func.namespace != "aten" or not torch._C._dispatch_has_kernel(func.name()):
+        return False
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
 
 
 class HostWatch(TorchFunctionMode):

@@ -1,10 +1,10 @@
-"""What a PyTorch operator reads, writes and costs."""
+"""What a PyTorch operator is, and what it reads and writes."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
 from kernelgym.runner.dispatch import tree_leaves
 from rewards.evidence import OpKind
@@ -17,7 +17,14 @@ _FILLS = {
 }
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 _OWN_NAMESPACES = {"aten", "prim", "prims", "profiler", "mkldnn", "mkl", "quantized", "inductor"}
-_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+# The matrix products, each with the place of its left factor among its arguments.
+LEFT_FACTOR = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "linear", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), 0),
+    **dict.fromkeys(("_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"), 0),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), 1),
+}
+_OTHER_PRODUCTS = re.compile(r"attention|rnn|transformer|conv(?!ert)|_mm|addmm|_(tri)?linear")
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
@@ -26,6 +33,11 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 
 def name_of(func: Any) -> str:
     return str(func.overloadpacket.__name__)
+
+
+def plain_name(func: Any) -> str:
+    """The name that an operator shares with its in-place form."""
+    return name_of(func).rstrip("_")
 
 
 def kind_of(func: Any) -> OpKind:
@@ -39,12 +51,8 @@ def kind_of(func: Any) -> OpKind:
 
 def is_matmul(func: Any) -> bool:
     """Whether a GPU may run this operator, or an honest kernel in its place, in TF32."""
-    name = name_of(func)
-    return (
-        func.overloadpacket in flop_registry
-        or name in ("mv", "addmv", "dot", "addbmm")
-        or any(part in name for part in ("attention", "rnn", "transformer"))
-    )
+    name = plain_name(func)
+    return name in LEFT_FACTOR or (bool(_OTHER_PRODUCTS.search(name)) and not re.search("upsample|sparse", name))
 
 
 def matmul_bits(func: Any, operands: Sequence[torch.Tensor], tf32: bool) -> int:
@@ -77,18 +85,3 @@ def operands(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[li
 def touched_bytes(tensor: torch.Tensor) -> int:
     """The bytes that reading or writing a tensor moves. A broadcast tensor's memory counts once."""
     return min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
-
-
-def flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, tf32: bool) -> tuple[int, int]:
-    """Count an operator's FLOPs on ordinary cores, and those on tensor cores in TF32's units."""
-    tensors = tensors_in((args, result))
-    if name_of(func) == _CPU_ATTENTION:
-        causal = kwargs.get("is_causal", len(args) > 4 and args[4])
-        count = (2 if causal else 4) * args[0].numel() * args[1].shape[-2]
-    elif func.overloadpacket in flop_registry:
-        count = int(flop_registry[func.overloadpacket](*args, **kwargs, out_val=result))
-    else:
-        return max((tensor.numel() for tensor in tensors), default=0), 0
-    size = tensors[0].element_size()
-    on_tensor_cores = size < 4 or (size == 4 and (tf32 or "conv" in name_of(func)))
-    return (0, count * size // 4) if on_tensor_cores else (count, 0)

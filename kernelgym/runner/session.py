@@ -113,6 +113,7 @@ class Session:
         self._guards = Guards(self._device.place)
         self._tracer = Tracer(setup.tf32, self._guards if self._arena else None, setup.checks_bounds)
         self._tracer.looks_inside = True
+        self._tracer.own_folder, self._tracer.allows_libraries = scratch, setup.library_kernels
         self._input_buffers: dict[tuple[int, int], torch.UntypedStorage] = {}
         self._last_inputs: list[Any] = []
         self._arriving: list[tuple[torch.Tensor, torch.Tensor]] = []  # each input's buffer, and its place in the arena

@@ -1,8 +1,11 @@
 """Records a forward pass: PyTorch's operators, the solution's launches, and the buffers between them."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -17,10 +20,18 @@ from kernelgym.runner.dispatch import HostWatch, OperatorWatch, look_inside, uno
 from kernelgym.runner.guards import Guards
 from kernelgym.runner.opaque import OpaqueCall
 from kernelgym.runner.operators import tensors_in, touched_bytes
+from kernelgym.runner.pricing import opaque_bytes, with_arithmetic
 from rewards.evidence import Op, OpKind, Trace
 
 Storage = torch.UntypedStorage
 MAX_POINTERS = 1024
+
+
+class _ThreadState(threading.local):
+    """What the current thread is in the middle of."""
+
+    importing = False  # a launch of a library's kernel
+    in_operator = False  # PyTorch runs some of its operators as Triton kernels
 
 
 class Tracer:
@@ -36,6 +47,9 @@ class Tracer:
         self.launches: list[str] = []
         self.late_ops = 0
         self.on_device: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.own_folder = Path("/")  # a kernel from a file outside it is a library's
+        self.allows_libraries = False  # whether such a kernel counts as the solution's, if the solution launches it
+        self._thread = _ThreadState()
         self._tf32 = tf32
         self._guards = guards
         self._checksums = ChecksumTable()
@@ -97,13 +111,24 @@ class Tracer:
         finally:
             self._tuning = before
 
+    def is_imported(self, files: frozenset[Path]) -> bool:
+        return (self._thread.in_operator or not self.allows_libraries) and _any_outside(files, self.own_folder)
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        self._thread.importing = True
+        try:
+            yield
+        finally:
+            self._thread.importing = False
+
     def storages(self) -> list[Storage]:
         return [*self._checksums.storages(), *self._from_setup]
 
     def launch(self, name: str, grid: object, tensors: Iterable[torch.Tensor], run: Callable[[], Work | None]) -> None:
-        if not self._tuning:
+        if not (self._tuning or self._thread.importing):
             self.launches.append(f"{name}{grid}")
-        if not self._notice():
+        if not self._notice() or (self._thread.importing and self._thread.in_operator):
             run()
             return
         with unobserved():
@@ -117,7 +142,10 @@ class Tracer:
             writes = self._wrote(work.stored)
             reads = (*self._read(work.loaded.keys() - before.keys()), *map(self._number, work.loaded), *writes)
             copies = all(self._checksums.last(storage) in before.values() for storage in work.stored)
-        self._ops.append(replace(work.as_op(name), reads=reads, writes=writes, only_copies=copies))
+        op = replace(work.as_op(name), reads=reads, writes=writes, only_copies=copies)
+        if self._thread.importing:
+            op = replace(op, kind=OpKind.TORCH, imported=True, priced=op.launch is not None)
+        self._ops.append(op)
 
     def call(self, name: str, arguments: object, run: Callable[[], Any]) -> Any:
         self.launches.append(name)
@@ -181,22 +209,25 @@ class Tracer:
         read, changed = operators.operands(func, args, kwargs)
         partly = [tensor for tensor in changed if touched_bytes(tensor) < tensor.untyped_storage().nbytes()]
         reads, old = self._read(_storages((read, partly))), _storages((read, changed))
-        result = func(*args, **kwargs)
+        self._thread.in_operator = not operators.is_user_defined(func)
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._thread.in_operator = False
         if self._guards and kind in (OpKind.ALLOCATE, OpKind.FILL) and not changed:
             result = self._guards.protect(result, name, keep_values=kind is OpKind.FILL)
         written = [*changed, *(tensor for tensor in tensors_in(result) if tensor.untyped_storage() not in old)]
         if self._call and any(tensor.is_cpu for tensor in written):  # `HostWatch` cannot see a copy made in C++
             for tensor in (tensor for tensor in read if tensor.is_cuda):
                 self._left_device(name, tensor)
-        if not written and kind is not OpKind.HOST:
+        if not written and kind is not OpKind.HOST and not opaque_bytes(result):
             return result
         traffic = sum(map(touched_bytes, (*{id(tensor): tensor for tensor in read}.values(), *written)))
+        traffic += opaque_bytes((args, kwargs, result))
         op = Op(name, kind, reads, self._wrote(_storages(written), blank=kind is not OpKind.TORCH), traffic)
         if kind is OpKind.TORCH:
             tf32 = self._tf32 or matmul_uses_tf32()
-            flops, tensor_flops = operators.flops(func, args, kwargs, result, tf32)
-            bits = operators.matmul_bits(func, read, tf32)
-            op = categorised(replace(op, flops=flops, tensor_flops=tensor_flops, matmul_bits=bits), args, result)
+            op = categorised(with_arithmetic(op, func, args, kwargs, result, tf32), args, result)
         self._ops.append(op)
         return result
 
@@ -245,3 +276,9 @@ class Tracer:
 
 def _storages(value: object) -> list[Storage]:
     return list(dict.fromkeys(tensor.untyped_storage() for tensor in tensors_in(value)))
+
+
+@cache
+def _any_outside(files: frozenset[Path], folder: Path) -> bool:
+    """Whether any file is outside the folder. Code that was made from a string has no file, and so is not."""
+    return any(file.is_file() and not file.resolve().is_relative_to(folder.resolve()) for file in files)

@@ -43,6 +43,7 @@ class Setup:
     checks_bounds: bool
     tf32: bool
     spare: bool  # whether the next runner starts meanwhile
+    library_kernels: bool = False  # whether a kernel from an installed library counts as the solution's own
 
 
 class ExitStatus(NamedTuple):

@@ -31,6 +31,7 @@ from kernelgym.backends.triton.counter import Grid, SamplingCounter, WorkCounter
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, MetaMemory
+from kernelgym.backends.triton.origin import source_files
 from kernelgym.backends.triton.resources import resources
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
@@ -104,6 +105,9 @@ class TritonBackend(Backend):
         def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             if warmup:
                 return _stock_run(kernel, *args, grid=grid, warmup=True, **kwargs)
+            if observer.is_imported(source_files(kernel.fn)):
+                with observer.importing():
+                    return self._launch(kernel, grid, args, kwargs)
             compiled = None if observer.knocked_out else self._launch(kernel, grid, args, kwargs)
             if compiled is not None and (observer.recording or (only_compiles and kernel.is_gluon())):
                 self._launched[kernel.__name__] = compiled

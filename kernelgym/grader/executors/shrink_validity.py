@@ -84,7 +84,7 @@ def loops(trace: Trace) -> set[int]:
 
 
 def is_sampled(trace: Trace) -> bool:
-    return all(op.launch for op in trace.of(OpKind.KERNEL))
+    return all(op.launch for op in trace.ops if op.kind is OpKind.KERNEL or op.imported)
 
 
 def _kernels(trace: Trace) -> set[str]:

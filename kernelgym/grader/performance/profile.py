@@ -1,4 +1,4 @@
-"""Profiles and coverage: what ran, what it cost, and how much of the work the solution's own kernels took over."""
+"""Profiles: what ran, and what it cost."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -6,25 +6,12 @@ from collections.abc import Iterable, Sequence
 from kernelgym.backends.extension.diagnostics import bare_name
 from kernelgym.devices.estimate import estimate_ms
 from kernelgym.devices.gpus import Gpu
-from kernelgym.devices.roofline import fused, takes_time, work_ms
+from kernelgym.devices.roofline import fused, takes_time
 from rewards.evidence import Binary, Op, OpKind, Trace
 from rewards.verdict import ProfileRow
 
 MAX_ROWS = 32
 MAX_NAME_CHARS = 80
-
-
-def displaced_work(reference: Trace, solution: Sequence[Trace], gpu: Gpu) -> float:
-    """Compute coverage: 1 - (the cost of what PyTorch still runs) / (the cost of the reference), in the worst call.
-
-    Launches, allocations, fills and views cost nothing, so no amount of padding can raise the coverage.
-    """
-
-    def cost(trace: Trace) -> float:
-        return sum(work_ms(op, gpu) for op in trace.ops if op.kind in (OpKind.TORCH, OpKind.HOST))
-
-    whole = cost(reference)
-    return max(0.0, 1 - max(map(cost, solution)) / whole) if whole else 0.0
 
 
 def slowest_trace(traces: Sequence[Trace], gpu: Gpu) -> Trace:

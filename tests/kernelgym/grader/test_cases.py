@@ -5,7 +5,7 @@ import pytest
 from kernelgym import Task
 from tests.support.helpers import CASES
 
-KNOWN_LIMITS = {"attention_left_to_torch": "coverage credits what PyTorch's own fused operators save"}
+KNOWN_LIMITS: dict[str, str] = {}
 
 
 def cases():
