@@ -6,6 +6,7 @@ Each sample is traced as it is, under `inference_mode`, in place, with `out=`, a
 may do fewer FLOPs of matrix products than another without being marked as unpriced.
 """
 
+import argparse
 import sys
 import warnings
 from collections import defaultdict
@@ -81,6 +82,7 @@ def faults(info: Any, sample: Any, unpriced: set[str]) -> Iterator[str]:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
