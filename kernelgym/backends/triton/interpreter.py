@@ -98,7 +98,7 @@ def _as_our_failure() -> Iterator[None]:
     """Report an error in the interpreter as its own. A kernel that compiles can only overrun or fail an assertion."""
     try:
         yield
-    except (OutOfBoundsError, UnsupportedError, AssertionError, MemoryError):
+    except (OutOfBoundsError, UnsupportedError, AssertionError, MemoryError, RecursionError):
         raise
     except Exception as error:
         message = f"the simulator cannot run this kernel, though it compiles ({type(error).__name__}: {error})"

@@ -43,9 +43,9 @@ def test_the_estimate_counts_the_arena_and_both_processes(forward, gib):
 )
 def test_a_task_that_ran_out_of_memory_is_refused_with_its_need(gib, elsewhere, again, words):
     with pytest.raises(TaskError, match=words):
-        refuse_if_too_large(meta("return x.relu()", gib), Crowded(H100, elsewhere * GB), again)
+        refuse_if_too_large(meta("return x.relu()", gib), Crowded(H100, elsewhere=elsewhere * GB), again)
 
 
-@pytest.mark.parametrize(("device", "again"), [(Crowded(H100, 9 * GB), True), (Crowded(H100), False)])
+@pytest.mark.parametrize(("device", "again"), [(Crowded(H100, elsewhere=9 * GB), True), (Crowded(H100), False)])
 def test_a_task_is_not_refused_if_something_else_may_have_taken_the_room(device, again):
     assert refuse_if_too_large(meta("return x.relu()", 15), device, again) is None
