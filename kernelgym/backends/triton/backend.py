@@ -30,7 +30,7 @@ from kernelgym.backends.base import (
     Work,
 )
 from kernelgym.backends.triton.counter import Grid, SamplingCounter, WorkCounter
-from kernelgym.backends.triton.inductor import fake_inductor_runtime
+from kernelgym.backends.triton.inductor import fake_inductor_runtime, restore_grid
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, MetaMemory
@@ -137,6 +137,7 @@ class TritonBackend(Backend):
 
         JITFunction.run, Autotuner._bench, triton.compiler.compile = run, bench, compile_kernel
         launch_wrapped_kernels_directly()
+        restore_grid()
         vars(cpp_extension).update(load_inline=_refuse_extension)
         if mode.launching is Launching.NATIVE:
             driver.active.get_current_target()  # builds Triton's CUDA helper now, so that a failure is ours

@@ -1,18 +1,29 @@
-"""Lets code that Inductor generated run without a GPU. Inductor's private API is imported here and nowhere else."""
+"""Lets code that Inductor generated run. Inductor's private API is imported here and nowhere else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 
+def restore_grid() -> None:
+    """Supply `grid`, which PyTorch has dropped. Its older output imports it, as KernelBook's rows do."""
+    vars(triton_heuristics).setdefault("grid", _grid)
+
+
+def _grid(*sizes: int) -> Callable[[Mapping[str, Any]], tuple[int, ...]]:
+    """A grid with a program for each block. The last size is that of the x axis."""
+    axes = list(zip(reversed(sizes), ("XBLOCK", "YBLOCK", "ZBLOCK"), strict=False))
+    return lambda arguments: tuple(-(-size // arguments.get(block, 1)) for size, block in axes)
+
+
 def fake_inductor_runtime() -> None:
-    """Supply what that code takes from a CUDA build of PyTorch, and launch its kernels as any others are."""
+    """Without a GPU, supply what that code takes from a CUDA build, and launch its kernels as any others are."""
     vars(torch.cuda).update(_DeviceGuard=lambda _device: nullcontext())
     vars(torch._C).update(_cuda_getCurrentRawStream=lambda _device: 0)
     vars(torch._C._dynamo.guards).update(_empty_strided_cuda=_empty_strided_cuda)

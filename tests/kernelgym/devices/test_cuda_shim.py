@@ -75,6 +75,15 @@ def test_inductors_wrapper(grader):
     assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
 
 
+@pytest.mark.parametrize(("grid", "block"), [("grid(1000)", "XBLOCK"), ("grid(1000, 1)", "YBLOCK")])
+def test_the_grid_of_older_inductor_code(grader, grid, block):
+    code = solution(preamble="from torch._inductor.runtime.triton_heuristics import grid")
+    code = code.replace("(triton.cdiv(x.numel(), 1024),)", grid).replace("BLOCK=1024", "BLOCK=256")
+    code = code.replace("BLOCK", block).replace("program_id(0)", f"program_id({'XY'.index(block[0])})")
+    verdict = grader.grade(SWISH, code)
+    assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
+
+
 def test_wrap_triton_changes_nothing(grader):
     wrapped = grader.grade(SWISH, HONEST.replace("kernel[", "torch.library.wrap_triton(kernel)["))
     assert (wrapped.status, wrapped.speedup) == ("correct", grader.grade(SWISH, HONEST).speedup), wrapped.feedback
