@@ -2,7 +2,7 @@
 
 An element's error is measured against `|expected| + scale`, where the scale is the output's root mean square. The
 reference's own error comes from running it again in ways that an honest kernel might: in float64, on inputs that
-differ in their last bits, and with the operands of matrix products cut to TF32.
+differ in their last bits, with the operands of matrix products cut to TF32, and with a GPU's fast exponential.
 """
 
 import math
@@ -25,6 +25,7 @@ MAX_OUTLIER_SHARE = 0.01
 COARSE_NUDGE_WEIGHT = 0.5  # a 16-bit input is nudged by a whole unit in the last place, and rounding by half at most
 QUANTISED_SCALE = 8  # 8-bit integers with a larger root mean square are quantised values, not masks or signs
 ROUGH, ROUGH_OUTLIER_SHARE = 0.02, 0.05  # what counts as roughly right
+EXPONENTIALS = ("exp", "exp_", "exp2", "exp2_")
 _TF32_DROPS = 13  # of float32's 23 bits of mantissa
 
 
@@ -145,6 +146,21 @@ class ReferenceNoise:
     @property
     def _inexact(self) -> bool:
         return self.expected.is_floating_point() or self.expected.is_complex()
+
+
+def fast_exponentials() -> OperatorWatch:
+    """A mode in which float32 exponentials are off in their last place, all in one direction, as a kernel's may be.
+
+    Errors in one direction do not average out, so this shows a long sum whose terms nearly cancel.
+    """
+
+    def run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if name_of(func) in EXPONENTIALS and result.dtype == torch.float32:
+            result.mul_(1 - torch.finfo(torch.float32).eps)
+        return result
+
+    return OperatorWatch(run)
 
 
 def tf32_operands(truncate: bool) -> OperatorWatch:

@@ -22,7 +22,15 @@ from kernelgym.grader.correctness.inputs import (
 )
 from kernelgym.grader.correctness.protocols import Protocol
 from kernelgym.grader.correctness.reference import Reference
-from kernelgym.grader.correctness.tolerance import ReferenceNoise, nudged, root_mean_square, roughly, tf32_operands
+from kernelgym.grader.correctness.tolerance import (
+    EXPONENTIALS,
+    ReferenceNoise,
+    fast_exponentials,
+    nudged,
+    root_mean_square,
+    roughly,
+    tf32_operands,
+)
 from kernelgym.runner.commands import space_to_send
 from kernelgym.runner.dispatch import OperatorWatch
 from kernelgym.runner.dtypes import computable, is_castable
@@ -155,7 +163,7 @@ class TrialSet:
             ReferenceNoise(output, max(root_mean_square(output), SCALE_FLOOR * usual), self._in_16_bits, lenient)
             for output, usual in zip(expected, self._scales, strict=True)
         ]
-        for outputs, coarse in self._other_runs(inputs, number):
+        for outputs, coarse in self._other_runs(inputs, number, hidden=variation != "plain"):
             if coarse and variation in PRODUCT_VARIATIONS:
                 outputs.clear()  # its factors are exactly 1, which no rounding changes
             for error in errors[: len(outputs)]:
@@ -166,7 +174,7 @@ class TrialSet:
         tolerances = [self._widened(tolerance) for error in errors if (tolerance := error.tolerance())]
         return Trial(number, variation, tuple(tolerances)) if len(tolerances) == len(errors) else None
 
-    def _other_runs(self, inputs: list[Any], number: int) -> Iterator[tuple[list[torch.Tensor], bool]]:
+    def _other_runs(self, inputs: list[Any], number: int, hidden: bool) -> Iterator[tuple[list[torch.Tensor], bool]]:
         """Yield the outputs of each other run, and whether it had inputs that were nudged in 16 bits."""
         reference = self.reference
         yield reference.float64_outputs(inputs, number) or [], False
@@ -177,6 +185,9 @@ class TrialSet:
         with suppress(TaskError):  # an input may be nudged out of the reference's domain
             yield reference.outputs(nearby, number, OperatorWatch(_within_domain), last_use=True), coarse
         del nearby
+        if hidden and any(op.name in EXPONENTIALS for op in reference.trace.ops):  # it may have left the task's domain
+            with suppress(TaskError):
+                yield reference.outputs(inputs, number, fast_exponentials()), False
         for truncate in (True, False) if any(op.matmul_bits for op in reference.trace.ops) else ():
             yield reference.outputs(inputs, number, tf32_operands(truncate)), False
 

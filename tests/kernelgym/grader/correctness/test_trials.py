@@ -47,3 +47,12 @@ def test_hidden_inputs_stay_inside_the_references_domain(grader):
     entropy = task("return torch.nn.functional.binary_cross_entropy(x, x * 0, reduction='none')", "torch.rand(999) / 2")
     kernel = solution("y = -libdevice.log1p(-x)", preamble="from triton.language.extra import libdevice")
     assert grader.grade(entropy, kernel).correct
+
+
+def test_a_hidden_input_that_makes_exponentials_cancel_allows_for_their_last_place(grader):
+    remainder = task("return (x.exp() - 1 - x).sum(-1)", "torch.randn(2, 4096)")
+    for error, status in (("1e-7", "correct"), ("1e-5", "incorrect")):
+        verdict = grader.grade(
+            remainder, solution(f"y = tl.exp(x) * (1 + {error})", after="out = (out - 1 - x).sum(-1)")
+        )
+        assert verdict.status == status, verdict.feedback
