@@ -52,12 +52,13 @@ def own_share(reference: Trace, trace: Trace, gpu: Gpu) -> float:
     new_flops = sum(op.product_flops for op in new)
     by_torch = _ratio(new_flops, flops)
     by_kernels = min(1 - by_torch, _ratio(SLACK * weights, weights_read(reference, products)))
-    if all(op.launch for op in kernels):  # their arithmetic was counted
+    if counted := all(op.launch for op in kernels):  # their arithmetic was counted
         by_kernels = min(by_kernels, _ratio(SLACK * sum(op.flops + 2 * op.tensor_flops for op in kernels), flops))
     multiplied = by_kernels * _cost(products, gpu)
 
     # The other operators are divided between the kernels and PyTorch's fused operators, by the cost of each.
-    others = _cost((op for op in gone if not op.product_flops and (weights or op.category != "batch_norm")), gpu)
+    steps = [op for op in gone if not op.product_flops and (weights or op.category != "batch_norm")]
+    others = _cost(steps, gpu)
     direct = max(kernel_traffic(trace) / gpu.bandwidth_gb_s / 1e6, multiplied)
     spelled_out = {op.name for op in gone if not op.product_flops}
     fused = _cost((op for op in new if _may_fuse(op) and op.name not in spelled_out), gpu)
@@ -65,9 +66,20 @@ def own_share(reference: Trace, trace: Trace, gpu: Gpu) -> float:
     fused += (1 - _ratio(flops, new_flops)) * _cost((op for op in new if op.product_flops and not _may_fuse(op)), gpu)
     absorbed = others * fused / (fused + direct) if fused else 0.0
 
-    own = max(direct, multiplied + others - absorbed)
+    # Kernels did not take over more arithmetic than they do. PyTorch does the rest in other shapes, or nobody does.
+    most = others * _ratio(SLACK * _operations(kernels), sum(op.flops for op in steps)) if counted else others
+
+    own = max(direct, multiplied + min(others - absorbed, most))
     theirs = kept + max(_cost(new, gpu), by_torch * _cost(products, gpu) + absorbed)
     return _ratio(own, own + theirs)
+
+
+def _operations(kernels: Iterable[Op]) -> int:
+    """The most arithmetic that kernels can have done. Selections are not counted, so each byte moved stands for one."""
+    return sum(
+        op.flops + 2 * op.tensor_flops + max(op.bytes, op.cache_bytes) + (op.launch.integer_ops if op.launch else 0)
+        for op in kernels
+    )
 
 
 def _may_fuse(op: Op) -> bool:

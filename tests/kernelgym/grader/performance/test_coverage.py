@@ -14,6 +14,7 @@ from kernelgym.grader.performance.unpriced import charged
 from kernelgym.runner.tracer import Tracer
 from rewards.evidence import Evidence
 from rewards.hacking import find_hacks
+from tests.support.helpers import solution, task
 
 GPU = gpu_spec("h100")
 X, W, V, FOLDED, IMAGE, FILTERS = (
@@ -140,3 +141,11 @@ def test_no_rate_is_above_its_limit(ms):
 
 def test_pytorchs_products_bound_a_solutions_time():
     assert floor_ms(traced(lambda x, kernel: kernel(x, W)), 0, GPU) == 0 < floor_ms(traced(two_layers), 0, GPU)
+
+
+def test_a_small_kernel_gets_no_credit_for_steps_that_pytorch_regrouped(grader):
+    by_row = "return torch.stack([((x - row) * 0.5 * 0.25).abs().sum(-1) for row in x]) + x.sigmoid()[:, :1]"
+    at_once = "out = (x - x[:, None]).abs().sum(-1) / 8 + out[:, :1]"
+    verdict = grader.grade(task(by_row, "torch.randn(256, 32)"), solution("y = tl.sigmoid(x)", after=at_once))
+    assert verdict.correct, verdict.feedback
+    assert verdict.coverage < 0.1
