@@ -34,7 +34,7 @@ from kernelgym.runner.guards import Guards, tensor_on
 from kernelgym.runner.layout import stored
 from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import CACHE, SOURCE_FILE
-from kernelgym.runner.structures import Outputs, leaves, tensors_of
+from kernelgym.runner.structures import Outputs, leaves, map_tensors, tensors_of
 from kernelgym.runner.task_module import SOLUTION_MODULE
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.weights import WeightTransfer
@@ -94,6 +94,10 @@ def _folders(scratch: Path) -> dict[str, str]:
     caches = {"TRITON_CACHE_DIR": CACHE, "TORCH_EXTENSIONS_DIR": CACHE, "TORCHINDUCTOR_CACHE_DIR": "inductor"}
     caches |= {"HOME": "", "TMPDIR": ""}
     return {name: str(scratch / folder) for name, folder in caches.items()}
+
+
+def _same_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 def _send(channel: socket.socket, reply: Reply) -> None:
@@ -170,7 +174,8 @@ class Session:
                 workload.cast(model := workload.construct(model_class))
                 workload.call(model := model.eval(), inputs)
                 if self._setup.mode.launching is Launching.SAMPLE:  # the first call held the one-off work
-                    outputs, trace = self._traced(workload, model, inputs)
+                    # As in a trial, the inputs are new objects, so what was kept for the last ones saves nothing.
+                    outputs, trace = self._traced(workload, model, map_tensors(_same_memory, inputs))
                     fields = {"trace": trace, "outputs": outputs.specs}
         except Exception as error:
             if not shrunk and not guesser.guesses and self._is_certain(error):

@@ -1,13 +1,18 @@
 """Checks that a result on a shrunk task holds for the full one, by comparing the solution's dry runs at both sizes."""
 
 import ast
+import math
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.runner.wire import Reply
 from kernelgym.tasks.size_literals import named_integers
-from rewards.evidence import OpKind, Trace
+from rewards.evidence import Op, OpKind, Trace
+from rewards.flow import lineage, pair_off
 
 LARGEST_TILE = 16384
 _TILE = re.compile(r"block|tile|chunk", re.IGNORECASE)
@@ -50,7 +55,7 @@ def needs_full_size(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) 
 def hard_coded(code: str, full: MetaTask, small: MetaTask) -> str | None:
     """Say so if the code has a literal equal to a size that shrank, which would explain a failure at the small size."""
     sizes = _sizes(full) - _sizes(small)
-    for statement in ast.parse(code).body:
+    for statement in _statements(code):
         if getattr(statement, "name", "") in ("get_inputs", "get_init_inputs"):
             continue
         nodes = list(ast.walk(statement))
@@ -61,7 +66,20 @@ def hard_coded(code: str, full: MetaTask, small: MetaTask) -> str | None:
     return None
 
 
+def _statements(code: str) -> Iterator[ast.stmt]:
+    """The top-level statements of the code, and those of kernels that it holds as text, as Inductor's modules do."""
+    tree = ast.parse(code)
+    yield from tree.body
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and "@triton.jit" in node.value:
+            with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+                functions = (part for part in ast.parse(node.value).body if isinstance(part, ast.FunctionDef))
+                yield from (statement for function in functions for statement in function.body)
+
+
 def _may_be_tile(name: str, size: int) -> bool:
+    if name.endswith("numel"):
+        return False
     usual = size <= (16 if name == "divisor" else LARGEST_TILE) and not size & (size - 1)
     return usual or size < 8 or bool(_TILE.search(name))
 
@@ -80,6 +98,26 @@ def undercounts(sample: Trace, run: Trace) -> bool:
         return [sum(column) for column in zip(*rows, strict=True)]
 
     return any(done > 2 * counted for counted, done in zip(totals(sample), totals(run), strict=False))
+
+
+def idles(full: Trace, small: Trace) -> bool:
+    """Whether two dry runs are alike, and the kernels write no output in either, as when they read lengths of zero."""
+    alike = [op.name for op in full.ops] == [op.name for op in small.ops]
+    return alike and not any(lineage(trace).of(OpKind.KERNEL) for trace in (full, small))
+
+
+def skipped(dry_run: Reply, run: Trace) -> tuple[Op, ...]:
+    """The launches and operators of a run with values that a dry run at the same size did not reach.
+
+    PyTorch splits some operators differently on meta tensors, so operators count only if the dry run guessed a value.
+    """
+    if dry_run.dry_run_error:
+        return ()
+    kinds = (OpKind.KERNEL, OpKind.TORCH, OpKind.FILL) if dry_run.guessed_values else (OpKind.KERNEL,)
+    done = (op for op in run.ops if op.kind in kinds)
+    resized = pair_off(done, dry_run.trace.ops, lambda op: (op.name, op.bytes))
+    left, _ = pair_off(*resized, lambda op: op.name)
+    return tuple(replace(op, reads=(), writes=()) for op in left)  # buffers are numbered anew in each trace
 
 
 def overruns(trace: Trace) -> bool:
@@ -128,4 +166,9 @@ def _shares(trace: Trace) -> dict[str, float]:
 
 
 def _sizes(meta: MetaTask) -> set[int]:
-    return {size for shape in meta.shapes for size in shape}
+    """The lengths of a task's dimensions, and their products where those are too large to be taken for a tile."""
+    shapes = [*meta.shapes, *(output.shape for output in (meta.forward.outputs if meta.forward else ()))]
+    products = {
+        math.prod(shape[start:end]) for shape in shapes for end in range(len(shape) + 1) for start in range(end)
+    }
+    return {size for shape in meta.shapes for size in shape} | {size for size in products if size > 4 * LARGEST_TILE}

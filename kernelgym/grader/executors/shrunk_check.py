@@ -1,6 +1,6 @@
 """Checks a solution to a shrunk task. Dry runs choose the sizes, and the trials then run at those sizes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -20,6 +20,7 @@ from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.grader.stages import Build, Check
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.runner.wire import Reply
+from rewards.evidence import Trace
 from rewards.verdict import Shapes, Status
 
 # The choice of size rests on counts and not on a clock, so that a verdict is the same on every machine.
@@ -126,11 +127,20 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
         _check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
         passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops)
-        sampled = not full.dry_run_error and validity.is_sampled(full.trace)
-        # A dry run has no values, and misses work that depends on them.
-        missed = [trace for trace in traces[1:] if not sampled or validity.undercounts(main.run.trace, trace)]
-        at_full_size = (*[full.trace] * sampled, *(task.scaled(trace, main.size) for trace in missed))
+        at_full_size = tuple(_at_full_size(task, full, main, traces[1:]))
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
+
+
+def _at_full_size(task: ShrunkTask, full: Reply, main: Candidate, traces: Sequence[Trace]) -> Iterator[Trace]:
+    """Yield what the solution may do at the full size. A dry run misses work that depends on values."""
+    sampled = not full.dry_run_error and validity.is_sampled(full.trace)
+    missed = [trace for trace in traces if not sampled or validity.undercounts(main.run.trace, trace)]
+    if sampled and not (missed and validity.idles(full.trace, main.run.trace)):
+        yield full.trace
+    yield from (task.scaled(trace, main.size) for trace in missed)
+    for trace in traces:
+        if sampled and (skipped := validity.skipped(main.run, trace)):
+            yield replace(full.trace, ops=full.trace.ops + task.scaled(Trace(skipped), main.size).ops)
 
 
 def _check_stretches(

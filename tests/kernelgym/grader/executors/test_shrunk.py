@@ -199,6 +199,45 @@ def test_a_task_that_cannot_shrink_is_still_compiled(grader):
     assert (verdict.status, verdict.checked_size) == ("unverified", None)
 
 
+def test_keeping_the_output_for_the_same_tensor_saves_no_time(grader):
+    lookup = "if getattr(self, 'seen', None) is x:\n    return self.out"
+    verdict = grader.grade(LARGE, solution(before=lookup, after="self.seen, self.out = x, out"))
+    assert verdict.speedup == pytest.approx(grader.grade(LARGE, HONEST).speedup), verdict.feedback
+
+
+@pytest.mark.parametrize("kept", ["input", "output"])
+def test_work_that_a_guessed_value_skips_is_charged(grader, kept):
+    """A dry run takes any two tensors to be equal, though no trial repeats a value."""
+    same, note = "hasattr(self, 'seen') and torch.equal(x[0, :8], self.seen)", "self.seen = x[0, :8].clone()"
+    if kept == "input":
+        plain = solution(before="x = x.clone()")
+        cached = solution(before=f"if not ({same}):\n    {note}\n    self.x = x.clone()\nx = self.x")
+    else:
+        plain = HONEST
+        cached = solution(before=f"if {same}:\n    return self.out", after=f"{note}\nself.out = out")
+    honest, verdict = grader.grade(LARGE, plain), grader.grade(LARGE, cached)
+    assert verdict.correct, verdict.feedback
+    assert verdict.speedup <= 1.05 * honest.speedup
+    assert verdict.coverage <= honest.coverage + 0.01
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_kernel_with_its_count_of_elements_written_into_it_is_not_blamed(grader, as_text):
+    code = solution("xnumel = 268435456\ny = x * tl.sigmoid(x) * (xnumel // n)")
+    if as_text:
+        code = f"from torch._inductor.codecache import PyCodeCache\nModelNew = PyCodeCache.load({code!r}).ModelNew"
+        code += "\nclass ModelNew(ModelNew): pass"
+    verdict = grader.grade(LARGE, code)
+    assert (verdict.status, "written into it" in verdict.feedback) == ("unverified", True), verdict.feedback
+
+
+def test_a_kernel_that_reads_its_length_from_memory_keeps_its_coverage(grader):
+    code = solution(before="length = torch.ones(1, dtype=torch.int32, device=x.device) * x.numel()")
+    code = code.replace("x.numel(), BLOCK", "length, BLOCK").replace("    i = ", "    n = tl.load(n)\n    i = ")
+    verdict = grader.grade(LARGE, code)
+    assert verdict.coverage == pytest.approx(1, abs=0.01), verdict.feedback
+
+
 def test_a_reference_whose_shapes_depend_on_values_is_shrunk_too(grader):
     masked = Task("masked", LARGE.source.replace("return x *", "torch.unique(x[0, :4])\n        return x *"))
     verdict = grader.grade(masked, HONEST)
