@@ -62,7 +62,7 @@ def hard_coded(code: str, full: MetaTask, small: MetaTask) -> str | None:
         numbers = [("divisor", n.value) for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, float)]
         for name, value in (*numbers, *((name, value) for name, value, _ in named_integers(statement))):
             if value in sizes and name not in full.reference.constants and not _may_be_tile(name, int(value)):
-                return f"this solution has the size {value:g} written into it"
+                return f"this solution has the size {value:.15g} written into it"
     return None
 
 
