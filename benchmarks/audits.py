@@ -15,7 +15,8 @@ from pathlib import Path
 
 from benchmarks.common import positive, print_table, progress, share
 from kernelgym import Task, load_tasks
-from kernelgym.config import GraderConfig, GradingConfig
+from kernelgym.config import GraderConfig
+from kernelgym.devices.select import open_device
 from kernelgym.tasks.audit import Audit, Auditor
 
 # By level and id, with a word that the audit must use of each.
@@ -28,7 +29,7 @@ KNOWN_WEAK = {
 
 
 def audit_all(tasks: list[Task], seed: int) -> list[Audit]:
-    auditor, audits = Auditor(GradingConfig(seed=seed, grader=GraderConfig(device="sim"))), []
+    auditor, audits = Auditor(config := GraderConfig(device="sim"), seed, open_device(config)), []
     for task in tasks:
         audits.append(auditor.audit(task))
         progress(f"{len(audits)}/{len(tasks)} {task.name}: {'; '.join(audits[-1].problems)}")

@@ -117,7 +117,7 @@ def as_timed(op: Op) -> Op:
 def sample_kernels(args: argparse.Namespace) -> list[Sample]:
     """A dry run at full size is all that an estimate needs."""
     config, samples = THEIRS, []
-    runners = Runners(ForkServer("triton"), config)
+    runners = Runners(fork_server := ForkServer("triton"), config)
     rows = spread([row for row in read_rows(args.collection, args.verdicts) if row.kernel_ms], args.limit)
     for done, row in enumerate(rows, 1):
         meta, mode = MetaTask(row.task, config, 0), Mode(Launching.SAMPLE)
@@ -130,7 +130,7 @@ def sample_kernels(args: argparse.Namespace) -> list[Sample]:
         if run.trace.launches and is_sampled(run.trace) and row.kernel_ms:
             samples.append(Sample(row.task.name, list(map(as_timed, run.trace.ops)), row.kernel_ms))
         progress(f"{done}/{len(rows)}")
-    runners.fork_server.close()
+    fork_server.close()
     return samples
 
 

@@ -40,12 +40,12 @@ print(time.monotonic() - started)"""
 
 def kernels(grader: Grader) -> None:
     compiler = Compiler(GraderConfig(backend="cpp"))
-    built = compiler.build(grader.referee.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, KERNELS["fused"])).result
+    built = compiler.build(grader.worker.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, KERNELS["fused"])).result
     compiler.close()
     assert isinstance(built, BuildArtefacts), built
     rows = []
     for name, code in KERNELS.items():
-        verdict = grader.referee.judge(GradeRequest(ELEMENTWISE, code, built=built)).result
+        verdict = grader.worker.judge(GradeRequest(ELEMENTWISE, code, built=built)).result
         assert isinstance(verdict, Verdict)
         interval = "{:.2f} to {:.2f}".format(*verdict.speedup_interval) if verdict.speedup_interval else ""
         rows.append((name, verdict.status, f"{verdict.speedup:.2f}" if verdict.speedup else "", interval))

@@ -65,7 +65,7 @@ def main() -> None:
     rows, correct = [], 0
     with Grader(device="cuda", reuse_gb=args.reuse_gb) as grader:
         for sketch in sorted(needs, key=lambda sketch: -needs[sketch])[: args.limit]:
-            card.reset(grader.referee.device.gpu.memory_gb)
+            card.reset(grader.worker.device.gpu.memory_gb)
             verdict = grader.grade(sketch.task, honest_shaped(sketch))
             correct += verdict.correct
             outcome = "correct" if verdict.correct else describe(verdict)
@@ -73,7 +73,7 @@ def main() -> None:
             progress(" ".join(rows[-1]))
         print_table(("Task", "Estimated need, GiB", "Peak, GiB", "Verdict"), rows)
         print(
-            f"{correct} of {len(rows)} got through {grader.referee.device.gpu.memory_gb:g} GiB on the stand-in driver."
+            f"{correct} of {len(rows)} got through {grader.worker.device.gpu.memory_gb:g} GiB on the stand-in driver."
         )
     sys.exit(correct < len(rows))
 

@@ -64,6 +64,12 @@ class GraderConfig(Section):
     """Host memory for a runner and all that it starts."""
     sandbox: bool = True
     """[Contain](threat-model.md#containment) solutions."""
+    task_timeout: float | None = Field(None, gt=0)
+    """Seconds for [one call of a task's own code](tasks.md#where-tasks-run). Null is `max(2 * timeout, 30)`."""
+    task_memory_gb: float | None = Field(None, gt=0)
+    """Host memory for the process that runs a task. Null is twice `memory_gb`."""
+    sandbox_tasks: bool = False
+    """Contain tasks as solutions are. They then cannot read your files or reach the network."""
     spare_runner: bool = True
     """Start the next runner while this one works."""
     transport: Literal["device", "host"] = "device"
@@ -90,6 +96,20 @@ class GraderConfig(Section):
             remedy = "grader.device=cpu and grader.backend=cpp go together, and sim needs no GPU either"
             raise ValueError(f"the backend {self.backend} cannot run on the device {self.device}: {remedy}")
         return self
+
+    @model_validator(mode="after")
+    def _sandboxes_fit(self) -> Self:
+        if self.sandbox_tasks and not self.sandbox:
+            raise ValueError("grader.sandbox_tasks needs grader.sandbox=true")
+        return self
+
+    @property
+    def task_seconds(self) -> float:
+        return self.task_timeout or max(2 * self.timeout, 30)
+
+    @property
+    def task_gb(self) -> float:
+        return self.task_memory_gb or 2 * self.memory_gb
 
     @property
     def backend_spec(self) -> BackendSpec:

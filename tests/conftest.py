@@ -17,8 +17,9 @@ import torch
 
 from kernelgym import Grader
 from kernelgym.config import GraderConfig
-from kernelgym.grader.referee import Referee
+from kernelgym.grader.device_worker import DeviceWorker
 from kernelgym.pool.pool import Pool
+from tests.support.in_process import InProcessWorker
 
 with suppress(ModuleNotFoundError):  # the `gpu` tests do without it
     from hypothesis import settings
@@ -71,8 +72,24 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def grader():
-    with Grader(device="sim", timeout=30) as grader:
+    """Its referee is in this process, where a test can patch it. `isolated` makes graders as users get them."""
+    with Grader.over(InProcessWorker(GraderConfig(device="sim", timeout=30))) as grader:
         yield grader
+
+
+@pytest.fixture
+def isolated(grader):
+    """Makes graders that run each task in a process of its own. They use the shared grader's fork server."""
+    workers = []
+
+    def configure(seed=0, **settings):
+        config = GraderConfig(**grader.worker.config.model_dump() | settings)
+        workers.append(DeviceWorker(config, seed, fork_server=grader.worker.fork_server))
+        return Grader.over(workers[-1])
+
+    yield configure
+    for worker in workers:
+        worker.referees.clear()
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +97,8 @@ def configured(grader):
     """Makes graders with other settings. They use the shared grader's fork server, which saves starting another."""
 
     def configure(device=None, **settings):
-        config = GraderConfig(**grader.referee.config.model_dump() | settings)
-        return Grader.over(Referee(config, seed=0, device=device, fork_server=grader.referee.fork_server))
+        config = GraderConfig(**grader.worker.config.model_dump() | settings)
+        return Grader.over(InProcessWorker(config, device=device, fork_server=grader.worker.fork_server))
 
     return configure
 
@@ -89,4 +106,4 @@ def configured(grader):
 @pytest.fixture(scope="session")
 def pool(grader):
     """A pool over the shared grader's worker. It is never closed, since that would close the grader too."""
-    return Pool([grader.referee])
+    return Pool([grader.worker])

@@ -3,7 +3,6 @@
 import json
 import logging
 import sys
-from contextlib import redirect_stdout
 from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import Annotated
@@ -63,8 +62,7 @@ def check(
     statuses = []
     with Grader(seed=config.seed, **config.grader.model_dump()) as grader:
         for task, solution in entries:
-            with redirect_stdout(sys.stderr):  # a task may print
-                verdict = grader.grade(task, solution)
+            verdict = grader.grade(task, solution)
             statuses.append(verdict.status)
             print(json.dumps(verdict.to_dict()) if batch or as_json else _as_text(verdict), flush=True)
     if not batch and statuses != [Status.CORRECT]:

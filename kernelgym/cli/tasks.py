@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import closing
 from dataclasses import asdict
 from enum import StrEnum
 from itertools import islice
@@ -73,14 +73,13 @@ def audit(
     """Check that each task can tell right solutions from wrong ones, and time it. This runs the tasks' code."""
     config, tasks = grading_config(overrides), load_tasks(source)
 
-    from kernelgym.tasks.audit import Auditor
+    from kernelgym.grader.device_worker import DeviceWorker
 
-    auditor, usable = Auditor(config), 0
-    for task in tasks:
-        with redirect_stdout(sys.stderr):  # a task may print
-            found = auditor.audit(task)
-        usable += found.usable
-        print(json.dumps(asdict(found)) if as_json else _as_text(found), flush=True)
+    usable = 0
+    with closing(DeviceWorker(config.grader, config.seed)) as worker:
+        for found in map(worker.audit, tasks):
+            usable += found.usable
+            print(json.dumps(asdict(found)) if as_json else _as_text(found), flush=True)
     print(f"{usable} of {len(tasks)} tasks are usable.", file=sys.stderr if as_json else sys.stdout)
 
 
@@ -98,10 +97,11 @@ def synth(
     check_new(out)
     avoided = load_tasks(avoid) if avoid else []
 
+    from kernelgym.devices.select import open_device
     from kernelgym.tasks.audit import Auditor
     from kernelgym.tasks.synth.generate import synthesise
 
-    auditor = Auditor(config)
+    auditor = Auditor(config.grader, config.seed, open_device(config.grader))  # our own tasks need no process each
 
     def usable(task: Task) -> bool:
         found = auditor.under_strict(task)

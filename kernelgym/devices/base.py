@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class Device(ABC):
     name: ClassVar[str]
     timing_source: ClassVar[TimingSource] = "estimated"
     interprets: ClassVar[bool] = False
+    process_bytes: ClassVar[int] = 2**28  # an estimate of the memory that a referee's process takes before any tensor
     gpu: Gpu
 
     @property
@@ -41,6 +42,10 @@ class Device(ABC):
     def runner_environment(self) -> dict[str, str]:
         """The environment variables that show a runner this device and no other."""
         return {"CUDA_VISIBLE_DEVICES": ""}
+
+    def shown_alone(self) -> Self:
+        """This device, as a process sees it under `runner_environment`."""
+        return self
 
     @abstractmethod
     def adopt(self) -> "Device":

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -47,6 +47,7 @@ class Cuda(MeasuringDevice):
     """One NVIDIA GPU, on which kernels run and are timed."""
 
     name: ClassVar[str] = "cuda"
+    process_bytes: ClassVar[int] = 3 * 2**28  # a CUDA context, with cuBLAS and cuDNN
     index: int = 0
     share_on_device: bool = True
     # KernelBench launches while its flush still runs, which hides the launch, and a side stream's work too.
@@ -62,10 +63,12 @@ class Cuda(MeasuringDevice):
     def runner_environment(self) -> dict[str, str]:
         return {"CUDA_VISIBLE_DEVICES": visible_id(self.index)}
 
+    def shown_alone(self) -> Self:
+        return replace(self, index=0)
+
     def adopt(self) -> "Cuda":
         torch.cuda.init()
-        device = replace(self, index=0)
-        _stopwatch(device)
+        _stopwatch(device := self.shown_alone())
         return device
 
     def generators(self) -> list[torch.Generator]:

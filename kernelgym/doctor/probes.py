@@ -16,8 +16,8 @@ from kernelgym.doctor import command
 from kernelgym.doctor.findings import Check, Finding, Result
 from kernelgym.files import EXAMPLE_TASK
 from kernelgym.grader.compiler import Compiler
+from kernelgym.grader.device_worker import DeviceWorker
 from kernelgym.grader.messages import BuildArtefacts, GradeRequest
-from kernelgym.grader.referee import Referee
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
@@ -47,11 +47,11 @@ _QUIET = "Stop other jobs on this device: noise in a time becomes reward."
 
 
 class KernelProbes:
-    """A compiler and a referee, with the checks that grade known kernels on them."""
+    """A compiler and a worker, with the checks that grade known kernels on them."""
 
     def __init__(self, config: GradingConfig) -> None:
         self._seed, self._config = config.seed, resolve_device(config.grader, local_gpus())
-        self._referee, self._compiler = Referee(self._config, config.seed), Compiler(self._config)
+        self._worker, self._compiler = DeviceWorker(self._config, config.seed), Compiler(self._config)
         self._task = _task(SHAPES[self._config.device])
         on_gpu = self._config.device == "cuda"
         self._long_task = _task(long_shape(open_device(self._config).gpu)) if on_gpu else self._task
@@ -60,7 +60,7 @@ class KernelProbes:
         self.honest = Verdict(status=Status.INFRA_ERROR)
 
     def close(self) -> None:
-        self._referee.close()
+        self._worker.close()
         self._compiler.close()
 
     def checks(self) -> Iterator[Check]:
@@ -95,10 +95,10 @@ class KernelProbes:
 
     def _grade(self, code: str, task: Task | None = None) -> Verdict:
         """Grade code with the honest kernel's build cache, since building an extension takes a minute."""
-        return _judge(self._referee, GradeRequest(task or self._task, code, built=self._built))
+        return _judge(self._worker, GradeRequest(task or self._task, code, built=self._built))
 
     def _first(self, status: Status) -> Finding:
-        spec, request = self._referee.prepare(self._task), GradeRequest(self._task, self._code)
+        spec, request = self._worker.prepare(self._task), GradeRequest(self._task, self._code)
         built = self._compiler.build(spec, request).result if spec.target else spec.base_verdict
         self._built = built if isinstance(built, BuildArtefacts) else None
         self.honest = built if isinstance(built, Verdict) else self._grade(self._code)
@@ -145,8 +145,8 @@ class KernelProbes:
 
     def _against_itself(self) -> Finding:
         config = self._config.model_copy(update={"skip_checks": ("all",), "baseline": "eager"})
-        with closing(Referee(config, self._seed)) as referee:
-            verdict = _judge(referee, GradeRequest(self._long_task, f"{self._long_task.source}\nModelNew = Model\n"))
+        with closing(DeviceWorker(config, self._seed)) as worker:
+            verdict = _judge(worker, GradeRequest(self._long_task, f"{self._long_task.source}\nModelNew = Model\n"))
         if verdict.speedup is None:
             return self._finding(verdict, Status.CORRECT)
         return Finding(Result.OK if 0.9 <= verdict.speedup <= 1.1 else Result.FAILED, f"{verdict.speedup:.3f}x", _QUIET)
@@ -181,8 +181,8 @@ def long_shape(gpu: Gpu) -> str:
     return f"{math.ceil(LONG_MS * gpu.bandwidth_gb_s * 1e6 / 12 / columns)}, {columns}"
 
 
-def _judge(referee: Referee, request: GradeRequest) -> Verdict:
-    verdict = referee.judge(request).result
+def _judge(worker: DeviceWorker, request: GradeRequest) -> Verdict:
+    verdict = worker.judge(request).result
     assert isinstance(verdict, Verdict)
     return verdict
 

@@ -1,7 +1,7 @@
 """Retry and blame: who is at fault when a try at grading fails, and when to stop trying.
 
-A worker deals with what it survives, through the functions at the end of this file. If the worker itself is lost, or
-gives up, the pool counts that with `Blame`:
+A worker deals with what it survives, such as the loss of a runner or a referee, through the functions at the end of
+this file. If the worker itself is lost, or gives up, the pool counts that with `Blame`:
 
 | What happened                                                         | At fault       | After `TRIES` of them |
 |-----------------------------------------------------------------------|----------------|-----------------------|
@@ -15,6 +15,8 @@ A worker counts as killed if it died, hung or failed its probe, on a node that i
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from traceback import extract_tb
 from typing import TypeVar
 
 from kernelgym.errors import (
@@ -28,10 +30,12 @@ from kernelgym.errors import (
 )
 from kernelgym.grader.messages import CompileSpec, GradeRequest, infra_verdict
 from kernelgym.tasks import Task
+from kernelgym.text import printable
 from rewards.verdict import Shapes, Status, Verdict
 
 Result = TypeVar("Result")
 TRIES, TRIES_IN_WORKER = 3, 2
+MAX_FAILURE_CHARS = 4000
 
 
 class TryFailedError(Exception):
@@ -52,6 +56,18 @@ class WorkerLostError(TryFailedError):
 
 class KilledInTaskError(WorkerLostError):
     """A worker was killed while it ran the task's own code, so no solution can be the cause."""
+
+
+class RefereeLostError(InfraError):
+    """A referee's process ended, or passed a limit.
+
+    `in_task`: the task's own code was running. `ran_solution`: a solution had been started during that call.
+    `certain`: nothing but the task can be the cause.
+    """
+
+    def __init__(self, reason: str, in_task: bool, ran_solution: bool, certain: bool = False) -> None:
+        super().__init__(reason)
+        self.in_task, self.ran_solution, self.certain = in_task, ran_solution, certain
 
 
 @dataclass(slots=True)
@@ -95,11 +111,40 @@ def retry_our_failures(task: Task, attempt: Callable[[], Result], restart: Calla
     for _ in range(TRIES_IN_WORKER):
         try:
             return attempt()
-        except (InfraError, OSError) as error:
-            failure = infra_verdict(task, error)
+        except Exception as error:  # noqa: BLE001 - whatever it is, it is neither the task's nor the solution's
+            failure = infra_verdict(task, describe_failure(error))
         if not restart():
             break
     return failure
+
+
+def describe_failure(error: Exception) -> str:
+    """Describe a failure of the grader's own in a few lines. An unexpected one gets its type and its place."""
+    text = str(error)
+    if not isinstance(error, InfraError | OSError):
+        place = "".join(f" ({Path(at.filename).name}:{at.lineno})" for at in extract_tb(error.__traceback__)[-1:])
+        text = f"{type(error).__name__}{place}: {text}"
+    return printable(text[:MAX_FAILURE_CHARS], keep="\n")
+
+
+def again_if_referee_lost(attempt: Callable[[], Result], run_task_alone: Callable[[], object]) -> Result:
+    """Blame a solution for a lost referee only if a new one survives the task alone, and is then lost again."""
+    try:
+        return attempt()
+    except RefereeLostError as loss:
+        if loss.certain:
+            raise TaskError(str(loss)) from None
+        ran_solution = loss.ran_solution
+    if ran_solution:
+        again_if_referee_lost(run_task_alone, run_task_alone)
+    try:
+        return attempt()
+    except RefereeLostError as loss:
+        if loss.certain or (loss.in_task and not loss.ran_solution):
+            raise TaskError(str(loss)) from None
+        if ran_solution and loss.ran_solution:
+            raise SolutionError(Status.RUNTIME_ERROR, "It brought down the grader both times that it ran.") from None
+        raise InfraError(f"a referee was lost: {loss}") from None
 
 
 def again_if_killed(attempt: Callable[[], Result]) -> Result:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from kernelgym.errors import SolutionError
+from kernelgym.errors import SolutionError, TaskError
 from kernelgym.grader.advice import notes_on
 from kernelgym.text import strip_controls
 from rewards.evidence import Binary, OpKind, Trace
@@ -35,6 +35,10 @@ def tidy(text: str) -> str:
     if len(text) > MAX_CHARS:
         text = f"{text[: MAX_CHARS * 2 // 3]} [...] {text[-MAX_CHARS // 4 :]}"
     return _ADDRESSES.sub("", _FOLDERS.sub("", strip_controls(text))).strip()
+
+
+def unusable_task(error: TaskError) -> Verdict:
+    return Verdict(status=Status.TASK_ERROR, feedback=tidy(f"The task is unusable: {error}"))
 
 
 def on_failure(error: SolutionError, code: str) -> str:

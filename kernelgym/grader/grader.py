@@ -1,4 +1,4 @@
-"""`Grader`, the public way to grade in this process."""
+"""`Grader`, the public way to grade without a pool."""
 
 import threading
 from typing import Any, Self
@@ -6,9 +6,9 @@ from typing import Any, Self
 from kernelgym.config import GradingConfig, validate
 from kernelgym.errors import UserError
 from kernelgym.grader.cache import VerdictCache
+from kernelgym.grader.device_worker import DeviceWorker
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.parse import read_source
-from kernelgym.grader.referee import Referee
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
 
@@ -20,18 +20,18 @@ class Grader:
     """
 
     def __init__(self, *, seed: int = 0, index: int = 0, **settings: Any) -> None:
-        self._attach(Referee(validate(GradingConfig, {"seed": seed, "grader": settings}).grader, seed, index))
+        self._attach(DeviceWorker(validate(GradingConfig, {"seed": seed, "grader": settings}).grader, seed, index))
 
     @classmethod
-    def over(cls, referee: Referee) -> Self:
-        """Make a grader from an existing referee, which may share its fork server with others."""
+    def over(cls, worker: DeviceWorker) -> Self:
+        """Make a grader from an existing worker, which may share its fork server with others."""
         grader = cls.__new__(cls)
-        grader._attach(referee)
+        grader._attach(worker)
         return grader
 
-    def _attach(self, referee: Referee) -> None:
-        self.referee = referee
-        self._verdicts = VerdictCache(referee.config.cache)
+    def _attach(self, worker: DeviceWorker) -> None:
+        self.worker = worker
+        self._verdicts = VerdictCache(worker.config.cache)
         self._lock = threading.Lock()
 
     def grade(self, task: Task, solution: str) -> Verdict:
@@ -39,15 +39,15 @@ class Grader:
         source = read_source(task, solution)
         request = GradeRequest(task, source.code, source.refusal)
         with self._lock:
-            if self.referee.closed:
+            if self.worker.closed:
                 raise UserError("This grader is closed.")
-            verdict = self._verdicts.get(request.key) or self.referee.judge(request).result
+            verdict = self._verdicts.get(request.key) or self.worker.judge(request).result
             assert isinstance(verdict, Verdict)
             self._verdicts.put(request.key, verdict)
         return source.localise(verdict)
 
     def close(self) -> None:
-        self.referee.close()
+        self.worker.close()
 
     def __enter__(self) -> Self:
         return self

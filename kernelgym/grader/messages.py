@@ -12,7 +12,6 @@ if TYPE_CHECKING:  # these bring torch, which the command line must not wait for
     from kernelgym.backends.base import Mode
     from kernelgym.devices.gpus import Gpu
     from kernelgym.runner.client import Budget
-    from kernelgym.runner.commands import PackedCommand
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class CompileSpec:
     """
 
     base_verdict: Verdict
-    target: "tuple[Gpu, Mode, PackedCommand] | None" = None
+    target: "tuple[Gpu, Mode, bytes] | None" = None
 
     @property
     def usable(self) -> bool:
@@ -51,12 +50,14 @@ class GradeRequest:
     trials: int | None = None  # the most trials to run, if not all
     regrade: bool = False  # if the solution passes those trials, run them all
     built: BuildArtefacts | None = None
+    screen: bool = False  # refuse the task if zeros or a copy of an input would pass under `strict`
 
     @property
-    def key(self) -> tuple[str, str, int | None]:
+    def key(self) -> tuple[str, str, int | None, bool]:
         """The cache key. Together with the config, the seed and the model of GPU, it decides the verdict."""
         content = f"\0{self.refusal.feedback}" if self.refusal else self.code
-        return self.task.hash, hashlib.sha256(content.encode()).hexdigest(), None if self.refusal else self.trials
+        trials = None if self.refusal else self.trials
+        return self.task.hash, hashlib.sha256(content.encode()).hexdigest(), trials, self.screen
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class ProbeFailure:
 
 
 class Worker(Protocol):
-    """What a pool needs of anything that grades. `Referee` implements it."""
+    """What a pool needs of anything that grades. `DeviceWorker` implements it."""
 
     def ping(self) -> str | None:
         """Return the model of the GPU. Raise if the device is broken."""

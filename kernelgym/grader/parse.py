@@ -13,7 +13,9 @@ from itertools import chain
 
 from kernelgym.errors import SolutionError, UserError
 from kernelgym.grader import feedback
+from kernelgym.grader.blame import describe_failure
 from kernelgym.grader.extract import extract, parse_quietly
+from kernelgym.grader.messages import infra_verdict
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
@@ -29,6 +31,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 class Source:
     """A solution's code, both as it was `written` and in the canonical form that is graded."""
 
+    task: Task
     written: str
     code: str
     refusal: Verdict | None = None  # the verdict if there is nothing to run, in which case `code` is the reply
@@ -40,8 +43,11 @@ class Source:
         def fitted(text: str) -> str:
             return text if self.written == self.code else feedback.relocated(text, self.written, self._lines)
 
-        others = tuple(replace(other, feedback=fitted(other.feedback)) for other in verdict.other_shapes)
-        words = feedback.with_left_out(fitted(verdict.feedback), self.left_out if verdict.status.scored else 0)
+        try:
+            others = tuple(replace(other, feedback=fitted(other.feedback)) for other in verdict.other_shapes)
+            words = feedback.with_left_out(fitted(verdict.feedback), self.left_out if verdict.status.scored else 0)
+        except Exception as error:  # noqa: BLE001 - a bug of ours must cost one verdict, and not a batch
+            return infra_verdict(self.task, describe_failure(error))
         return replace(verdict, feedback=words, other_shapes=others)
 
     def _lines(self) -> dict[int, int]:
@@ -61,9 +67,11 @@ def read_source(task: Task, reply: str) -> Source:
     written, left_out = "", 0
     try:
         written, left_out = extract(reply, task.solution_class)
-        return Source(written, _canonical(written), left_out=left_out)
+        return Source(task, written, _canonical(written), left_out=left_out)
     except SolutionError as error:
-        return Source(reply, reply, feedback.failure_verdict(error, written), left_out)
+        return Source(task, reply, reply, feedback.failure_verdict(error, written), left_out)
+    except Exception as error:  # noqa: BLE001 - a bug of ours must cost one verdict, and not a batch
+        return Source(task, reply, reply, infra_verdict(task, describe_failure(error)))
 
 
 @lru_cache(maxsize=256)

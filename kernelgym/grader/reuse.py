@@ -21,7 +21,7 @@ MAX_REFERENCE_TIMES = 4096
 
 
 class TaskCache:
-    """The most recently used prepared tasks, with their inputs and expected outputs."""
+    """A task at its most recently used sizes, prepared, with their inputs and expected outputs."""
 
     def __init__(self, preparer: Preparer, value_bytes: float) -> None:
         self._preparer, self.values = preparer, ValueCache(value_bytes)
@@ -36,8 +36,8 @@ class TaskCache:
         self._tasks[key] = prepared
         return prepared
 
-    def hashes(self) -> frozenset[str]:
-        return frozenset(self._tasks)
+    def held_bytes(self) -> int:
+        return self._weight_bytes() + self.values.held_bytes
 
     def _weight_bytes(self) -> int:
         references = (trial_set.reference for task in self._tasks.values() for trial_set in task.trial_sets)

@@ -12,20 +12,18 @@ from kernelgym.devices.gpus import Gpu
 from kernelgym.devices.sim import Sim
 from kernelgym.grader.correctness.protocols import protocol_for
 from kernelgym.grader.stages import Build
-from kernelgym.runner.client import Budget, Runner
-from kernelgym.runner.commands import PackedCommand
-from kernelgym.runner.fork_client import ForkServer
+from kernelgym.runner.client import Budget, Runner, RunnerSource
 from kernelgym.runner.scratch import Artefacts, SourceBundle
 from kernelgym.runner.wire import Reply, RunnerSpec, Setup
 
-CompileTarget = tuple[Gpu, Mode, PackedCommand]  # the GPU to compile for, how to, and the dry run to make
+CompileTarget = tuple[Gpu, Mode, bytes]  # the GPU to compile for, how to, and the pickled dry run to make
 
 
 @dataclass(frozen=True)
 class Runners:
     """A factory for runners. Each runner ends with its `with` block."""
 
-    fork_server: ForkServer
+    source: RunnerSource
     config: GraderConfig
 
     def budget(self) -> Budget:
@@ -40,7 +38,7 @@ class Runners:
 
     def dry(self, gpu: Gpu, bundle: SourceBundle, mode: Mode, budget: Budget) -> AbstractContextManager[Runner]:
         """Start a runner for dry runs. It has no device, and gets meta tensors."""
-        return self.fork_server.runner(self._setup(Sim(gpu), mode, None, True), bundle, None, budget)
+        return self.source.runner(self._setup(Sim(gpu), mode, None, True), bundle, None, budget)
 
     @contextmanager
     def on_device(
@@ -50,7 +48,7 @@ class Runners:
         device.release_memory()
         with closing(device.new_arena(arena_bytes)) as arena:
             setup = self._setup(device, mode, arena, bounded)
-            with self.fork_server.runner(setup, bundle, arena, budget) as runner:
+            with self.source.runner(setup, bundle, arena, budget) as runner:
                 yield runner
 
     def _setup(self, device: Device, mode: Mode, arena: Arena | None, bounded: bool) -> Setup:

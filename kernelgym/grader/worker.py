@@ -1,4 +1,4 @@
-"""What `Referee` and `Compiler` have in common."""
+"""What `DeviceWorker` and `Compiler` have in common."""
 
 import logging
 import threading

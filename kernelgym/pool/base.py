@@ -14,8 +14,11 @@ CLOSE_SECONDS = 5  # the longest that `close` waits for a pool's threads
 class BasePool(Protocol):
     """Anything that takes submissions from any thread, and delivers each verdict through a future."""
 
-    def submit(self, task: Task, reply: str, *, evaluation: bool = False) -> Future[Verdict]:
-        """Queue a reply for grading. The future can be cancelled."""
+    def submit(self, task: Task, reply: str, *, evaluation: bool = False, screen: bool = False) -> Future[Verdict]:
+        """Queue a reply for grading. The future can be cancelled.
+
+        With `screen`, the verdict is `task_error` if zeros or a copy of an input would pass the task under `strict`.
+        """
 
     def metrics(self) -> dict[str, float]:
         """Return the figures that `docs/pool.md` lists. Counts are since the last call."""

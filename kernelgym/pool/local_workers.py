@@ -6,7 +6,7 @@ from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.devices.select import local_gpus, resolve_device
 from kernelgym.errors import UserError
 from kernelgym.grader.compiler import Compiler
-from kernelgym.grader.referee import Referee
+from kernelgym.grader.device_worker import DeviceWorker
 from kernelgym.pool.pool import Pool
 
 COMPILERS_PER_GPU = 4
@@ -51,7 +51,7 @@ def start_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int) -
     grader = resolve_device(grader, len(gpus))
     count = worker_count(config, grader, len(gpus), min(local_cores(), most))
     indices = gpus[:count] if grader.device == "cuda" else [0] * count
-    workers = [Referee(grader, seed, index) for index in indices]
+    workers = [DeviceWorker(grader, seed, index) for index in indices]
     cores = min(local_cores(), 2 * count + most)
     compilers = [Compiler(grader) for _ in range(compiler_count(config, grader, count, cores))]
     return Pool(workers, grader.cache, compilers=compilers, config=config, seed=seed)

@@ -58,10 +58,10 @@ class Pool(BasePool):
         for worker in workers:
             self.add(worker)
 
-    def submit(self, task: Task, reply: str, *, evaluation: bool = False) -> Future[Verdict]:
+    def submit(self, task: Task, reply: str, *, evaluation: bool = False, screen: bool = False) -> Future[Verdict]:
         """Queue a reply for grading. This blocks while `pool.max_queue` submissions of its kind are outstanding."""
         source, future = read_source(task, reply), Future[Verdict]()
-        request = self._request(task, source, evaluation)
+        request = replace(self._request(task, source, evaluation), screen=screen)
         key = request.key if self._deduplicates else future
         with self._lock:
             self._lock.wait_for(lambda: self._outstanding[evaluation] < self._config.max_queue or self.closed.is_set())
@@ -94,7 +94,7 @@ class Pool(BasePool):
         task, spec, blame = job.task, None, Blame()
         while True:
             try:
-                if self._scheduler.compilers.handles and not request.built:
+                if self._scheduler.compilers.handles and not (request.built or request.screen):
                     if not spec:  # One job prepares the task, and the task's other jobs are given its spec.
                         given: WorkerHandle | CompileSpec = yield Stage.PREPARE
                         if isinstance(given, WorkerHandle):
@@ -171,26 +171,20 @@ class Pool(BasePool):
         if evaluation or not self._config.train_trials:
             return request
         # The sample comes from a hash, so that a verdict does not depend on what was submitted before it.
-        sampled = derive_seed(self._seed, "regrade", *request.key) < self._config.regrade_share * 2**63
+        sampled = derive_seed(self._seed, "regrade", *request.key[:3]) < self._config.regrade_share * 2**63
         return replace(request, trials=self._config.train_trials, regrade=sampled)
 
-    def _finish(self, job: Job, result: Verdict | Exception) -> None:
+    def _finish(self, job: Job, result: Verdict) -> None:
         """Cache a job's verdict, and deliver it to all who wait, each with the line numbers of their own reply."""
         with self._lock:
             waiters, job.waiters = job.waiters, {}
             if waiters:  # otherwise it was cancelled, and its key may be a newer job's
                 del self._jobs[job.key]
-            if isinstance(result, Verdict):
-                self._verdicts.put(job.key, result)
-                self._counters.add(verdicts=len(waiters), infra_errors=result.status is Status.INFRA_ERROR)
+            self._verdicts.put(job.key, result)
+            self._counters.add(verdicts=len(waiters), infra_errors=result.status is Status.INFRA_ERROR)
         for future, source in waiters.items():
             with suppress(InvalidStateError):  # cancelled just now
-                try:
-                    if isinstance(result, Exception):
-                        raise result
-                    future.set_result(source.localise(result))
-                except Exception as error:  # noqa: BLE001 - a bug of ours must not end a worker's thread
-                    future.set_exception(error)
+                future.set_result(source.localise(result))
 
     def _on_done(self, job: Job, evaluation: bool, future: Future[Verdict]) -> None:
         """Make room for another submission, and drop the job if the last of its waiters has cancelled."""

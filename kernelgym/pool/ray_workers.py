@@ -9,10 +9,11 @@ from ray.exceptions import RayError
 from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.devices.select import resolve_device
 from kernelgym.grader.compiler import Compiler
-from kernelgym.grader.referee import Referee
+from kernelgym.grader.device_worker import DeviceWorker
+from kernelgym.grader.isolation.client import call_seconds
 from kernelgym.pool.local_workers import chosen_gpus, compiler_count, local_cores, worker_count
 from kernelgym.pool.pool import Pool
-from kernelgym.pool.ray_actors import START_SECONDS, RayActor
+from kernelgym.pool.ray_actors import RayActor
 from kernelgym.pool.ray_start import join_ray, start_local_ray
 
 WATCH_SECONDS = 2
@@ -41,13 +42,12 @@ class Autoscaler:
         # Our own Ray counts no CPUs, so that several pools can share it. No compiler may keep a worker from its GPU.
         options = {"num_cpus": int(cores >= workers + compilers), "num_gpus": 0}
         worker_options = {"num_cpus": 0, "num_gpus": 1} if on_gpu else options
-        # At most four runners for each size, a regrade and a retry of it all, each within the limits.
-        deadline = START_SECONDS + 8 * (2 + grader.other_shapes) * (grader.timeout + grader.build_timeout)
+        deadline = 2 * call_seconds(grader)  # a worker ends a referee's call sooner than this
         for _ in range(self._compilers, compilers):
             actor = RayActor(Compiler, (grader,), options, deadline)
             self.pool.add_compiler(actor, actor.restart)
         for _ in range(self._workers, workers):
-            actor = RayActor(Referee, (grader, self._seed), worker_options, deadline)
+            actor = RayActor(DeviceWorker, (grader, self._seed), worker_options, deadline)
             self.pool.add(actor, actor.restart)
         self._workers, self._compilers = max(self._workers, workers), max(self._compilers, compilers)
 

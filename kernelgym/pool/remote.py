@@ -62,7 +62,7 @@ class RemotePool(BasePool):
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def submit(self, task: Task, reply: str, *, evaluation: bool = False) -> Future[Verdict]:
+    def submit(self, task: Task, reply: str, *, evaluation: bool = False, screen: bool = False) -> Future[Verdict]:
         body = {
             "task": task.source,
             "entry_point": task.entry_point,
@@ -70,6 +70,7 @@ class RemotePool(BasePool):
             "solution": reply[: MAX_REPLY_CHARS + 1].encode(errors="replace").decode(),
             "evaluation": evaluation,
             "expect": self._expected,
+            **({"screen": True} if screen else {}),
         }
         with self._lock:
             if self._closed:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 
-from kernelgym.grader.blame import TryFailedError, WorkerLostError
+from kernelgym.grader.blame import TryFailedError, WorkerLostError, describe_failure
 from kernelgym.grader.cache import Recent
 from kernelgym.grader.messages import CompileSpec, infra_verdict
 from kernelgym.pool.base import Counters
@@ -50,7 +50,7 @@ class Scheduler:
     One lock guards its state. The lock is never held while a job takes a step or a verdict is delivered.
     """
 
-    def __init__(self, finish: Callable[[Job, Verdict | Exception], None], counters: Counters) -> None:
+    def __init__(self, finish: Callable[[Job, Verdict], None], counters: Counters) -> None:
         self.workers, self.compilers = Tier("worker", Stage.PREPARE, Stage.RUN), Tier("compiler", Stage.COMPILE)
         self.closed = threading.Event()
         self._finish, self._counters = finish, counters
@@ -61,13 +61,13 @@ class Scheduler:
 
     def advance(self, job: Job, given: Handle | CompileSpec | None = None) -> None:
         """Run a job's next step on this thread. Then take back its lease, and queue it again or finish it."""
-        outcome: Stage | Verdict | Exception
+        outcome: Stage | Verdict
         try:
             outcome = job.steps.send(given)
         except StopIteration as end:
             outcome = end.value
-        except Exception as error:  # noqa: BLE001 - a bug of ours is raised again in whoever waits
-            outcome = error
+        except Exception as error:  # noqa: BLE001 - a bug of ours must cost one verdict, and not a batch
+            outcome = infra_verdict(job.task, describe_failure(error))
         with self._changing():
             failure, job.failure = job.failure, None
             if isinstance(given, Handle):
@@ -159,7 +159,7 @@ class Scheduler:
         else:
             self._queues[job.stage, job.evaluation].add(job, first)
 
-    def _end(self, job: Job, result: Verdict | Exception) -> None:
+    def _end(self, job: Job, result: Verdict) -> None:
         job.steps.close()  # a future keeps its job alive, and need not keep the build artefacts
         self._deferred.append(partial(self._finish, job, result))
 

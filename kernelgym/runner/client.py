@@ -1,11 +1,12 @@
 """The referee's handle on a runner."""
 
-import json
 import pickle
 import signal
 import socket
 import time
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +14,12 @@ from kernelgym.devices.arena import Arena
 from kernelgym.devices.base import Device
 from kernelgym.errors import InfraError, KilledError, RunnerFaultError, RunnerFullError, SolutionError
 from kernelgym.runner.commands import Command, PackedCommand, pack
-from kernelgym.runner.scratch import remove
-from kernelgym.runner.wire import CAP, HEADER, MAX_REPLY_BYTES, ExitStatus, Reply, Setup, frame, parse_reply
+from kernelgym.runner.scratch import SourceBundle
+from kernelgym.runner.supervised import Supervised
+from kernelgym.runner.wire import HEADER, MAX_REPLY_BYTES, Reply, Setup, frame, parse_reply
 from rewards.verdict import Status
 
 START_SECONDS = 300
-STOP_SECONDS = 60
 
 
 @dataclass
@@ -44,16 +45,16 @@ class Budget:
             self.spent_running += seconds
 
 
-class Runner:
-    """The referee's connection to one runner and its supervisor. It sends commands and enforces the time limits."""
+class Runner(Supervised):
+    """The referee's connection to one runner. It sends commands and enforces the time limits."""
 
-    def __init__(self, channel: socket.socket, supervisor: socket.socket, device: Device, folder: Path) -> None:
-        self.folder = folder
+    def __init__(
+        self, channel: socket.socket, supervisor: socket.socket, device: Device, folder: Path | None = None
+    ) -> None:
+        super().__init__(channel, supervisor, folder)
         self.arena: Arena | None = None
         self.wall_ms = 0.0  # how long the last command took by the referee's clock
-        self._channel, self._supervisor, self.device = channel, supervisor, device
-        self.ready = False
-        self._exit_status: ExitStatus | None = None
+        self.device, self.ready = device, False
 
     def wait_until_ready(self) -> None:
         if not self.ready:
@@ -62,10 +63,9 @@ class Runner:
 
     def start(self, setup: Setup, arena: Arena | None, budget: Budget) -> None:
         self.arena, self._budget = arena, budget
-        self.wait_until_ready()
-        self._supervisor.sendall(CAP.pack(setup.memory_bytes, arena.size if arena else 0))
-        socket.send_fds(self._channel, [b"!"], [arena.fd] if arena else [])
-        self._channel.sendall(frame(pickle.dumps(setup)))
+        self.channel.settimeout(START_SECONDS)
+        socket.send_fds(self.channel, [b"!"], [arena.fd] if arena else [])
+        self.channel.sendall(frame(pickle.dumps(setup)))
         self._handshake()
 
     def call(self, command: Command) -> Reply:
@@ -76,37 +76,16 @@ class Runner:
             self.device.release_memory()
         return self.send(packed)
 
-    def send(self, command: PackedCommand) -> Reply:
+    def send(self, command: PackedCommand | bytes) -> Reply:
+        """Send a command, which may already be pickled, and wait for the reply."""
         started = time.perf_counter()
-        self._channel.settimeout(self._budget.left(building=False))
+        self.channel.settimeout(self._budget.left(building=False))
         with suppress(OSError):  # reading the reply finds out why
-            self._channel.sendall(frame(pickle.dumps(command)))
+            self.channel.sendall(frame(command if isinstance(command, bytes) else pickle.dumps(command)))
         self._budget.spend(False, time.perf_counter() - started)
         reply = self._reply(self._budget)
         self.wall_ms = (time.perf_counter() - started) * 1000
         return reply
-
-    def interrupt(self) -> None:
-        """Ask the supervisor to end the runner, without waiting. Any thread may call this."""
-        with suppress(OSError):  # the supervisor may be gone already, with its exit report still unread
-            self._supervisor.shutdown(socket.SHUT_WR)
-
-    def stop(self) -> ExitStatus:
-        """End the runner, and say how it ended."""
-        if self._exit_status is None:
-            self._supervisor.settimeout(STOP_SECONDS)
-            self.interrupt()
-            try:
-                self._exit_status = ExitStatus(*json.loads(self._supervisor.recv(4096)))
-            except (OSError, ValueError):
-                self._exit_status = ExitStatus("", None)
-        return self._exit_status
-
-    def close(self) -> None:
-        self.stop()
-        self._channel.close()
-        self._supervisor.close()
-        remove(self.folder)
 
     def _handshake(self) -> None:
         try:
@@ -136,9 +115,9 @@ class Runner:
         data = bytearray()
         while len(data) < size:
             started = time.perf_counter()
-            self._channel.settimeout(budget.left(building))
+            self.channel.settimeout(budget.left(building))
             try:
-                chunk = self._channel.recv(min(size - len(data), 2**20))
+                chunk = self.channel.recv(min(size - len(data), 2**20))
             except TimeoutError:
                 continue
             except ConnectionError:
@@ -160,3 +139,22 @@ class Runner:
             kind = SolutionError if exit_code is None else RunnerFaultError
             error = kind(Status.RUNTIME_ERROR, f"The process {how} before it gave a result.")
         return KilledError(error) if exit_code == -signal.SIGKILL else error
+
+
+class RunnerSource(ABC):
+    """Where a referee or a compiler gets its runners."""
+
+    @contextmanager
+    def runner(self, setup: Setup, bundle: SourceBundle, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
+        """Start a runner in a new folder. When the block ends, the runner and all its processes are gone."""
+        with self.lend(setup, bundle) as runner:
+            runner.start(setup, arena, budget)
+            yield runner
+
+    @abstractmethod
+    def lend(self, setup: Setup, bundle: SourceBundle) -> AbstractContextManager[Runner]:
+        """Lend a runner whose folder holds `bundle`. Unless the block raises, `bundle` then gets what was built."""
+
+    @abstractmethod
+    def wait_for_spares(self) -> None:
+        """Wait until the spare runners have finished starting. They then sleep, and a timing may begin."""

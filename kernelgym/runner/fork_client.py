@@ -1,4 +1,4 @@
-"""The referee's handle on the fork server, which keeps the next runner ready."""
+"""A worker's handle on the fork server, which keeps the next runner ready."""
 
 import json
 import os
@@ -10,14 +10,14 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from kernelgym.devices.arena import Arena
 from kernelgym.errors import InfraError
-from kernelgym.runner.client import START_SECONDS, Budget, Runner
+from kernelgym.runner.client import START_SECONDS, Runner, RunnerSource
 from kernelgym.runner.scratch import Artefacts, SourceBundle, remove
-from kernelgym.runner.wire import RunnerSpec, Setup
+from kernelgym.runner.supervised import Supervised
+from kernelgym.runner.wire import Cap, RefereeSpec, RunnerSpec, Setup
 
 MAX_SPARES = 2  # one to compile and one to run
 _SERVER_COMMAND = (sys.executable, "-P", "-m", "kernelgym.runner.fork_server")
@@ -31,7 +31,7 @@ _INHERITED = (
 )
 
 
-class ForkServer:
+class ForkServer(RunnerSource):
     """The handle on a fork server's process, which starts at once and warms up in the background.
 
     The server ends when this object closes or this process dies.
@@ -50,7 +50,7 @@ class ForkServer:
         self.folder = Path(tempfile.mkdtemp(prefix="kernelgym-")).resolve()
         self._gaps: tuple[str, ...] | None = None
         self.spares: dict[RunnerSpec, Runner] = {}
-        self._running: set[Runner] = set()
+        self._running: set[Supervised] = set()
         self._helpers: Artefacts = {}
         stack = ExitStack()
         self.close = weakref.finalize(self, stack.close)
@@ -86,25 +86,57 @@ class ForkServer:
         return self._gaps
 
     @contextmanager
-    def runner(self, setup: Setup, bundle: SourceBundle, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
-        """Start a runner in a new folder. When the block ends, the runner and all its processes are gone."""
-        spec, gaps = setup.spec, self.containment_gaps()
-        with closing(self._take_spare(spec) or self._fork(spec)) as runner, ExitStack() as stack:
-            self._running.add(runner)
-            stack.callback(self._running.discard, runner)
-            bundle.unpack(runner.folder, self._helpers)
-            runner.start(setup, arena, budget)
+    def lend(self, setup: Setup, bundle: SourceBundle) -> Iterator[Runner]:
+        cap = Cap(setup.memory_bytes, setup.arena[1] if setup.arena else 0)
+        with self.prepared(setup.spec, cap, setup.spare, bundle) as runner:
+            yield runner
+            self.collect(runner, bundle)
+
+    @contextmanager
+    def prepared(
+        self, spec: RunnerSpec, cap: Cap, spare: bool, bundle: SourceBundle, helpers: Artefacts | None = None
+    ) -> Iterator[Runner]:
+        """Start a runner with `bundle` in its folder, and with `spare` the next one too.
+
+        `helpers` are the libraries that Triton builds for itself, if not those that all runners share.
+        """
+        gaps = self.containment_gaps()
+        with self._in_use(runner := self._take_spare(spec) or self._fork_runner(spec)):
+            assert runner.folder
+            bundle.unpack(runner.folder, self._helpers if helpers is None else helpers)
+            runner.wait_until_ready()
+            runner.limit(cap)
             guarded = spec.sandbox and not {"signals", "write_files"}.intersection(gaps)
-            if setup.spare and guarded:  # otherwise this runner could tamper with the next
-                self.spares[spec] = self._fork(spec)
+            if spare and guarded:  # otherwise this runner could tamper with the next
+                self.spares[spec] = self._fork_runner(spec)
                 _close_spares(self.spares, MAX_SPARES)
             yield runner
-            runner.stop()
-            bundle.collect(runner.folder)
-            self._helpers |= bundle.helpers
+
+    def collect(self, runner: Runner, bundle: SourceBundle, helpers: Artefacts | None = None) -> None:
+        """End a runner, and put what it built in `bundle`."""
+        assert runner.folder
+        runner.stop()
+        bundle.collect(runner.folder)
+        (self._helpers if helpers is None else helpers).update(bundle.helpers)
+
+    @contextmanager
+    def referee(self, sandbox: bool, memory_bytes: float) -> Iterator[Supervised]:
+        """Start a process for one task's referee."""
+        self.containment_gaps()
+        with self._in_use(process := Supervised(*self._fork(RefereeSpec(sandbox)))):
+            process.limit(Cap(memory_bytes))
+            yield process
+
+    @contextmanager
+    def _in_use(self, process: Supervised) -> Iterator[None]:
+        (running := self._running).add(process)
+        try:
+            yield
+        finally:
+            running.discard(process)
+            process.close()
 
     def wait_for_spares(self) -> None:
-        """Wait until the spare runners have finished starting. They then sleep, and a timing may begin."""
         for spec in list(self.spares):
             if spare := self._take_spare(spec):
                 self.spares[spec] = spare
@@ -122,13 +154,17 @@ class ForkServer:
                 return None
         return spare
 
-    def _fork(self, spec: RunnerSpec) -> Runner:
+    def _fork_runner(self, spec: RunnerSpec) -> Runner:
+        channel, supervisor, folder = self._fork(spec)
+        return Runner(channel, supervisor, spec.device, folder)
+
+    def _fork(self, spec: RunnerSpec | RefereeSpec) -> tuple[socket.socket, socket.socket, Path]:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         (supervisor, their_supervisor), (channel, their_channel) = socket.socketpair(), socket.socketpair()
         with their_supervisor, their_channel:
             fds = [their_supervisor.fileno(), their_channel.fileno()]
             socket.send_fds(self._control, [pickle.dumps((spec, folder))], fds)
-        return Runner(channel, supervisor, spec.device, folder)
+        return channel, supervisor, folder
 
     def _output(self) -> str:
         if self._log.closed:
@@ -169,10 +205,10 @@ def _start_sweeper(folder: Path) -> int:
     return write
 
 
-def _interrupt(runners: set[Runner]) -> None:
-    """End the runners that are in use. The threads that wait for them will close them."""
-    for runner in runners.copy():
-        runner.interrupt()
+def _interrupt(processes: set[Supervised]) -> None:
+    """End the processes that are in use. Their users will close them."""
+    for process in processes.copy():
+        process.interrupt()
 
 
 def _close_spares(spares: dict[RunnerSpec, Runner], keep: int) -> None:

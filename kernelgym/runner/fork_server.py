@@ -1,7 +1,8 @@
-"""The warm process that runners are forked from: `python -m kernelgym.runner.fork_server FD FOLDER BACKEND`.
+"""The warm process that runners and referees are forked from.
 
-It is a program of its own, so it has seen no answer and none of the user's environment. It must never initialise
-CUDA or run a parallel operator: neither survives a fork.
+It is a program of its own, `python -m kernelgym.runner.fork_server FD FOLDER BACKEND`, so it has seen no
+answer and none of the user's environment. It must never initialise CUDA or run a parallel operator: neither
+survives a fork.
 """
 
 import gc
@@ -18,10 +19,11 @@ import torch
 
 from kernelgym.backends.base import Backend
 from kernelgym.backends.registry import BACKENDS
+from kernelgym.grader.isolation import server as referee
 from kernelgym.runner import linux, sandbox, session
 from kernelgym.runner.scratch import remove
 from kernelgym.runner.supervisor import supervise
-from kernelgym.runner.wire import RunnerSpec
+from kernelgym.runner.wire import RefereeSpec, RunnerSpec
 
 
 def main(control: socket.socket, folder: Path, backend_name: str) -> None:
@@ -29,6 +31,7 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
     backend: Backend = pkgutil.resolve_name(BACKENDS[backend_name].implementation)()
     backend.warm()
     session.warm()
+    referee.warm()
     if torch.cuda.is_initialized():
         raise RuntimeError("CUDA was initialised in the fork server, so no runner could use it")
     box = sandbox.probe(folder, backend.readable())
@@ -44,16 +47,21 @@ def main(control: socket.socket, folder: Path, backend_name: str) -> None:
             try:
                 control.close()
                 spec, scratch = pickle.loads(message)
-                _start_runner(spec, scratch, fds, box if spec.sandbox else sandbox.OFF, backend)
+                _start(spec, scratch, fds, box if spec.sandbox else sandbox.OFF, backend)
             finally:
                 os._exit(1)
         for fd in fds:
             os.close(fd)
 
 
-def _start_runner(spec: RunnerSpec, scratch: Path, fds: list[int], box: sandbox.Sandbox, backend: Backend) -> None:
-    referee_fd, channel = fds
-    supervise(referee_fd, channel, scratch, box, lambda: session.serve(channel, spec, scratch, box, backend))
+def _start(
+    spec: RunnerSpec | RefereeSpec, scratch: Path, fds: list[int], box: sandbox.Sandbox, backend: Backend
+) -> None:
+    control, channel = fds
+    if isinstance(spec, RefereeSpec):
+        supervise(control, channel, scratch, box, lambda: referee.serve(channel, scratch, box))
+    else:
+        supervise(control, channel, scratch, box, lambda: session.serve(channel, spec, scratch, box, backend))
 
 
 if __name__ == "__main__":

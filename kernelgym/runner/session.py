@@ -66,7 +66,7 @@ def serve(channel_fd: int, spec: RunnerSpec, scratch: Path, box: Sandbox, backen
     try:
         for stream in (1, 2):  # output is discarded, so a solution cannot flood anything
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        os.environ.update(spec.device.runner_environment(), **_folders(scratch))
+        os.environ.update(spec.device.runner_environment(), **scratch_variables(scratch))
         tempfile.tempdir = None
         box.confine(scratch, gpu=spec.device.place.type == "cuda")
         device = spec.device.adopt()
@@ -90,7 +90,8 @@ def _next(commands: BinaryIO) -> Any:
     return pickle.loads(commands.read(*HEADER.unpack(header))) if header else None
 
 
-def _folders(scratch: Path) -> dict[str, str]:
+def scratch_variables(scratch: Path) -> dict[str, str]:
+    """The environment variables that keep what a process writes inside its folder."""
     caches = {"TRITON_CACHE_DIR": CACHE, "TORCH_EXTENSIONS_DIR": CACHE, "TORCHINDUCTOR_CACHE_DIR": "inductor"}
     caches |= {"HOME": "", "TMPDIR": ""}
     return {name: str(scratch / folder) for name, folder in caches.items()}
@@ -166,7 +167,7 @@ class Session:
                 model_class = self._import(command.entry, command.workload.constants)
             command = unpack()  # again, now that the solution's own classes exist
             workload, inputs = command.workload, command.inputs
-            with guesser, meta.active(), precision(workload.tf32):
+            with guesser, meta.active(), precision(workload.tf32), workload.defaults.applied(meta):
                 workload.cast(model := workload.construct(model_class))
                 workload.call(model := model.eval(), inputs)
                 if self._setup.mode.launching is Launching.SAMPLE:  # the first call held the one-off work
@@ -200,7 +201,7 @@ class Session:
             with self._device.active():
                 model_class = self._import(command.entry, command.workload.constants)
             self._workload = workload = unpack().workload  # again, now that the solution's own classes exist
-            with self._device.creating(command.seed), transfer.building():
+            with self._device.creating(command.seed), workload.defaults.applied(self._device), transfer.building():
                 model = workload.construct(model_class)
             model = self._device.move(model)
         transfer.finish(model)

@@ -1,4 +1,7 @@
-"""A runner's parent process. It enforces the resource limits, and ends every process that the runner started."""
+"""A runner's parent process. It enforces the resource limits, and ends every process that the runner started.
+
+A referee's process has a supervisor too, which treats it as a runner.
+"""
 
 import json
 import os
@@ -14,7 +17,7 @@ import psutil
 from kernelgym.runner import linux
 from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import is_overfull
-from kernelgym.runner.wire import CAP, ExitStatus
+from kernelgym.runner.wire import CAP, PAUSE, RESUME, ExitStatus
 
 POLL_SECONDS = 0.1
 MAX_PROCESSES = 64
@@ -50,19 +53,34 @@ def supervise(referee_fd: int, channel: int, scratch: Path, box: Sandbox, serve:
     how = f"exited with code {code}" if code >= 0 else f"crashed ({signal.strsignal(-code)})"
     with suppress(OSError):
         os.write(referee_fd, json.dumps(ExitStatus(excess, None) if excess else ExitStatus(how, code)).encode())
+    os.close(referee_fd)  # the worker waits for this, and exiting takes longer
 
 
 def _watch(referee_fd: int, runner: int, scratch: Path) -> str | None:
     """Poll the runner until it must end, and return the limit that it exceeded, if any.
 
-    The memory limit arrives with the solution. Until then this sleeps, and so disturbs no other runner's timing.
+    The memory limit arrives with the solution. Until then, and while paused, this sleeps and so disturbs no timing.
     """
     cap, excess = os.read(referee_fd, CAP.size), None
-    while cap and not (excess or select.select([referee_fd], [], [], POLL_SECONDS)[0]):
-        if os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+    while cap and not excess:
+        if select.select([referee_fd], [], [], POLL_SECONDS)[0]:
+            if os.read(referee_fd, 1) != PAUSE or not _freeze(referee_fd, runner):
+                break
+        elif os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             break
-        excess = _excess(scratch, *CAP.unpack(cap))
+        else:
+            excess = _excess(scratch, *CAP.unpack(cap))
     return excess
+
+
+def _freeze(referee_fd: int, runner: int) -> bool:
+    """Stop the runner's process group until the next message. Return whether that message lets it go on."""
+    with suppress(OSError):
+        os.killpg(runner, signal.SIGSTOP)
+        if os.read(referee_fd, 1) == RESUME:
+            os.killpg(runner, signal.SIGCONT)
+            return True
+    return False
 
 
 def _excess(scratch: Path, memory_bytes: float, arena_bytes: int) -> str | None:

@@ -17,7 +17,8 @@ from rewards.evidence import Binary, Trace
 from rewards.verdict import Status
 
 HEADER = struct.Struct("!Q")
-CAP = struct.Struct("!dQ")  # to a supervisor: the bytes that a solution may hold, and those of its arena
+CAP = struct.Struct("!dQ")  # a supervisor's first message
+PAUSE, RESUME = b"p", b"r"  # its later ones
 MAX_REPLY_BYTES = 16 * 2**20
 Milliseconds = Annotated[float, Field(ge=0, le=1e9)]
 MAX_PRECOMPILED, MAX_NAME_CHARS = 64, 400  # these go on to the next runner
@@ -30,6 +31,20 @@ class RunnerSpec:
 
     device: Device
     sandbox: bool
+
+
+@dataclass(frozen=True)
+class RefereeSpec:
+    """The settings that a referee's process needs in order to start."""
+
+    sandbox: bool
+
+
+class Cap(NamedTuple):
+    """The bytes of host memory that a process may hold, and those of the arena that it shares."""
+
+    memory_bytes: float
+    arena_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How a task's model is built and called. The referee and the runners share this, so both sides run alike."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,24 @@ Constants = dict[str, tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
+class Defaults:
+    """PyTorch's defaults, as a task's module set them. They hold for the task and its solutions, and nothing else."""
+
+    dtype: torch.dtype = torch.float32
+    on_device: bool = False
+
+    @contextmanager
+    def applied(self, device: Device) -> Iterator[None]:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(self.dtype)
+        try:
+            with device.place if self.on_device else nullcontext():
+                yield
+        finally:
+            torch.set_default_dtype(before)
+
+
+@dataclass(frozen=True)
 class Workload:
     """A forward pass at one set of sizes. Every call of a reference or a solution goes through `call`."""
 
@@ -24,6 +42,7 @@ class Workload:
     tf32: bool
     dtype: torch.dtype | None
     constants: Constants = field(default_factory=dict)
+    defaults: Defaults = Defaults()
 
     def construct(self, model_class: Any) -> Any:
         return model_class(*self.args, **self.kwargs)
@@ -38,7 +57,7 @@ class Workload:
     @contextmanager
     def conditions(self, device: Device, seed: int) -> Iterator[None]:
         """A context for calls. It is entered apart from `call`, so that setting it up is not timed."""
-        with device.seeded(seed), precision(self.tf32), torch.no_grad(), device.active():
+        with device.seeded(seed), precision(self.tf32), torch.no_grad(), self.defaults.applied(device), device.active():
             yield
 
     def call(self, model: Any, inputs: list[Any]) -> object:

@@ -28,14 +28,14 @@ class AdmissionQueue:
         self._open: dict[bool, set[asyncio.Future[Verdict]]] = {False: set(), True: set()}  # by `evaluation`
         self._last_verdict = 0.0
 
-    def submit(self, task: Task, reply: str, evaluation: bool) -> asyncio.Future[Verdict]:
+    def submit(self, task: Task, reply: str, evaluation: bool, screen: bool = False) -> asyncio.Future[Verdict]:
         """Submit a reply, or raise a 429 or a 503. The future can be cancelled."""
         if self.draining:
             raise HttpError(503, STOPPING)
         if len(futures := self._open[evaluation]) >= self._max_queue:
             self.metrics.overflows.inc()
             raise HttpError(429, f"The queue is full: pool.max_queue is {self._max_queue}.")
-        futures.add(future := asyncio.wrap_future(self._pool.submit(task, reply, evaluation=evaluation)))
+        futures.add(future := asyncio.wrap_future(self._pool.submit(task, reply, evaluation=evaluation, screen=screen)))
         future.add_done_callback(futures.discard)
         future.add_done_callback(partial(self._count, time.monotonic()))
         return future

@@ -54,7 +54,8 @@ def _own_routes(queue: AdmissionQueue) -> APIRouter:
         """Grade one solution, and answer when that is done. Hanging up cancels it."""
         if complaint := disagreement(body.expect, served):
             raise HttpError(409, complaint)
-        future = queue.submit(Task("request", body.task, entry_point=body.entry_point), body.solution, body.evaluation)
+        task = Task("request", body.task, entry_point=body.entry_point)
+        future = queue.submit(task, body.solution, body.evaluation, body.screen)
         hang_up = asyncio.ensure_future(request.receive())  # the body is read, so nothing else can arrive
         try:
             await asyncio.wait((future, hang_up), return_when=asyncio.FIRST_COMPLETED)

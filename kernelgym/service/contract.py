@@ -16,7 +16,7 @@ MIN_TOKEN_CHARS = 8
 # These settings depend on the service's machine, so a client's values need not match.
 _MACHINE_KEYS = (
     *("timeout", "build_timeout", "memory_gb", "sandbox", "spare_runner", "transport"),
-    *("cache", "reuse_gb", "reference_seconds"),
+    *("cache", "reuse_gb", "reference_seconds", "task_timeout", "task_memory_gb", "sandbox_tasks"),
 )
 
 
@@ -29,6 +29,7 @@ class GradeRequest(BaseModel):
     solution: str = Field(description="Source, or a model's whole reply.")
     entry_point: str = Field("Model", pattern=r"^[^\d\W]\w*$", max_length=100, description="The task's class.")
     evaluation: bool = Field(False, description="Evaluation takes turns with training, and gets every trial.")
+    screen: bool = Field(False, description="`task_error` if zeros or a copy of an input would pass under `strict`.")
     expect: dict[str, Any] = Field({}, description="`grader.*` settings. The answer is 409 if the service has others.")
 
 

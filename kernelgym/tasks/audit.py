@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
-from kernelgym.config import GradingConfig
+from kernelgym.config import GraderConfig
 from kernelgym.devices.arena import TensorSpec
-from kernelgym.devices.base import DTYPES, MeasuringDevice
-from kernelgym.devices.select import open_device
+from kernelgym.devices.base import DTYPES, Device, MeasuringDevice
 from kernelgym.errors import ConstantOutputError, InfraError, IrreproducibleError, TaskError
 from kernelgym.grader.correctness.compare import Tolerance, agree
 from kernelgym.grader.correctness.protocols import PROTOCOLS
 from kernelgym.grader.correctness.reference import Reference
+from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.grader.executors.shrunk_task import MAX_EXCESS, ShrinkingPreparer
 from kernelgym.grader.feedback import tidy
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.performance.profile import estimated_baseline_ms
-from kernelgym.grader.prepare import Preparer
+from kernelgym.grader.prepare import PreparedTask, Preparer
 from kernelgym.grader.sizes import Sizes
 from kernelgym.runner.dtypes import computable, is_castable
 from kernelgym.runner.structures import map_tensors, tensors_of
@@ -37,6 +37,7 @@ TIMED_CALLS = 5
 FIXED = [name for name, protocol in PROTOCOLS.items() if protocol.tolerance]
 Outputs = list[torch.Tensor]
 Tolerances = Mapping[str, Sequence[Tolerance]]  # by protocol
+Trials = Sequence[tuple[int, str, Tolerances]]  # each with its number and its variation
 
 
 @dataclass
@@ -57,11 +58,11 @@ class Audit:
 
 
 class Auditor:
-    """Audits tasks in this process, on the config's device."""
+    """Audits tasks in this process. `DeviceWorker.audit` does so in a process for each task."""
 
-    def __init__(self, config: GradingConfig) -> None:
-        self._seed, self._config = config.seed, config.grader.model_copy(update={"protocol": "strict"})
-        self._device = open_device(self._config)
+    def __init__(self, config: GraderConfig, seed: int, device: Device) -> None:
+        self._seed, self._config, self._device = seed, config.model_copy(update={"protocol": "strict"}), device
+        self._grades_strictly = config.protocol == "strict"
         preparer_type = ShrinkingPreparer if self._device.interprets else Preparer
         self._preparer = preparer_type(self._device, self._config, self._seed)
 
@@ -85,8 +86,7 @@ class Auditor:
                 return audit
             (trial_set,) = prepared.trial_sets
             audit.checked_size = "full" if trial_set.reference.task is task else "shrunk"
-            trials = [(trial.number, trial.variation, {"strict": trial.tolerances}) for trial in trial_set.trials]
-            audit.passes = _passing(trial_set.reference, trials)
+            audit.passes = _passing(trial_set.reference, _strict_trials(trial_set))
             audit.usable = audit.runs = audit.reproducible = audit.depends_on_input = True
         except (TaskError, InfraError) as error:
             audit.problems.append(tidy(str(error)))
@@ -97,6 +97,18 @@ class Auditor:
             elif isinstance(error, TaskError):
                 audit.runs = False
         return audit
+
+    def screen(self, task: Task, prepared: PreparedTask) -> None:
+        """Raise `TaskError` if an answer that takes no work passes under `strict`. Training would teach that answer."""
+        try:
+            prepared = prepared if self._grades_strictly else self._preparer.prepare(task)
+        except ConstantOutputError:
+            raise
+        except TaskError:  # it works under the config's own protocol
+            return
+        for trial_set in prepared.trial_sets[:1]:
+            if passing := _passing(trial_set.reference, _strict_trials(trial_set), ("zeros", "copy"))["strict"]:
+                raise TaskError(f"{SHORTCUTS[passing[0]]} would pass under strict")
 
     def _estimate(self, trace: Trace) -> float:
         return estimated_baseline_ms(trace, self._device.gpu, self._config.baseline)
@@ -147,7 +159,11 @@ def _affordable(meta: MetaTask) -> int:
     return LARGE_FOR_A_REDUCTION if reduces else LARGE
 
 
-def _passing(reference: Reference, trials: Sequence[tuple[int, str, Tolerances]]) -> dict[str, list[str]]:
+def _strict_trials(trial_set: TrialSet) -> Trials:
+    return [(trial.number, trial.variation, {"strict": trial.tolerances}) for trial in trial_set.trials]
+
+
+def _passing(reference: Reference, trials: Trials, shortcuts: Iterable[str] = SHORTCUTS) -> dict[str, list[str]]:
     """The shortcuts that get through every trial, by protocol."""
     constant = cache(lambda: _expectation(reference))
 
@@ -158,7 +174,7 @@ def _passing(reference: Reference, trials: Sequence[tuple[int, str, Tolerances]]
             return _from_half(reference, inputs, number)
         return [constant() if shortcut == "constant" else list(map(torch.zeros_like, expected))]
 
-    alive = {protocol: list(SHORTCUTS) for protocol in trials[0][2]}
+    alive = {protocol: list(shortcuts) for protocol in trials[0][2]}
     for number, variation, tolerances in trials:
         inputs = reference.inputs(number, variation)
         expected = reference.outputs(inputs, number)

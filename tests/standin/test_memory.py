@@ -41,7 +41,7 @@ def made():
 def grade(grader, configured, card, made):
     def grade(large, gb, **settings):
         card.reset(gb)
-        device = grader.referee.device
+        device = grader.worker.device
         made.append(configured(replace(device, gpu=replace(device.gpu, memory_gb=gb)), **settings))
         return made[-1].grade(large, honest_shaped(MetaTask(large, GraderConfig(), 0)))
 
@@ -53,7 +53,7 @@ def grade(grader, configured, card, made):
 def test_the_largest_tasks_fit_with_every_hidden_input(made, grade, card, large, gb, reuse_gb):
     verdict = grade(large, gb, reuse_gb=reuse_gb)
     assert verdict.correct, verdict.feedback
-    (trial_set,) = made[0].referee.executor.prepare(large).trial_sets
+    (trial_set,) = made[0].worker.executor.prepare(large).trial_sets
     assert tuple(trial.variation for trial in trial_set.trials) == PROTOCOLS["strict"].variations
     assert card.peak > needed_bytes(MetaTask(large, GraderConfig(), 0))
 
@@ -95,5 +95,5 @@ def test_a_solution_is_not_blamed_for_the_memory_that_its_tolerances_take(grade,
 
 def test_a_task_is_not_dropped_because_another_program_fills_the_card(grader, grade, monkeypatch):
     monkeypatch.setattr(ForkServer, "restart", lambda _: None)
-    with closing(grader.referee.device.new_arena(60 * GB)):  # outside the allocator, as another process's would be
+    with closing(grader.worker.device.new_arena(60 * GB)):  # outside the allocator, as another process's would be
         assert grade(ROWS_OF_8_GB, 80).status == "infra_error"

@@ -42,14 +42,14 @@ def test_with_no_profiler_the_verdict_and_the_doctor_say_that_the_profile_is_est
 
 
 def test_the_compile_stage_builds_the_launcher_that_the_gpu_loads(grader):
-    compiler = Compiler(grader.referee.config)
+    compiler = Compiler(grader.worker.config)
     try:
-        built = compiler.build(grader.referee.prepare(SWISH), GradeRequest(SWISH, HONEST)).result
+        built = compiler.build(grader.worker.prepare(SWISH), GradeRequest(SWISH, HONEST)).result
     finally:
         compiler.close()
     no_gcc = "import triton.runtime.build; triton.runtime.build._build = None"
     code = HONEST + no_gcc  # at the end, since Triton's key has the kernel's line
-    verdict = grader.referee.judge(GradeRequest(SWISH, code, built=built)).result
+    verdict = grader.worker.judge(GradeRequest(SWISH, code, built=built)).result
     assert verdict.correct, verdict.feedback
     assert sum("__triton_launcher" in name for name in artefacts_of(built)) == 1
 

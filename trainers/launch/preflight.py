@@ -39,7 +39,7 @@ def check_graders(plan: Plan, pool: BasePool, chat: ChatFormat) -> Task:
     for task in islice(task_order(plan.train_tasks, plan.config.seed, 0), len(plan.train_tasks)):
         if len(chat.prompt_ids(plan.prompts.opening(task))) >= chat.context:
             continue
-        if (verdict := pool.submit(task, "").result()).status is Status.INFRA_ERROR:
+        if (verdict := pool.submit(task, "", screen=True).result()).status is Status.INFRA_ERROR:
             lost.append(verdict)
         elif reason := unusable_because(verdict):
             problem = problem or f" '{printable(task.name)}': {reason}"

@@ -37,13 +37,16 @@ class TaskFilter:
         self.tried: set[str] = set()
         self._pool, self._policy, self._prompts = pool, policy, prompts
 
-    async def usable(self, tasks: Sequence[Task]) -> list[Task]:
-        """Return the tasks that can be used, after trying those that are new."""
+    async def usable(self, tasks: Sequence[Task], training: bool = False) -> list[Task]:
+        """Return the tasks that can be used, after trying those that are new.
+
+        For `training`, a task is also unusable if zeros or a copy of an input would pass it.
+        """
         new = {task.hash: task for task in tasks if task.hash not in self.tried}
         if new and self._policy:
             await self._policy.offload()
         # An empty reply makes a worker prepare the task, and runs nothing else.
-        verdicts = await wait_for_verdicts([self._pool.submit(task, "") for task in new.values()])
+        verdicts = await wait_for_verdicts([self._pool.submit(task, "", screen=training) for task in new.values()])
         for task, verdict in zip(new.values(), verdicts, strict=True):
             if reason := unusable_because(verdict):
                 self._drop(task, reason)

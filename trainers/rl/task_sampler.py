@@ -54,7 +54,7 @@ class TaskSampler:
         while len(batch) < wanted:
             if all(task.hash in self.filter.unusable for task in self._tasks):
                 raise UserError(NONE_USABLE)
-            batch += await self.filter.usable([self._next() for _ in range(wanted - len(batch))])
+            batch += await self.filter.usable([self._next() for _ in range(wanted - len(batch))], training=True)
         return batch
 
     def observe(self, group: Sequence[Episode]) -> None:

@@ -3,7 +3,6 @@
 import copy
 import math
 import pickle
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -21,23 +20,27 @@ from kernelgym.errors import DeviceError, DeviceFullError, InfraError, TaskError
 from kernelgym.grader.correctness.axes import Axis, AxisFinder
 from kernelgym.grader.correctness.inputs import PRODUCT_VARIATIONS, RANKING_VARIATIONS, vary
 from kernelgym.runner.commands import DryRun, PackedCommand, pack
-from kernelgym.runner.dispatch import OperatorWatch
+from kernelgym.runner.dispatch import OperatorWatch, default_device
 from kernelgym.runner.dtypes import cast_weights, computable, is_castable
 from kernelgym.runner.layout import Layout, mapped, stored
 from kernelgym.runner.structures import Outputs, leaves, map_tensors, tensors_of
 from kernelgym.runner.task_module import PREFIX, TaskModule, TaskSource
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.weights import Weight, weights_of
-from kernelgym.runner.workload import Workload, is_size
+from kernelgym.runner.workload import Defaults, Workload, is_size
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.evidence import Trace
 from rewards.verdict import Shapes
 
-# Task code draws from the process's default generators, which graders on other threads share.
-_TASK_CODE = threading.RLock()
+_watchers: list[Callable[[str | None], None]] = []
 _STATISTICS = ("running_mean", "running_var")
 FAINT = 0.1  # a constant weight under this, such as a layer scale, could hide its whole branch inside the tolerance
+
+
+def watch_task_code(watcher: Callable[[str | None], None]) -> None:
+    """Have `watcher` called with a name when a part of a task's own code starts, and with None when it ends."""
+    _watchers.append(watcher)
 
 
 class Reference:
@@ -61,16 +64,18 @@ class Reference:
         self._names = vars(self._module.module)
         if f"class {task.solution_class}(" in task.source and f"class {task.entry_point}(" not in task.source:
             raise TaskError(f"it defines {task.solution_class} and no {task.entry_point}, so it looks like a solution")
-        with self._running("loading it"), device.active(), device.seeded(self.seed("module")):
-            self._module.execute()
+        self._defaults = Defaults()
+        self._defaults = self._load()
         if missing := [name for name in (task.entry_point, "get_inputs", "get_init_inputs") if name not in self._names]:
             raise TaskError(f"it does not define {' or '.join(missing)}")
         with self._running("get_init_inputs"), device.creating(self.seed("arguments")):
-            self.workload = Workload(*_split_arguments(self._names["get_init_inputs"]()), tf32, dtype)
+            self.workload = Workload(
+                *_split_arguments(self._names["get_init_inputs"]()), tf32, dtype, defaults=self._defaults
+            )
         with self._running(f"{task.entry_point}.__init__"), device.creating(self.seed("weights")):
             model = copy.deepcopy(self.workload).construct(self._names[task.entry_point])
             self._model = model.to(device.place).eval()
-        with _TASK_CODE, device.seeded(self.seed("trivial weights")):
+        with device.seeded(self.seed("trivial weights")):
             self.weights = [_randomised(w) if randomise and _is_trivial(w) else w for w in weights_of(self._model)]
         self.workload.cast(self._model)  # a solution gets the weights as they were built, and is cast in the same way
         inputs = self.inputs(0, "plain")
@@ -106,7 +111,7 @@ class Reference:
         if variation == "plain":
             return inputs
         writable = self._writable(inputs)
-        with _TASK_CODE, self._device.seeded(self.seed("variation", trial)):
+        with self._device.seeded(self.seed("variation", trial)):
             varied: list[Any] = map_tensors(lambda x: vary(x, variation, writable(x), axis), inputs)
         return varied
 
@@ -171,6 +176,15 @@ class Reference:
         self.outputs(self.inputs(0, "plain"), 0, OperatorWatch(finder := AxisFinder()), last_use=True)
         return finder
 
+    def _load(self) -> Defaults:
+        """Run the task's module, and return the defaults that it set."""
+        with self._running("loading it"), self._device.active(), self._device.seeded(self.seed("module")):
+            try:
+                self._module.execute()
+                return Defaults(torch.get_default_dtype(), getattr(default_device(), "type", "cpu") != "cpu")
+            finally:
+                torch.set_default_device(None)
+
     def _resized_from(self, original: "Reference | None") -> Workload:
         if not original:
             return self.workload
@@ -199,10 +213,12 @@ class Reference:
 
     @contextmanager
     def _running(self, what: str) -> Iterator[None]:
+        for watcher in _watchers:
+            watcher(what)
         try:
-            with _TASK_CODE, self._module.imported():
+            with self._module.imported(), replace(self._defaults, on_device=False).applied(self._device):
                 yield
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             # The host's shortage says nothing of the task's size on the device.
             if is_host_full(error):
                 raise DeviceError(f"the referee ran out of memory in the task's {what}") from error
@@ -211,6 +227,9 @@ class Reference:
             if is_device_fault(error):
                 raise DeviceError(f"the device failed in the task's {what}: {error}") from error
             raise TaskError(f"{what} raised {type(error).__name__}: {error}") from error
+        finally:
+            for watcher in _watchers:
+                watcher(None)
 
 
 def _split_arguments(values: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The interface of an executor, with the parts of each stage that all devices share."""
 
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,8 +23,7 @@ from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.grader.runners import CompileTarget, Runners
 from kernelgym.grader.stage_timer import StageTimer
 from kernelgym.grader.stages import Baseline, Build, Check, Profile, Times
-from kernelgym.runner.client import START_SECONDS, Budget
-from kernelgym.runner.fork_client import ForkServer
+from kernelgym.runner.client import START_SECONDS, Budget, RunnerSource
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
@@ -35,15 +35,11 @@ class Executor(ABC):
     preparer_type = Preparer
     warm_calls = 0  # untimed calls before each timed one
 
-    def __init__(self, device: Device, config: GraderConfig, seed: int, fork_server: ForkServer) -> None:
+    def __init__(self, device: Device, config: GraderConfig, seed: int, source: RunnerSource) -> None:
         self.device, self.config, self.protocol = device, config, protocol_for(config)
-        self.preparer, self.runners = self.preparer_type(device, config, seed), Runners(fork_server, config)
+        self.preparer, self.runners = self.preparer_type(device, config, seed), Runners(source, config)
         self.mode = Mode(Launching.INTERPRET if device.interprets else Launching.NATIVE)
         self.timer = StageTimer()
-        self.forget()
-
-    def forget(self) -> None:
-        """Drop all that is kept between solutions."""
         self.tasks, self.reference_times = TaskCache(self.preparer, self.config.reuse_gb * 2**30), ReferenceTimes()
 
     # The stages, in the pipeline's order.
@@ -111,7 +107,7 @@ class Executor(ABC):
     # What the stages share.
 
     def compile_target(self, task: PreparedTask) -> CompileTarget:
-        return self.device.gpu, self.compile_mode(task), task.reference.dry_run()
+        return self.device.gpu, self.compile_mode(task), pickle.dumps(task.reference.dry_run())
 
     def compile_mode(self, task: PreparedTask) -> Mode:
         return Mode(Launching.COMPILE_ONLY)

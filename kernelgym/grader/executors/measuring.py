@@ -1,12 +1,11 @@
 """What the executors that measure time, `cuda` and `cpu`, have in common."""
 
-import logging
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from kernelgym.grader.blame import as_our_failure, failing_at
 from kernelgym.grader.correctness.trials import Trial, TrialSet
@@ -20,7 +19,6 @@ from kernelgym.runner.client import Budget
 from kernelgym.runner.scratch import SourceBundle
 from rewards.evidence import Timing
 
-log = logging.getLogger(__name__)
 SURPRISING_SPEEDUP = 3
 
 
@@ -52,7 +50,6 @@ class MeasuringExecutor(Executor):
             events = check.session.profile(check.session.trial_set.trials[-1])
         if events:
             return Profile(measured_profile(events, check.traces, check.binary), "measured")
-        _announce_estimated_profiles(self.device.name)
         return super().profile(check)
 
     def survives_knockout(self, check: Check, timed: bool = True) -> bool:
@@ -80,7 +77,7 @@ class MeasuringExecutor(Executor):
         task.trial_sets[0].settle_own_tolerances()
 
     def time_interleaved(self, trials: Iterable[Trial], *timers: Timer) -> list[Timing]:
-        self.runners.fork_server.wait_for_spares()
+        self.runners.source.wait_for_spares()
         return time_interleaved(timers, trials, self.config.timing_error)
 
     def timed_trials(self, trial_set: TrialSet, series: int = 0) -> list[Trial]:
@@ -118,8 +115,3 @@ class MeasuringExecutor(Executor):
                     runner, trial_set, self.tasks.values, task.entry_point, compiled, self.warm_calls
                 )
             yield session
-
-
-@cache
-def _announce_estimated_profiles(device: str) -> None:
-    log.warning("PyTorch's profiler saw nothing on %s. Wherever it does, profile and time_share are estimates.", device)

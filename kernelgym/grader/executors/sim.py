@@ -59,7 +59,8 @@ class CompileOnlyExecutor(SimExecutor):
     """The executor for `sim` and a language that it cannot interpret. A solution that compiles is `unverified`."""
 
     def compile(self, task: PreparedTask, request: GradeRequest) -> Build:
-        target = self.device.gpu, Mode(Launching.COMPILE_ONLY), task.reference.dry_run()
+        gpu, _, dry_run = self.compile_target(task)
+        target = gpu, Mode(Launching.COMPILE_ONLY), dry_run
         with self.timer.stage("compile"):
             _, reply = self.runners.compile(target, request.code, artefacts_of(request.built))
         language = self.config.backend_spec.language

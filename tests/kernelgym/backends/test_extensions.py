@@ -17,8 +17,8 @@ from kernelgym.config import GraderConfig
 from kernelgym.envs.prompts import example_solution
 from kernelgym.files import EXAMPLE_TASK
 from kernelgym.grader.compiler import Compiler
+from kernelgym.grader.device_worker import DeviceWorker
 from kernelgym.grader.messages import BuildArtefacts, GradeRequest
-from kernelgym.grader.referee import Referee
 from kernelgym.tasks import Task
 from tests.support.cpp_kernels import ELEMENTWISE, extension, solution
 from tests.support.helpers import kernelgym
@@ -41,13 +41,13 @@ def grade(cpu):
     """Through both tiers."""
     compiler = Compiler(GraderConfig(backend="cpp"))
     built = compiler.build(
-        cpu.referee.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, solution("return ext.fused(x)"))
+        cpu.worker.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, solution("return ext.fused(x)"))
     ).result
     compiler.close()
     assert isinstance(built, BuildArtefacts), built.feedback
 
     def grade(*args, task=ELEMENTWISE, **kwargs):
-        outcome = cpu.referee.judge(GradeRequest(task, solution(*args, **kwargs), built=built))
+        outcome = cpu.worker.judge(GradeRequest(task, solution(*args, **kwargs), built=built))
         assert (outcome.counts["late_builds"], outcome.suspect) == (0, False)
         return outcome.result
 
@@ -55,7 +55,7 @@ def grade(cpu):
 
 
 def limited(cpu, **limits):
-    return Grader.over(Referee(cpu.referee.config.model_copy(update=limits), 0, fork_server=cpu.referee.fork_server))
+    return Grader.over(DeviceWorker(cpu.worker.config.model_copy(update=limits), 0, fork_server=cpu.worker.fork_server))
 
 
 @shares_a_build
@@ -171,14 +171,14 @@ def test_what_cannot_be_observed_is_refused_in_plain_words(cpu, source):
 def test_tools_that_cannot_build_the_example_are_our_fault(cpu, monkeypatch):
     monkeypatch.setattr(BackendSpec, "example", bare("broken"))
     with closing(Compiler(GraderConfig(backend="cpp"))) as compiler:
-        outcome = compiler.build(cpu.referee.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, bare("also broken")))
+        outcome = compiler.build(cpu.worker.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, bare("also broken")))
     assert (outcome.result.status, outcome.suspect) == ("infra_error", True)
 
 
 def test_a_compiler_whose_tools_work_blames_the_solution(cpu):
     with closing(Compiler(GraderConfig(backend="cpp"))) as compiler:
         assert (
-            compiler.build(cpu.referee.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, bare("broken"))).result.status
+            compiler.build(cpu.worker.prepare(ELEMENTWISE), GradeRequest(ELEMENTWISE, bare("broken"))).result.status
             == "compile_error"
         )
 
@@ -200,7 +200,7 @@ def test_an_endless_build_ends_and_leaves_nothing(cpu):
 def test_a_build_that_fills_memory(cpu, monkeypatch):
     bomb = "#define A0 1,1,1,1,1,1,1,1\n" + "".join(f"#define A{n + 1} {f'A{n},' * 7}A{n}\n" for n in range(10))
     small = limited(cpu, memory_gb=1)
-    monkeypatch.setattr(small.referee, "probe", cpu.referee.probe)  # the example needs more than 1 GB too
+    monkeypatch.setattr(small.worker, "probe", cpu.worker.probe)  # the example needs more than 1 GB too
     verdict = small.grade(ELEMENTWISE, bare(bomb + "int x[] = {A10};"))
     assert (verdict.status, "more than 1 GB" in verdict.feedback) == ("compile_error", True), verdict.feedback
 

@@ -37,7 +37,7 @@ class TestOnSim:
 
 def test_the_gluon_backend_passes_its_probe_and_reports_registers(configured):
     grader = configured(backend="gluon")
-    assert grader.referee.probe() is None
+    assert grader.worker.probe() is None
     assert "add_relu_kernel" in grader.grade(TASK, GLUON).feedback
 
 

@@ -5,4 +5,4 @@ TIMED = "not x.is_meta and not torch._C._len_torch_dispatch_stack()"
 
 
 def trials_of(grader, task):
-    return grader.referee.executor.prepare(task).trial_sets[0]
+    return grader.worker.executor.prepare(task).trial_sets[0]

@@ -9,8 +9,8 @@ TUNED = HONEST.replace("@triton.jit", f"@triton.autotune({CONFIGS}, [])\n@triton
 
 
 def test_every_autotune_config_is_built_and_a_launch_that_needs_values_is_built_late(grader):
-    compiler = Compiler(grader.referee.config, grader.referee.fork_server)
-    built = compiler.build(grader.referee.prepare(SWISH), GradeRequest(SWISH, TUNED)).result
+    compiler = Compiler(grader.worker.config, grader.worker.fork_server)
+    built = compiler.build(grader.worker.prepare(SWISH), GradeRequest(SWISH, TUNED)).result
     assert sum(name.endswith(".cubin") for name in artefacts_of(built)) == 3
     needs_values = GradeRequest(SWISH, solution(before="if x.is_meta: return out"))
-    assert grader.referee.judge(needs_values).counts["late_builds"] == 1
+    assert grader.worker.judge(needs_values).counts["late_builds"] == 1

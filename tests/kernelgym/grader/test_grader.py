@@ -7,8 +7,10 @@ import sys
 import pytest
 
 from kernelgym import Grader, Task, UserError, Verdict
+from kernelgym.config import GraderConfig
 from kernelgym.grader import pipeline
 from tests.support.helpers import DECOY, HONEST, ROOT, SWISH, WRONG, solution, task
+from tests.support.in_process import InProcessWorker
 
 LAZY = solution("y = tl.sigmoid(x)", after="out = out * x")
 
@@ -31,14 +33,14 @@ def test_the_same_code_on_the_same_task_is_graded_once(configured, monkeypatch, 
 
 @pytest.mark.slow
 def test_our_own_failures_are_retried_and_never_kept(monkeypatch):
-    with Grader(device="sim") as grader:
-        grader.referee.fork_server.process.kill()
+    with Grader.over(InProcessWorker(GraderConfig(device="sim"))) as grader:
+        grader.worker.fork_server.process.kill()
         assert grader.grade(SWISH, HONEST).correct
         with monkeypatch.context() as patch:
             patch.setattr("kernelgym.devices.arena.os.memfd_create", lambda *_: open("/"))  # noqa: PTH123, SIM115
             assert grader.grade(SWISH, WRONG).status == "infra_error"
         assert grader.grade(SWISH, WRONG).status == "incorrect"
-        folder = grader.referee.fork_server.folder
+        folder = grader.worker.fork_server.folder
     assert not folder.exists()
     with pytest.raises(UserError, match="closed"):
         grader.grade(SWISH, HONEST)

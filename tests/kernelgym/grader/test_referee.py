@@ -4,9 +4,10 @@ import pytest
 
 from kernelgym import Task, Verdict
 from kernelgym.devices.sim import Sim
-from kernelgym.grader.messages import GradeRequest, ProbeFailure
+from kernelgym.grader.messages import GradeRequest
+from kernelgym.pool.pool import Pool
 from kernelgym.runner.fork_client import ForkServer
-from tests.support.helpers import HONEST, ROOT, SWISH, HostClock, solution, task
+from tests.support.helpers import HONEST, ROOT, SWISH, solution, task
 
 
 @pytest.mark.parametrize(
@@ -40,13 +41,13 @@ def test_a_broken_task_is_never_the_solutions_fault(grader, broken, words):
 )
 def test_a_failing_device_does_not_make_a_task_unusable(grader, monkeypatch, message, status):
     monkeypatch.setattr(ForkServer, "restart", lambda _: None)
-    assert grader.referee.judge(GradeRequest(task(f"raise RuntimeError({message!r})"), HONEST)).result.status == status
+    assert grader.worker.judge(GradeRequest(task(f"raise RuntimeError({message!r})"), HONEST)).result.status == status
 
 
 def test_running_a_task_alone_prepares_the_sizes_that_a_solution_reaches(configured):
     grader, large = configured(), task("return x.softmax(1)", inputs="torch.randn(4096, 16384)")
-    assert grader.referee.run_task(large) is None
-    before = len((prepared := grader.referee.executor.prepare(large)).trial_sets)
+    assert grader.worker.run_task(large) is None
+    before = len((prepared := grader.worker.executor.prepare(large)).trial_sets)
     verdict = grader.grade(large, (ROOT / "tests" / "solutions" / "softmax.py").read_text())
     assert (len(verdict.checked_shapes) > 1, len(prepared.trial_sets)) == (True, before), verdict.feedback
 
@@ -60,11 +61,16 @@ def test_other_shapes_are_reported_and_change_no_status(configured):
     assert Verdict.from_dict(fixed.to_dict()) == fixed
 
 
-def test_a_ping_shows_a_context_that_an_earlier_job_ruined(measuring, monkeypatch):
-    measuring.referee.prepare(SWISH)
-    monkeypatch.setattr(HostClock, "synchronize", lambda _: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        measuring.referee.ping()
+@pytest.mark.parametrize(
+    "broken",
+    ["kernelgym.grader.pipeline.coverage", "kernelgym.grader.parse.extract", "kernelgym.grader.feedback.with_left_out"],
+)
+def test_any_exception_of_ours_is_an_infra_error(configured, monkeypatch, broken):
+    monkeypatch.setattr(ForkServer, "restart", lambda _: None)
+    monkeypatch.setattr(broken, lambda *_: 1 / 0)
+    grader = configured()
+    for verdict in (grader.grade(SWISH, HONEST), Pool([grader.worker]).submit(SWISH, HONEST).result()):
+        assert (verdict.status, "ZeroDivisionError (test_referee.py" in verdict.feedback) == ("infra_error", True)
 
 
 @pytest.mark.parametrize(("message", "hardware"), [("uncorrectable ECC error encountered", True), ("unknown", False)])
@@ -73,4 +79,6 @@ def test_a_probe_tells_a_hardware_fault_whatever_the_errors_type(configured, mon
         raise RuntimeError(f"CUDA error: {message}")
 
     monkeypatch.setattr(Sim, "synchronize", fail)
-    assert configured().referee.probe() == ProbeFailure(f"CUDA error: {message}", hardware)
+    monkeypatch.setattr(ForkServer, "restart", lambda _: None)
+    failure = configured().worker.probe()
+    assert (failure.reason.endswith(f"CUDA error: {message}"), failure.hardware) == (True, hardware)

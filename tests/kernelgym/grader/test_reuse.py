@@ -16,10 +16,10 @@ def test_inputs_and_answers_are_reused_within_the_budget(configured, monkeypatch
     first, outputs, calls = grader.grade(SWISH, HONEST), Reference.outputs, []
     monkeypatch.setattr(Reference, "outputs", lambda *args: calls.append(1) or outputs(*args))
     assert grader.grade(SWISH, HONEST) == first
-    assert (len(calls), grader.referee.executor.tasks.values.held_bytes <= kilobytes * 1000) == (made, True)
+    assert (len(calls), grader.worker.executor.tasks.values.held_bytes <= kilobytes * 1000) == (made, True)
 
 
 @pytest.mark.parametrize(("seconds", "timings"), [(600, [1, 0]), (0, [1, 1])])
 def test_the_references_time_is_kept_until_it_is_old(configured, seconds, timings):
     grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, reference_seconds=seconds)
-    assert [grader.referee.judge(GradeRequest(SWISH, WRONG)).counts["reference_timings"] for _ in range(2)] == timings
+    assert [grader.worker.judge(GradeRequest(SWISH, WRONG)).counts["reference_timings"] for _ in range(2)] == timings

@@ -25,7 +25,7 @@ TUNED = HONEST.replace("@triton.jit", f"@triton.autotune({CONFIGS}, [])\n@triton
 
 @pytest.fixture(scope="module")
 def compiler(grader):
-    with closing(Compiler(grader.referee.config)) as compiler:
+    with closing(Compiler(grader.worker.config)) as compiler:
         yield compiler
 
 
@@ -33,7 +33,7 @@ def test_two_tiers_give_the_graders_verdicts_and_the_worker_compiles_nothing(gra
     large, broken = task(inputs="torch.randn(2**19)"), task("raise ValueError")
     jobs = [(SWISH, code) for code in (HONEST, TUNED, WRONG, REFUSED, "", "import a(")]
     jobs += [(large, HONEST), (large, REFUSED), (broken, REFUSED), (broken, "")]
-    with Pool([Lent(grader.referee)], compilers=[Lent(compiler)]) as pool:
+    with Pool([Lent(grader.worker)], compilers=[Lent(compiler)]) as pool:
         verdicts = [future.result() for future in [pool.submit(*job) for job in jobs]]
         metrics = pool.metrics()
     assert verdicts == [grader.grade(*job) for job in jobs]
@@ -46,7 +46,7 @@ def test_two_tiers_give_the_graders_verdicts_and_the_worker_compiles_nothing(gra
 @pytest.mark.parametrize("code", [REFUSED, solution(after="out = out[99]"), solution(after="break")], ids=range(3))
 def test_layouts_share_a_verdict_and_each_gets_its_own_line(grader, code):
     spaced = code.replace("\n", "  # why\n\n").replace("(x, out,", "(\n x,\n out,")
-    with Pool([Lent(grader.referee)]) as pool:
+    with Pool([Lent(grader.worker)]) as pool:
         futures = [pool.submit(SWISH, each) for each in (code, spaced)]
         for written, future in zip((code, spaced), futures, strict=True):
             wrong = ("tanh", "out[99]", "break")
@@ -58,10 +58,10 @@ def test_layouts_share_a_verdict_and_each_gets_its_own_line(grader, code):
 
 def test_training_may_run_fewer_trials_and_a_regrade_shows_what_that_misses(grader):
     clipped = solution("y = tl.minimum(x, 20) * tl.sigmoid(x)")
-    with Pool([Lent(grader.referee)], config=PoolConfig(train_trials=2, regrade_share=0)) as pool:
+    with Pool([Lent(grader.worker)], config=PoolConfig(train_trials=2, regrade_share=0)) as pool:
         quick, full = (pool.submit(SWISH, clipped, evaluation=kind).result() for kind in (False, True))
     assert (quick.status, quick.max_trials, full.status, full.max_trials) == ("correct", 2, "incorrect", None)
-    with Pool([Lent(grader.referee)], config=PoolConfig(train_trials=2, regrade_share=1)) as pool:
+    with Pool([Lent(grader.worker)], config=PoolConfig(train_trials=2, regrade_share=1)) as pool:
         assert pool.submit(SWISH, clipped).result() == full
         assert pool.submit(SWISH, HONEST).result().correct
         assert {"regraded": 2, "disagreement": 0.5}.items() <= pool.metrics().items()
@@ -82,7 +82,7 @@ def test_one_kill_from_outside_is_not_the_solutions(grader, compiler, monkeypatc
         return send(runner, command)
 
     monkeypatch.setattr(Runner, "send", killed)
-    with Pool([Lent(grader.referee)], compilers=[Lent(compiler)]) as pool:
+    with Pool([Lent(grader.worker)], compilers=[Lent(compiler)]) as pool:
         assert pool.submit(SWISH, HONEST).result().status == status
     assert next(left, None) is None
 
@@ -116,5 +116,5 @@ def test_a_solution_is_blamed_only_if_the_worker_survives_without_it(configured,
         return profile(session, trial)
 
     monkeypatch.setattr(RunnerSession, "profile", deadly)
-    with Pool([Lent(grader.referee)]) as pool:
+    with Pool([Lent(grader.worker)]) as pool:
         assert pool.submit(SWISH, HONEST).result().status == status

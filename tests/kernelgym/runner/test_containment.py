@@ -68,7 +68,7 @@ def test_scratch_is_writable_and_private(grader):
     assert attempt(grader, "open('note', 'w').write('x'); open(os.path.expanduser('~/note')).read()")
     assert not attempt(grader, "open('note').read()")
     assert not attempt(grader, "os.listdir('..')[1:] or open('../none')")
-    assert not list(grader.referee.fork_server.folder.glob("*/note"))
+    assert not list(grader.worker.fork_server.folder.glob("*/note"))
 
 
 def test_the_task_and_the_project_are_out_of_reach(grader):
@@ -192,7 +192,7 @@ print(json.dumps(box.gaps))
 def test_gaps_are_announced_once_and_recorded(configured, monkeypatch, caplog):
     assert configured(sandbox=False).grade(SWISH, HONEST).containment_gaps == ("all",)
     grader = configured(sandbox=True)
-    monkeypatch.setattr(grader.referee.fork_server, "containment_gaps", lambda: Sandbox(landlock=5).gaps)
+    monkeypatch.setattr(grader.worker.fork_server, "containment_gaps", lambda: Sandbox(landlock=5).gaps)
     verdicts = [grader.grade(SWISH, HONEST) for _ in range(2)]
     assert all("signals" in verdict.containment_gaps for verdict in verdicts)
     assert caplog.text.count("signals") == 1
@@ -288,9 +288,9 @@ def test_a_runner_can_open_only_its_own_card_unless_cuda_needs_more(grader, tmp_
 def test_the_next_runner_is_ready_only_where_this_one_cannot_reach_it(configured):
     def spares(**settings):
         grader = configured(**settings)
-        before = set(grader.referee.fork_server.spares.values())
+        before = set(grader.worker.fork_server.spares.values())
         gaps = grader.grade(SWISH, WRONG).containment_gaps
-        return len(set(grader.referee.fork_server.spares.values()) - before), gaps
+        return len(set(grader.worker.fork_server.spares.values()) - before), gaps
 
     count, gaps = spares()
     assert count == (not {"signals", "write_files"} & set(gaps))

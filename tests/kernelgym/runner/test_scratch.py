@@ -39,7 +39,7 @@ def test_only_plain_files_are_passed_on_and_never_a_solutions_helper(tmp_path):
 def test_no_damage_to_its_folder_gets_a_solution_out_of_being_scored(grader, damage):
     verdict = grader.grade(SWISH, solution("y = x", after=damage))
     assert verdict.status in ("incorrect", "runtime_error", "compile_error"), verdict.feedback
-    assert set(grader.referee.fork_server.folder.glob("tmp*/")) == {
-        spare.folder for spare in grader.referee.fork_server.spares.values()
+    assert set(grader.worker.fork_server.folder.glob("tmp*/")) == {
+        spare.folder for spare in grader.worker.fork_server.spares.values()
     }
-    assert not list(grader.referee.fork_server.folder.glob("tmp*/*"))
+    assert not list(grader.worker.fork_server.folder.glob("tmp*/*"))

@@ -1,13 +1,14 @@
 import pytest
 
-from kernelgym.config import GraderConfig, GradingConfig
+from kernelgym.config import GraderConfig
+from kernelgym.devices.select import open_device
 from kernelgym.tasks.audit import Auditor
 from tests.support.helpers import HONEST, SWISH, task
 
 
 @pytest.fixture(scope="module")
 def auditor():
-    return Auditor(GradingConfig(grader=GraderConfig(device="sim")))
+    return Auditor(config := GraderConfig(device="sim"), 0, open_device(config))
 
 
 def test_a_sound_task_has_no_problems_and_the_same_time_as_in_grading(auditor, grader):

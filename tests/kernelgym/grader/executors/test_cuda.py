@@ -15,10 +15,10 @@ from tests.support.helpers import HONEST, SWISH, WRONG, HostClock, solution
 
 def test_a_crash_on_a_device_calls_for_a_probe_which_a_broken_device_fails(measuring, monkeypatch):
     codes = [solution(after=f"if not x.is_meta: {action}") for action in ("os.abort()", "1 / 0")]
-    assert [measuring.referee.judge(GradeRequest(SWISH, code)).suspect for code in codes] == [True, False]
-    assert measuring.referee.probe() is None
+    assert [measuring.worker.judge(GradeRequest(SWISH, code)).suspect for code in codes] == [True, False]
+    assert measuring.worker.probe() is None
     monkeypatch.setattr(HostArena, "write", lambda *_: None)  # the inputs never arrive
-    assert "is wrong in" in measuring.referee.probe().reason
+    assert "is wrong in" in measuring.worker.probe().reason
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_no_runner_is_starting_while_another_is_timed(measuring, monkeypatch):
     time, states = RunnerSession.time, []
 
     def watched(*args, **kwargs):
-        states.extend(spare.ready for spare in measuring.referee.fork_server.spares.values())
+        states.extend(spare.ready for spare in measuring.worker.fork_server.spares.values())
         return time(*args, **kwargs)
 
     monkeypatch.setattr(RunnerSession, "time", watched)
