@@ -1,5 +1,6 @@
 """The `kernelgym` command. Arguments are checked before anything slow is imported."""
 
+import io
 import json
 import logging
 import sys
@@ -9,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from kernelgym.cli.arguments import Overrides, grading_config
+from kernelgym.cli.arguments import Overrides, grading_config, pooled_config
+from kernelgym.cli.batch import in_order
 from kernelgym.cli.tasks import app as tasks_app
 from kernelgym.errors import InfraError, UserError
 from kernelgym.files import read_records, read_text
@@ -51,22 +53,33 @@ def check(
 ) -> None:
     """Grade a solution: a source file or a whole reply. Exit 0 if correct, 1 if it is at fault, 2 otherwise."""
     arguments = arguments or []
-    paths, overrides = ([], arguments) if batch else (arguments[:2], arguments[2:])
-    if not batch and len(paths) < 2:
+    if batch:
+        _check_batch(batch, arguments)
+        return
+    if len(arguments) < 2:
         raise UserError("Give a task and a solution, or --batch FILE. See kernelgym check --help.")
-    config = grading_config(overrides)
-    entries = _read_batch(batch) if batch else [(one_task(paths[0]), read_text(Path(paths[1]), "solution"))]
+    config = grading_config(arguments[2:])
+    task, solution = one_task(arguments[0]), read_text(Path(arguments[1]), "solution")
 
     from kernelgym.grader.grader import Grader
 
-    statuses = []
     with Grader(seed=config.seed, **config.grader.model_dump()) as grader:
-        for task, solution in entries:
-            verdict = grader.grade(task, solution)
-            statuses.append(verdict.status)
-            print(json.dumps(verdict.to_dict()) if batch or as_json else _as_text(verdict), flush=True)
-    if not batch and statuses != [Status.CORRECT]:
-        raise typer.Exit(1 if statuses[0].scored and statuses != [Status.UNVERIFIED] else 2)
+        verdict = grader.grade(task, solution)
+        print(json.dumps(verdict.to_dict()) if as_json else _as_text(verdict), flush=True)
+    if not verdict.correct:
+        raise typer.Exit(1 if verdict.status.scored and verdict.status is not Status.UNVERIFIED else 2)
+
+
+def _check_batch(path: Path, overrides: list[str]) -> None:
+    config, entries, failed = pooled_config(overrides), _read_batch(path), 0
+    if not entries:
+        print(f"The batch file {path} is empty, so there is nothing to grade.", file=sys.stderr)
+        return
+    for verdict in in_order(config, entries, lambda pool, entry: pool.submit(*entry, evaluation=True), "Graded"):
+        failed += verdict.status is Status.INFRA_ERROR
+        print(json.dumps(verdict.to_dict()), flush=True)
+    if failed:
+        raise InfraError(f"The grader failed on {failed} of the {len(entries)} entries. Their status is infra_error.")
 
 
 @app.command(epilog="Example: kernelgym doctor grader.transport=host")
@@ -139,6 +152,8 @@ def add_commands() -> None:
 def main() -> None:
     """Run the command line. An expected error prints its message without a traceback, and exits with 2."""
     logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a letter that the locale's encoding lacks
     try:
         add_commands()
         app()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from kernelgym.config import GradingConfig
+    from kernelgym.config import GradingConfig, LocalPoolConfig
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Config overrides, such as seed=1.")]
 Source = Annotated[
@@ -24,3 +24,10 @@ def grading_config(overrides: Sequence[str] | None) -> "GradingConfig":
     from kernelgym.config import GradingConfig, load_config
 
     return load_config(GradingConfig, overrides=overrides or ())
+
+
+def pooled_config(overrides: Sequence[str] | None) -> "LocalPoolConfig":
+    """Build the config of a command that takes `pool.*` keys too."""
+    from kernelgym.config import LocalPoolConfig, load_config
+
+    return load_config(LocalPoolConfig, overrides=overrides or ())

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import closing
+from concurrent.futures import Future
 from dataclasses import asdict
 from enum import StrEnum
 from itertools import islice
@@ -13,13 +13,15 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from kernelgym.cli.arguments import Overrides, Source, grading_config
-from kernelgym.errors import UserError
+from kernelgym.cli.arguments import Overrides, Source, grading_config, pooled_config
+from kernelgym.cli.batch import in_order
+from kernelgym.errors import InfraError, UserError
 from kernelgym.tasks import Task, load_tasks
 from kernelgym.tasks.writing import check_new, write_tasks
 from kernelgym.text import printable
 
 if TYPE_CHECKING:
+    from kernelgym.pool.base import BasePool
     from kernelgym.tasks.audit import Audit
 
 app = typer.Typer(
@@ -47,7 +49,7 @@ def list_tasks(
         return
     # Rich would take a minute to lay out a large data set.
     keys = [key for key in ("hash", "level", "id", "name") if any(row[key] is not None for row in rows)]
-    lines = [keys, *(["-" if row[key] is None else str(row[key]) for key in keys] for row in rows)]
+    lines = [keys, *(["-" if row[key] is None else printable(str(row[key])) for key in keys] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
@@ -59,7 +61,7 @@ def show(source: Source) -> None:
     task, *others = dict.fromkeys(load_tasks(source))
     if others:
         raise UserError(f"'{source}' holds {len(others) + 1} tasks. Choose one with a filter, as in :hash={task.hash}")
-    header = "\n".join(f"{key}: {value}" for key, value in _metadata(task).items() if value is not None)
+    header = "\n".join(f"{key}: {printable(str(value))}" for key, value in _metadata(task).items() if value is not None)
     sections = (f"--- {title} ---\n{text.rstrip()}" for title, text in (*task.prompt, ("source", task.source)))
     print(printable("\n\n".join((header, *sections)), keep="\n\t"))
 
@@ -71,16 +73,15 @@ def audit(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each task.")] = False,
 ) -> None:
     """Check that each task can tell right solutions from wrong ones, and time it. This runs the tasks' code."""
-    config, tasks = grading_config(overrides), load_tasks(source)
-
-    from kernelgym.grader.device_worker import DeviceWorker
-
-    usable = 0
-    with closing(DeviceWorker(config.grader, config.seed)) as worker:
-        for found in map(worker.audit, tasks):
-            usable += found.usable
-            print(json.dumps(asdict(found)) if as_json else _as_text(found), flush=True)
+    config, tasks, usable, failed = pooled_config(overrides), load_tasks(source), 0, 0
+    if config.pool.url:
+        raise UserError("A service does not audit tasks. Leave pool.url unset.")
+    for found in in_order(config, tasks, _submit_audit, "Audited"):
+        usable, failed = usable + found.usable, failed + found.failed
+        print(json.dumps(asdict(found)) if as_json else _as_text(found), flush=True)
     print(f"{usable} of {len(tasks)} tasks are usable.", file=sys.stderr if as_json else sys.stdout)
+    if failed:
+        raise InfraError(f"The grader failed on {failed} of the tasks, so nothing is known of those.")
 
 
 @app.command(epilog="Example: kernelgym tasks synth new-tasks --count 1000 --scale gpu --avoid KernelBench")
@@ -113,9 +114,17 @@ def synth(
     print(f"Wrote {count} tasks to {out}")
 
 
+def _submit_audit(pool: "BasePool", task: Task) -> "Future[Audit]":
+    from kernelgym.pool.pool import Pool
+
+    assert isinstance(pool, Pool)
+    return pool.audit(task)
+
+
 def _as_text(found: "Audit") -> str:
     time = "" if found.reference_ms is None else f"{found.reference_ms:.4g} ms ({found.timing_source})"
-    heading = f"{'usable' if found.usable else 'UNUSABLE':8}  {time:24}  {printable(found.name)}"
+    word = "usable" if found.usable else "UNKNOWN" if found.failed else "UNUSABLE"
+    heading = f"{word:8}  {time:24}  {printable(found.name)}"
     return "\n".join((heading, *(f"    - {printable(' '.join(problem.split()))}" for problem in found.problems)))
 
 

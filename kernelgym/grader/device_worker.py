@@ -68,8 +68,7 @@ class DeviceWorker(BaseWorker):
         if (answer := self._ask(AuditTask(task))).audit:
             return answer.audit
         assert answer.verdict
-        runs = False if answer.verdict.status is Status.TASK_ERROR else None
-        return Audit(task.name, task.hash, problems=[answer.verdict.feedback], runs=runs)
+        return Audit.ended_by(task, answer.verdict)
 
     def ping(self) -> str:
         """Return the model of the GPU."""

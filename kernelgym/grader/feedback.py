@@ -57,6 +57,20 @@ def relocated(feedback: str, code: str, lines: Callable[[], Mapping[int, int]]) 
     return tidy(_QUOTED.sub(lambda m: m[1] + _quote(written, places.get(int(m[2]), 1)), feedback))
 
 
+def cited_line(feedback: str) -> int | None:
+    """The line of the solution at which the feedback says that it failed."""
+    return int(cited[2]) if (cited := _QUOTED.match(feedback) or _CITED.search(feedback)) else None
+
+
+def reason_in(feedback: str) -> str:
+    """The first line of the feedback that says what went wrong, without its heading or the quoted code."""
+    text = _QUOTED.sub("", feedback).strip()
+    for heading in _HEADINGS.values():
+        text = text.removeprefix(f"{heading}. ")
+    first, *rest = text.splitlines() or [""]
+    return f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first
+
+
 def _quote(lines: list[str], line: int) -> str:
     return f" at line {line}: {lines[line - 1].strip()[:200]}"
 

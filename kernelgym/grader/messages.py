@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # these bring torch, which the command line must not wait for
     from kernelgym.backends.base import Mode
     from kernelgym.devices.gpus import Gpu
     from kernelgym.runner.client import Budget
+    from kernelgym.tasks.audit import Audit
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,9 @@ class Worker(Protocol):
 
     def run_task(self, task: Task) -> Verdict | None:
         """Run the task's own part of grading, without a solution. Return a verdict only if that fails."""
+
+    def audit(self, task: Task) -> "Audit":
+        """Find out whether a task can tell right solutions from wrong ones."""
 
     def judge(self, request: GradeRequest) -> WorkerResult:
         """Grade a solution."""

@@ -8,12 +8,13 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from kernelgym.config import PoolConfig
 from kernelgym.errors import UserError
-from kernelgym.grader.blame import Blame, TryFailedError
+from kernelgym.grader.blame import TRIES, Blame, TryFailedError
 from kernelgym.grader.cache import VerdictCache
-from kernelgym.grader.messages import Builder, CompileSpec, GradeRequest, Worker
+from kernelgym.grader.messages import Builder, CompileSpec, GradeRequest, Worker, infra_verdict
 from kernelgym.grader.parse import Source, read_source
 from kernelgym.pool.base import CLOSE_SECONDS, BasePool, Counters
 from kernelgym.pool.handles import CompilerHandle, Handle, WorkerHandle
@@ -23,6 +24,9 @@ from kernelgym.pool.supervisor import GpuModelRule, Supervisor
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
+
+if TYPE_CHECKING:
+    from kernelgym.tasks.audit import Audit
 
 COUNTS = (
     *("submitted", "verdicts", "cache_hits", "cancelled", "stopped_early", "late_builds", "reference_timings"),
@@ -60,9 +64,40 @@ class Pool(BasePool):
 
     def submit(self, task: Task, reply: str, *, evaluation: bool = False, screen: bool = False) -> Future[Verdict]:
         """Queue a reply for grading. This blocks while `pool.max_queue` submissions of its kind are outstanding."""
-        source, future = read_source(task, reply), Future[Verdict]()
+        source = read_source(task, reply)
         request = replace(self._request(task, source, evaluation), screen=screen)
-        key = request.key if self._deduplicates else future
+        key = request.key if self._deduplicates else object()
+        return self._submit(source, key, evaluation, lambda job: self._grade(job, request))
+
+    def audit(self, task: Task) -> "Future[Audit]":
+        """Queue a task for a worker to audit."""
+        from kernelgym.tasks.audit import Audit  # it brings torch, which a pool of other workers does without
+
+        audited = Future[Audit]()
+
+        def steps(job: Job) -> Steps:
+            for _ in range(TRIES):
+                worker: WorkerHandle = yield Stage.RUN
+                try:
+                    audited.set_result(worker.target.audit(task))
+                    return Verdict(status=Status.NO_CODE)
+                except TryFailedError as failure:
+                    job.failure = last = failure
+            return infra_verdict(task, last)
+
+        def end(ended: Future[Verdict]) -> None:
+            if ended.cancelled():
+                audited.cancel()
+            elif not audited.done():
+                audited.set_result(Audit.ended_by(task, ended.result()))
+
+        self._submit(read_source(task, ""), object(), True, steps).add_done_callback(end)
+        return audited
+
+    def _submit(
+        self, source: Source, key: Hashable, evaluation: bool, steps: Callable[[Job], Steps]
+    ) -> Future[Verdict]:
+        task, future = source.task, Future[Verdict]()
         with self._lock:
             self._lock.wait_for(lambda: self._outstanding[evaluation] < self._config.max_queue or self.closed.is_set())
             if self.closed.is_set():
@@ -77,7 +112,7 @@ class Pool(BasePool):
         if verdict:
             future.set_result(source.localise(verdict))
         elif not shared:
-            job.steps = self._grade(job, request)
+            job.steps = steps(job)
             self._scheduler.advance(job)
         elif evaluation and not job.evaluation:
             job.evaluation = True

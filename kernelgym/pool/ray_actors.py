@@ -36,6 +36,7 @@ class RayActor:
     probe = _forward(Worker.probe, PREPARE_SECONDS)
     prepare = _forward(Worker.prepare, PREPARE_SECONDS)
     run_task = _forward(Worker.run_task)
+    audit = _forward(Worker.audit)
     judge = _forward(Worker.judge)
     build = _forward(Builder.build)
 

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from kernelgym.config import GraderConfig
@@ -14,12 +16,13 @@ from rewards.verdict import Status, Verdict
 
 log = logging.getLogger(__name__)
 STOPPING = "The service is shutting down."
+PARSERS = 16
 
 
 class AdmissionQueue:
     """Passes submissions to the pool while there is room, and refuses them when it is full or draining.
 
-    `max_queue` must be at most the pool's, or the pool would block the event loop.
+    `max_queue` must be at most the pool's, so that no submission waits inside the pool for room.
     """
 
     def __init__(self, pool: BasePool, grader: GraderConfig, max_queue: int) -> None:
@@ -27,6 +30,7 @@ class AdmissionQueue:
         self._pool, self._max_queue = pool, max_queue
         self._open: dict[bool, set[asyncio.Future[Verdict]]] = {False: set(), True: set()}  # by `evaluation`
         self._last_verdict = 0.0
+        self._parsers = ThreadPoolExecutor(PARSERS)
 
     def submit(self, task: Task, reply: str, evaluation: bool, screen: bool = False) -> asyncio.Future[Verdict]:
         """Submit a reply, or raise a 429 or a 503. The future can be cancelled."""
@@ -35,10 +39,20 @@ class AdmissionQueue:
         if len(futures := self._open[evaluation]) >= self._max_queue:
             self.metrics.overflows.inc()
             raise HttpError(429, f"The queue is full: pool.max_queue is {self._max_queue}.")
-        futures.add(future := asyncio.wrap_future(self._pool.submit(task, reply, evaluation=evaluation, screen=screen)))
+        submit = partial(self._pool.submit, task, reply, evaluation=evaluation, screen=screen)
+        futures.add(future := asyncio.create_task(self._grade(submit)))
         future.add_done_callback(futures.discard)
         future.add_done_callback(partial(self._count, time.monotonic()))
         return future
+
+    async def _grade(self, submit: Callable[[], Future[Verdict]]) -> Verdict:
+        """Submit on a thread, since the pool parses the reply, and a long one takes seconds."""
+        submitted = self._parsers.submit(submit)
+        try:
+            return await asyncio.wrap_future(await asyncio.wrap_future(submitted))
+        except asyncio.CancelledError:
+            submitted.add_done_callback(lambda done: done.cancelled() or done.exception() or done.result().cancel())
+            raise
 
     def check_health(self) -> None:
         """Raise a 503 if no submission could be graded now."""
@@ -49,6 +63,9 @@ class AdmissionQueue:
             usable = sum(figures[f"{tier}_{state}"] for state in ("starting", "idle", "busy"))
             if figures[f"{tier}_aside"] and not usable:
                 raise HttpError(503, f"All {tier} are quarantined. The service's log says why.")
+        limit = self.grader.timeout + self.grader.build_timeout + self.grader.task_seconds
+        if (seconds := figures["workers_all_busy_seconds"]) > limit:
+            raise HttpError(503, f"Every worker has been stuck on one job for {seconds:.0f} seconds or more.")
 
     async def drain(self, seconds: float, linger: float) -> None:
         """Take no more, and finish what can be finished in time. Clients get `linger` seconds to fetch results."""

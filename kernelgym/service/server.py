@@ -20,6 +20,7 @@ from kernelgym.pool.start import check_address, open_pool
 from kernelgym.service.admission import AdmissionQueue
 from kernelgym.service.app import make_app
 from kernelgym.service.auth import Access
+from kernelgym.service.connection import Connection
 from kernelgym.service.contract import TOKEN_VARIABLE, read_token
 from kernelgym.tasks import Task
 
@@ -36,6 +37,7 @@ class Server(uvicorn.Server):
     def __init__(self, queue: AdmissionQueue, access: Access) -> None:
         config = uvicorn.Config(
             make_app(queue, access),
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,

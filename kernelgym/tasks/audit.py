@@ -28,6 +28,7 @@ from kernelgym.runner.dtypes import computable, is_castable
 from kernelgym.runner.structures import map_tensors, tensors_of
 from kernelgym.tasks import Task
 from rewards.evidence import Trace
+from rewards.verdict import Status, Verdict
 
 # A fixed tolerance fails at large sizes, where outputs shrink and means settle. PyTorch alone can afford these.
 LARGE, LARGE_WITH_MATMUL, LARGE_FOR_A_REDUCTION = 2**22, 2**19, 2**24
@@ -55,6 +56,13 @@ class Audit:
     reference_ms: float | None = None
     timing_source: str | None = None
     checked_size: str | None = None
+    failed: bool = False
+
+    @staticmethod
+    def ended_by(task: Task, verdict: Verdict) -> "Audit":
+        """The audit of a task that got no further than a `task_error` or an `infra_error`."""
+        failed = verdict.status is not Status.TASK_ERROR
+        return Audit(task.name, task.hash, problems=[verdict.feedback], runs=None if failed else False, failed=failed)
 
 
 class Auditor:
@@ -96,6 +104,8 @@ class Auditor:
                 audit.runs, audit.reproducible = True, False
             elif isinstance(error, TaskError):
                 audit.runs = False
+            else:
+                audit.failed = True
         return audit
 
     def screen(self, task: Task, prepared: PreparedTask) -> None:

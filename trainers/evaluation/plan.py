@@ -26,6 +26,7 @@ from trainers.launch.plan import (
     split_tasks,
 )
 from trainers.run.checkpoints import Checkpoints
+from trainers.run.damage import check_weights
 from trainers.run.folder import CONFIG, check_unused
 from trainers.run.resume import holds_same_run, latest_run, sets_run_dir
 from trainers.types import Job
@@ -43,6 +44,7 @@ class EvalPlan(BasePlan):
     tasks: list[Task]
     models: dict[int, str]  # by step, which is 0 for anything but a run's checkpoints
     solutions: dict[str, list[str]] = field(default_factory=dict)  # ready ones, by their task's hash
+    solution_files: dict[str, list[str]] = field(default_factory=dict)  # their names
 
 
 def evaluation_config(source: str, overrides: list[str]) -> tuple[Config, str]:
@@ -69,8 +71,9 @@ def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan
         check_unused(folder)
     prompts = prompts_for(config)
     if config.eval.solutions:
-        solutions = find_solutions(Path(config.eval.solutions).expanduser(), tasks)
-        return EvalPlan(config, prompts, resumed, tasks, {0: ""}, solutions)
+        found = find_solutions(source := Path(config.eval.solutions).expanduser(), tasks)
+        solutions = {task: [read_text(source / name, "solution") for name in names] for task, names in found.items()}
+        return EvalPlan(config, prompts, resumed, tasks, {0: ""}, solutions, found)
     _compare_with_training(config)
     return EvalPlan(config, prompts, resumed, tasks, _models(config))
 
@@ -133,11 +136,13 @@ def _models(config: Config) -> dict[int, str]:
     checkpoints = Checkpoints(Path(policy.model).expanduser())
     if checkpoints.steps() and policy.engine == "vllm" and policy.vllm.urls:
         raise UserError("A running server holds one model. To evaluate a whole run, set policy.vllm.url=null.")
+    for step in checkpoints.steps():
+        check_weights(checkpoints.path(step))
     return {step: str(checkpoints.path(step)) for step in checkpoints.steps()} or {0: find_model(policy)}
 
 
 def find_solutions(folder: Path, tasks: Sequence[Task]) -> dict[str, list[str]]:
-    """Return the texts of the folder's solutions, by the hash of their task."""
+    """Return the names of the folder's solutions, by the hash of their task."""
     if not folder.is_dir():
         raise UserError(f"eval.solutions is {folder}, which is not a folder.")
     known: defaultdict[object, list[Task]] = defaultdict(list)
@@ -154,7 +159,7 @@ def find_solutions(folder: Path, tasks: Sequence[Task]) -> dict[str, list[str]]:
         if len(matches) > 1:
             raise UserError(printable(f"{file} could be for any of {len(matches)} tasks. Narrow the task source."))
         if matches:
-            found[matches[0].hash].append(read_text(file, "solution"))
+            found[matches[0].hash].append(str(file.relative_to(folder)))
         else:
             strays.append(printable(str(file.relative_to(folder))))
     if not found:

@@ -3,10 +3,11 @@
 import csv
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass, field, fields
 from itertools import groupby
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from rich import box
@@ -16,26 +17,39 @@ from rich.text import Text
 
 from kernelgym.text import printable
 from rewards.verdict import Status
+from trainers.evaluation.samples import REASON_CHARS, Sample, commonest_errors, samples_of
 from trainers.evaluation.statistics import GEOMEAN, Figure, figures
+from trainers.report.results import describe_errors
 from trainers.run.disk import atomic, write_atomically
 from trainers.run.episodes import StoredEpisode
 from trainers.run.folder import RESULTS
 from trainers.types import StopReason
 
 CONDITIONS = ("device", "gpu", "protocol", "timing_source", "dtype")
+SHOWN_ERRORS = 5
 _COUNTED_APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
 
 
 @dataclass
 class Results:
-    """An evaluation's figures, with the failures that were counted apart and the conditions of grading."""
+    """An evaluation's figures, with its samples, its errors and the conditions of grading."""
 
     rows: list[Figure] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
+    samples: list[Sample] = field(default_factory=list)
     cut_off: int = 0  # replies
     seen: dict[str, set[str]] = field(default_factory=lambda: {name: set() for name in CONDITIONS})
 
-    def add(self, episodes: Sequence[StoredEpisode], step: int, seed: int, tasks: int) -> None:
+    def add(
+        self,
+        episodes: Sequence[StoredEpisode],
+        step: int,
+        seed: int,
+        tasks: int,
+        files: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        """Add one step's episodes. `files` names each task's ready solutions, by its hash."""
+        self.samples += samples_of(episodes, step, files or {})
         self.rows += figures(episodes, step, seed)
         verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
         self.errors.update({f"{status}_turns": sum(v.status is status for v in verdicts) for status in _COUNTED_APART})
@@ -53,23 +67,41 @@ class Results:
         conditions = self.conditions
         header = [column.name for column in fields(Figure)] + list(conditions)
         write_csv(folder / "results.csv", header, ([*astuple(row), *conditions.values()] for row in self.rows))
+        write_csv(folder / "samples.csv", [column.name for column in fields(Sample)], map(astuple, self.samples))
+        statuses = Counter(sample.status for sample in self.samples if sample.step == self.samples[-1].step)
         rows = list(map(asdict, self.rows))
-        write_json(folder / RESULTS, {"version": 1, "conditions": conditions, "rows": rows, "errors": self.errors})
+        write_json(
+            folder / RESULTS,
+            {"version": 1, "conditions": conditions, "rows": rows, "errors": self.errors, "statuses": statuses},
+        )
 
     def show(self, console: Console) -> None:
         for table in self._tables():
             console.print(table, soft_wrap=False)
-        console.print("Shares are in percent. Below each figure is its 95% interval, from resampling tasks.")
+        console.print("Shares are in percent. Below each figure is its 95% interval.")
         console.print(describe(self.conditions))
         if mixed := [name for name, values in self.seen.items() if len(values) > 1]:
             console.print(f"Warning: these figures mix verdicts that differ in {', '.join(mixed)}.", style="bold red")
-        apart = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in self.errors.items() if count)
-        console.print(f"Counted apart: {apart or 'no infrastructure errors, and no unusable tasks'}.")
+        self._show_samples(console)
+        console.print(describe_errors(self.errors))
         if self.cut_off:
             console.print(
                 f"{self.cut_off} replies were cut off, by policy.max_reply_tokens or the context. Those that may have "
                 "been thinking are no_code. For an endpoint that does not think, set policy.enable_thinking=false."
             )
+
+    def _show_samples(self, console: Console) -> None:
+        """Print the latest step's samples by status, and their commonest errors."""
+        step = max((sample.step for sample in self.samples), default=0)
+        samples = [sample for sample in self.samples if sample.step == step]
+        counts = Counter(sample.status for sample in samples).most_common()
+        console.print(f"\nThe {len(samples)} samples ended as: {', '.join(f'{n} {status}' for status, n in counts)}.")
+        if errors := commonest_errors(samples, SHOWN_ERRORS):
+            console.print("The commonest errors, each with one example:", *map(_error_line, errors), sep="\n")
+        if unverified := [sample for sample in samples if sample.status is Status.UNVERIFIED]:
+            warning = f"Warning: this machine could not judge {len(unverified)} samples. They count as failures:"
+            reasons = map(_error_line, commonest_errors(unverified, SHOWN_ERRORS))
+            console.print(warning, *reasons, sep="\n", style="bold red")
 
     def _tables(self) -> Iterator[Table]:
         steps, levels = {row.step for row in self.rows}, {row.level for row in self.rows}
@@ -83,6 +115,12 @@ class Results:
             one_turn = not any(row.view == "turn2" for row in rows)
             shown = [(row.view, row) for row in rows if row.view == "last" or not one_turn]
             yield from _tables(title + f", step {max(steps)}" * (len(steps) > 1), shown)
+
+
+def _error_line(error: tuple[int, Sample]) -> Text:
+    count, sample = error
+    reason = shorten(sample.error or "", REASON_CHARS, placeholder=" ...")
+    return Text(printable(f"{count:5}  {sample.status}: {reason} ({sample.file or sample.task})"))
 
 
 def describe(conditions: dict[str, str | None]) -> str:
@@ -114,15 +152,21 @@ def _tables(title: str, labelled: list[tuple[str, Figure]]) -> Iterator[Table]:
     for baseline in dict.fromkeys(row.baseline for _, row in labelled):
         cells = {(label, row.metric): row for label, row in labelled if row.baseline == baseline}
         metrics = list(dict.fromkeys(metric for _, metric in cells))
+        if baseline and GEOMEAN not in metrics:  # nothing is correct, so nothing is fast
+            continue
         passes = [metric for metric in metrics if metric.startswith("pass@")]
-        metrics = [metric for metric in metrics if metric not in passes[:-1]]  # the files have every k
+        metrics = [metric for metric in metrics if metric not in ("pass@1", *passes[:-1])]  # the files have every k
         against = {None: "", "eager": ": against eager PyTorch", "compile": ": against torch.compile"}[baseline]
         headers = (metric.removesuffix("_speedup") for metric in metrics)
         table = Table("", *headers, title=title + against, box=box.SIMPLE_HEAD, title_justify="left", min_width=60)
         table.collapse_padding, table.pad_edge = True, False  # so that intervals fit in 80 columns
         for label in dict.fromkeys(label for label, _ in cells):
             found = (cells.get((label, metric)) for metric in metrics)
-            table.add_row(
-                label, *(interval_cell(f.value, f.low, f.high, f.metric != GEOMEAN) if f else "-" for f in found)
-            )
+            table.add_row(label, *(_figure_cell(figure) if figure else "-" for figure in found))
         yield table
+
+
+def _figure_cell(figure: Figure) -> Text:
+    if figure.metric == GEOMEAN and figure.tasks < 2:  # one task gives no interval
+        return Text(f"{figure.value:.2f}")
+    return interval_cell(figure.value, figure.low, figure.high, figure.metric != GEOMEAN)

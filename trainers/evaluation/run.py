@@ -42,7 +42,7 @@ def run_evaluation(plan: EvalPlan) -> None:
     write_report([plan.folder], plan.folder / "report.html")
     save_figure(plan.folder, plan.folder / "results.png")
     results.show(monitor.console)
-    monitor.say(f"The results are in {plan.folder}")
+    monitor.say(f"The results are in {plan.folder}. Its samples.csv has a row for each sample.")
 
 
 def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monitor]:
@@ -56,7 +56,7 @@ def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monit
             if step not in episode_files(plan.folder, "eval"):
                 run_interruptibly(_sample(step, model, plan, gpus, pools.get(config, gpus), monitor))
             episodes = list(read_episodes(episode_files(plan.folder, "eval")[step]))
-            results.add(episodes, step, config.seed, len(plan.tasks))
+            results.add(episodes, step, config.seed, len(plan.tasks), plan.solution_files)
             if not monitor.has_logged(step):
                 monitor.log(step, metrics_line(episodes, config.reward))
         results.write(plan.folder)

@@ -1,13 +1,13 @@
-"""An evaluation's figures with bootstrap intervals over tasks, and t intervals over seeds."""
+"""An evaluation's figures with intervals over tasks, and t intervals over seeds."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import stdev
+from statistics import fmean, stdev, variance
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import betaincinv, ndtri, stdtrit
 
 from rewards.verdict import Status, Verdict
 from trainers.run.episodes import StoredEpisode
@@ -17,6 +17,7 @@ RESAMPLES = 2000
 GEOMEAN = "geomean_speedup"
 Samples = Sequence[Verdict]  # of one task, in one view
 Part = tuple[float, float]  # what a task adds to a figure's numerator, and to its denominator
+Estimate = tuple[float, float, float, int]  # a value, the ends of its 95% interval, and the tasks behind it
 Speedup = Callable[[Verdict], float | None]
 
 
@@ -59,7 +60,7 @@ def figures(episodes: Sequence[StoredEpisode], step: int, seed: int) -> list[Fig
         for level, members in levels.items()
         for view, tasks in _by_task(members)
         for baseline, metric, part in _metrics(tasks)
-        if (estimate := _estimate(list(map(part, tasks)), math.exp if metric == GEOMEAN else float, seed))
+        if (estimate := _geomean(list(map(part, tasks)), seed) if metric == GEOMEAN else _mean_share(tasks, part))
     ]
 
 
@@ -115,12 +116,28 @@ def _logarithms(speedup: Speedup) -> Callable[[Samples], Part]:
     return part
 
 
-def _estimate(parts: list[Part], scale: Callable[[float], float], seed: int) -> tuple[float, float, float, int] | None:
-    """Return the value, the ends of its 95% interval, and the number of tasks behind it, or None if there are none."""
+def _mean_share(tasks: Sequence[Samples], part: Callable[[Samples], Part]) -> Estimate:
+    """Estimate a share, with Korn and Graubard's interval: Clopper and Pearson's, for the samples' effective number.
+
+    A task's samples are alike, so that number lies between those of tasks and of samples. At 0 or 1 it is the tasks'.
+    """
+    shares = [part(samples)[0] for samples in tasks]
+    mean, count = fmean(shares), float(len(shares))
+    if 0 < mean < 1 and count > 1:
+        spread = variance(shares) / count * (stdtrit(count - 1, 0.975) / ndtri(0.975)) ** 2
+        count = min(max(mean * (1 - mean) / spread if spread else math.inf, count), sum(map(len, tasks)))
+    low = betaincinv(mean * count, (1 - mean) * count + 1, 0.025) if mean > 0 else 0
+    high = betaincinv(mean * count + 1, (1 - mean) * count, 0.975) if mean < 1 else 1
+    return mean, float(low), float(high), len(shares)
+
+
+def _geomean(parts: list[Part], seed: int) -> Estimate | None:
+    """Estimate the geometric mean, with a bootstrap interval over tasks. Return None if no sample is correct."""
     table = np.array(parts)
     if not table[:, 1].any():
         return None
     draws = np.random.default_rng(seed).integers(len(table), size=(RESAMPLES, len(table)))
     above, below = table[:, 0][draws].sum(1), table[:, 1][draws].sum(1)
     low, high = np.quantile(above[below > 0] / below[below > 0], [0.025, 0.975])
-    return scale(table[:, 0].sum() / table[:, 1].sum()), scale(low), scale(high), int(np.count_nonzero(table[:, 1]))
+    mean, tasks = table[:, 0].sum() / table[:, 1].sum(), int(np.count_nonzero(table[:, 1]))
+    return math.exp(mean), math.exp(low), math.exp(high), tasks

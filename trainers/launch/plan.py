@@ -26,7 +26,8 @@ from trainers.config import DEMONSTRATIONS, TINY, Config, PolicyConfig, changed
 from trainers.inference.endpoint import read_key
 from trainers.launch.placement import gpus_needed
 from trainers.model_files import ADAPTER_CONFIG, adapter_settings
-from trainers.run.checkpoints import Checkpoints
+from trainers.run.checkpoints import COLD_START, Checkpoints, cold_start_saves
+from trainers.run.damage import check_weights, check_whole
 from trainers.run.folder import check_unused
 from trainers.sft.data import check_rendering, may_render_differently, read_examples, without_held_out
 from trainers.sft.demonstrations import chains_of
@@ -64,6 +65,8 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
     if not resumed:
         check_unused(folder)
     config = changed(config, "run", dir=str(folder))
+    if resumed:
+        _check_checkpoints(config, folder)
     cold = bool(config.sft.data) and job is not Job.COLLECT and not Checkpoints(folder).steps()
     plan = Plan(config, prompts_for(config), resumed, cold)
     needed = gpus_needed(config) if job in (Job.TRAIN, Job.DRY_RUN) else 0
@@ -107,6 +110,17 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
             plan = replace(plan, config=changed(config, "policy", model=find_model(config.policy)))
             _check_chat_format(plan)
     return plan
+
+
+def _check_checkpoints(config: Config, folder: Path) -> None:
+    """Check the checkpoints that a resume will load."""
+    checkpoints = Checkpoints(folder)
+    if steps := checkpoints.steps():
+        checkpoints.check(steps[-1])
+        if steps[0] == 0 and (config.policy.lora.rank or config.algorithm.kl):
+            checkpoints.check(0)
+    elif saved := cold_start_saves(folder / COLD_START):
+        check_whole(saved[0], saved[1:])
 
 
 def _check_chat_format(plan: Plan) -> None:
@@ -192,6 +206,7 @@ def find_model(policy: PolicyConfig) -> str:
             f"policy.model is an adapter of rank {rank}. Set policy.lora.rank to that, or null to merge it."
         )
     if (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file():
+        check_weights(path)
         return str(path.absolute())  # an adapter records where its base is
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(

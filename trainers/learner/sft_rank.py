@@ -20,9 +20,9 @@ from trainers.learner import weights
 from trainers.learner.batches import padded_length
 from trainers.learner.parallel import check_master_weights, peak_memory_gb, start_accelerator
 from trainers.learner.ranks import Listener
+from trainers.run.checkpoints import COMPLETE, last_complete_step
 from trainers.run.disk import make_durable, writing
 
-COMPLETE = "whole"  # marks one of `Trainer`'s checkpoints, which it does not write atomically
 SMALL_VOCABULARY = 2048
 END_ROWS = 4  # on which the probability of the end token is measured
 
@@ -38,13 +38,6 @@ class SftJob:
     folder: Path  # for `Trainer`'s checkpoints
     context: int
     pads: bool  # to a few lengths, as on a GPU
-
-
-def last_complete_step(folder: Path) -> int:
-    """Return the step of the newest `Trainer` checkpoint that was completely written, or 0."""
-    return max(
-        (int(mark.parent.name.rpartition("-")[2]) for mark in folder.glob(f"checkpoint-*/{COMPLETE}")), default=0
-    )
 
 
 class _Arguments(SFTConfig):  # type: ignore[misc]

@@ -4,9 +4,11 @@ import difflib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 
 from kernelgym.errors import SolutionError
 from kernelgym.grader.extract import extract_code
+from kernelgym.grader.feedback import cited_line
 from rewards.plugins import ScoreError
 from rewards.scores import score
 from rewards.verdict import Verdict
@@ -17,6 +19,7 @@ from trainers.report.study import Study
 from trainers.run.episodes import StoredTurn
 from trainers.types import Credit, Mask
 
+LINE_CHARS, AROUND_FAILURE = 1000, 3
 MASK_REASONS = {
     Mask.UNSCORED: "its return depends on an infrastructure error or a broken task",
     Mask.REGRESSION: "it scored nothing after an earlier turn had scored",
@@ -35,6 +38,28 @@ class TurnView:
     credit: Credit
     code: str
     diff: str | None  # None where there is nothing to compare
+
+    @property
+    def failing_line(self) -> int | None:
+        return None if self.stored.verdict.correct else cited_line(self.stored.verdict.feedback)
+
+    @property
+    def lines(self) -> list[tuple[int | None, str]]:
+        """The code's lines with their numbers. Of long code, only its ends and the lines around the failing one."""
+        lines = [
+            clipped(line, LINE_CHARS).replace("\n", " ") for line in _whole_code(self.stored).rstrip("\n").split("\n")
+        ]
+        ends, failing = list(accumulate(len(line) + 1 for line in lines)), self.failing_line or 0
+
+        def is_shown(number: int) -> bool:
+            at_an_end = ends[number - 1] <= CODE_CHARS // 2 or ends[-1] - ends[number - 1] < CODE_CHARS // 2
+            return at_an_end or abs(number - failing) <= AROUND_FAILURE
+
+        shown: list[tuple[int | None, str]] = []
+        for keep, group in groupby(enumerate(lines, 1), lambda line: is_shown(line[0])):
+            part = list(group)
+            shown += part if keep else [(None, f"# [... {len(part):,} lines left out ...]")]
+        return shown
 
 
 @dataclass(frozen=True)
@@ -93,8 +118,12 @@ def fastest(study: Study) -> tuple[str, str, StoredTurn] | None:
 
 
 def code_of(turn: StoredTurn) -> str:
+    return clipped(_whole_code(turn), CODE_CHARS)
+
+
+def _whole_code(turn: StoredTurn) -> str:
     try:
-        return clipped(extract_code(turn.reply), CODE_CHARS)
+        return extract_code(turn.reply)
     except SolutionError:
         return ""
 

@@ -3,6 +3,7 @@
 import gzip
 import json
 from base64 import b64encode
+from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -21,6 +22,7 @@ from kernelgym.text import strip_controls
 from trainers.report import browser, tables
 from trainers.report.figures import page_figures, save
 from trainers.report.plots import STATUS_COLOURS
+from trainers.report.results import describe_errors
 from trainers.report.study import Study
 
 _ASSETS = DATA / "report"
@@ -33,7 +35,7 @@ class _KernelLexer(PythonLexer):
     tokens = {"name": [(r"@[\w.]+", Name.Decorator), inherit]}  # noqa: RUF012
 
 
-_LEXERS = {"python": _KernelLexer(), "diff": DiffLexer()}
+_LEXERS = {"python": _KernelLexer(stripnl=False), "diff": DiffLexer()}
 
 
 def write_page(study: Study, out: Path) -> None:
@@ -66,12 +68,23 @@ def _templates() -> jinja2.Environment:
     )
     templates.globals.update(tables=tables, browser=browser, status_colours=STATUS_COLOURS)
     templates.filters.update(highlighted=_highlighted, clipped=browser.clipped, number=_number)
+    templates.filters.update(numbered=_numbered, described_errors=describe_errors)
     return templates
 
 
 @lru_cache(maxsize=256)
 def _highlighted(code: str, language: str = "python") -> Markup:
     return Markup(highlight(strip_controls(code), _LEXERS[language], _FORMATTER))
+
+
+def _numbered(lines: Sequence[tuple[int | None, str]], marked: int | None) -> Markup:
+    """Highlight lines of code, each after its number."""
+    coloured = _highlighted("\n".join(text for _, text in lines) + "\n").split("\n")
+    row = Markup('<span class="line{}"><span class="number">{}</span>{}</span>')
+    return Markup().join(
+        row.format(" failing" * (number is not None and number == marked), number or "", html)
+        for (number, _), html in zip(lines, coloured, strict=False)
+    )
 
 
 def _number(value: float | None, spec: str = ".2f") -> str:

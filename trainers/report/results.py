@@ -1,6 +1,7 @@
 """Reading the two kinds of `results.json`: an evaluation's and an ablation's."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -33,6 +34,18 @@ class EvaluationResults(BaseModel):
     conditions: dict[str, Any] = {}
     rows: list[Row]
     errors: dict[str, Any] = {}
+    statuses: dict[str, int] = {}  # of the latest step's samples
+
+
+def describe_errors(errors: Mapping[str, Any]) -> str:
+    """Say which of an evaluation's `errors` are left out of its figures, and which are in them."""
+
+    def listed(names: list[str]) -> str:
+        return ", ".join(f"{errors[name]} {name.replace('_', ' ')}" for name in names if errors.get(name))
+
+    counted = ["unverified_turns", "out_of_context_episodes"]
+    left_out = listed([name for name in errors if name not in counted]) or "nothing"
+    return f"Left out of the figures: {left_out}." + f" Counted in them: {listed(counted)}." * bool(listed(counted))
 
 
 class AblationResults(RootModel[dict[str, dict[str, list[float | None]]]]):

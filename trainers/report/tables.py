@@ -93,7 +93,8 @@ def conditions_table(study: Study) -> Table:
 
 def _level_table(rows: Sequence[Row], estimated: bool) -> Table:
     table: Table = defaultdict(dict)
-    for row in rows:
+    one_turn = not any(row.view == "turn2" for row in rows)  # then all views are the same
+    for row in (row for row in rows if row.view == "last" or not one_turn):
         name = title(row.metric + _BASELINES.get(row.baseline or "", ""), estimated)
         interval = f"{_figure(row.metric, row.low)} to {_figure(row.metric, row.high)}" * (row.low is not None)
         table[name][row.view.replace("turn", "turn ").capitalize()] = Cell(_figure(row.metric, row.value), interval)

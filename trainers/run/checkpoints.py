@@ -9,11 +9,27 @@ from typing import Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from kernelgym.errors import UserError
+from trainers.run.damage import check_whole
 from trainers.run.disk import atomic, clear_partials, discard
 
+COLD_START = "cold-start"  # in the run folder, until `step-0` is saved
+COMPLETE = "whole"  # marks one of the checkpoints in there, which `Trainer` does not write atomically
 OPTIMISER = "optimizer"
 PROGRESS = "progress.json"
 WITH_OPTIMISER = 2  # the newest checkpoints that keep its state, which is twice the size of the weights
+
+
+def cold_start_saves(folder: Path) -> list[Path]:
+    """Return `Trainer`'s checkpoints that were completely written, the newest first."""
+    return sorted((mark.parent for mark in folder.glob(f"checkpoint-*/{COMPLETE}")), key=_step_of, reverse=True)
+
+
+def last_complete_step(folder: Path) -> int:
+    return max(map(_step_of, cold_start_saves(folder)), default=0)
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
 
 
 class TaskSamplerState(BaseModel):
@@ -49,6 +65,10 @@ class Checkpoints:
 
     def last_step(self) -> int:
         return max(self.steps(), default=0)
+
+    def check(self, step: int) -> None:
+        """Raise `UserError` if a checkpoint has a damaged file."""
+        check_whole(self.path(step), [self.path(older) for older in reversed(self.steps()) if older < step])
 
     def latest(self, tasks_per_step: int) -> Progress:
         """Return the progress of the newest checkpoint. It is inferred from the step if the file is missing."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from kernelgym.config.layers import STORED_HEADING
 from kernelgym.errors import UserError
 from trainers.config import Config
 from trainers.run.disk import atomic, clear_partials, write_atomically, writing
@@ -22,9 +23,7 @@ ABLATION, RESULTS = "ablation.yaml", "results.json"
 
 
 def dump_config(config: Config) -> str:
-    return f"# kernelgym run format {FORMAT_VERSION}\n" + yaml.safe_dump(
-        config.model_dump(mode="json"), sort_keys=False
-    )
+    return f"{STORED_HEADING} {FORMAT_VERSION}\n" + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
 
 
 def check_unused(path: Path) -> None:

@@ -14,6 +14,7 @@ from trainers.evaluation.plan import EvalPlan
 from trainers.evaluation.sampler import open_rollout, sampling_gpus
 from trainers.launch.placement import GpuPlan
 from trainers.launch.pools import Pools
+from trainers.report import write_report
 from trainers.rl.task_filter import TaskFilter
 from trainers.run.disk import write_atomically
 from trainers.run.episodes import save_episodes
@@ -41,7 +42,8 @@ def run_search(plan: EvalPlan, rounds: int, out: Path) -> bool:
         pool = pools.get(config.model_copy(update={"seed": derive_seed(config.seed, "again")}), gpus)
         finalists = {code: pool.submit(task, code, evaluation=True) for code in _fastest_first(kernels)[:FINALISTS]}
         again = {code: future.result() for code, future in finalists.items()}
-    monitor.say(f"Every attempt is in {plan.folder}")
+    write_report([plan.folder], report := plan.folder / "report.html")
+    monitor.say(f"Every attempt is in {plan.folder}, and {report} shows them.")
     if failed := next((verdict for verdict in again.values() if not verdict.status.scored), None):
         monitor.say(f"A finalist could not be graded again. {failed.feedback}")
     confirmed = _fastest_first({code: verdict for code, verdict in again.items() if verdict.correct})

@@ -18,8 +18,8 @@ from trainers.chat import ChatFormat, open_thinking
 from trainers.config import TINY, AdapterConfig, Config, changed
 from trainers.launch.placement import GpuPlan
 from trainers.learner.ranks import Listener, Ranks, open_ranks
-from trainers.learner.sft_rank import SftJob, SftRank, last_complete_step
-from trainers.run.checkpoints import Checkpoints, Progress
+from trainers.learner.sft_rank import SftJob, SftRank
+from trainers.run.checkpoints import COLD_START, Checkpoints, Progress, last_complete_step
 from trainers.run.disk import atomic
 from trainers.run.folder import SFT_METRICS
 from trainers.run.monitor import LogStep, Monitor
@@ -28,7 +28,6 @@ from trainers.sft.tiny import build_tiny_policy
 from trainers.types import SftExample
 
 log = logging.getLogger(__name__)
-WORK = "cold-start"  # in the run folder, until the checkpoint is saved
 RELIABLE_END = 0.5
 Rows = list[dict[str, list[int]]]
 _SCHEMA = pyarrow.schema({"input_ids": pyarrow.list_(pyarrow.int32()), "labels": pyarrow.list_(pyarrow.int32())})
@@ -79,7 +78,7 @@ def starting_model(examples: Sequence[SftExample], config: Config) -> str:
     """Return the model that the cold start trains. If that is `tiny`, build it first."""
     if config.policy.model != TINY:
         return config.policy.model
-    if not (path := config.folder.absolute() / WORK / TINY).exists():
+    if not (path := config.folder.absolute() / COLD_START / TINY).exists():
         with atomic(path) as partial:
             for part in build_tiny_policy([example.messages for example in examples], derive_seed(config.seed, "tiny")):
                 part.save_pretrained(partial)
@@ -88,7 +87,7 @@ def starting_model(examples: Sequence[SftExample], config: Config) -> str:
 
 def cold_start(examples: Sequence[SftExample], config: Config, gpus: GpuPlan, monitor: Monitor) -> None:
     """Train on the examples and save `step-0`. After a signal, save the place to resume from and exit."""
-    work, model = config.folder.absolute() / WORK, starting_model(examples, config)
+    work, model = config.folder.absolute() / COLD_START, starting_model(examples, config)
     if config.policy.model == TINY:  # it has nothing yet for an adapter to adapt
         config = changed(config, "policy", lora=AdapterConfig())
     chat, sft = hf.load_chat(model, config.policy), config.sft

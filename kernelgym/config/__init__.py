@@ -1,20 +1,17 @@
-"""Typed settings for the grader and the pool, and the loader for layered YAML with dotted overrides."""
+"""Typed settings for the grader and the pool, and the functions that load and validate a config."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from kernelgym.backends.registry import BACKENDS, BackendName, BackendSpec
+from kernelgym.config.layers import merged_layers
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.errors import UserError, suggest
-from kernelgym.files import CONFIGS, read_text
 from rewards.hacking import RULES
 from rewards.section import Section
 
@@ -175,6 +172,18 @@ class GradingConfig(Section):
     grader: GraderConfig = GraderConfig()
 
 
+class LocalPoolConfig(GradingConfig):
+    """What grades through a pool that is local unless it is asked to be on Ray: a batch, an audit or an environment."""
+
+    pool: PoolConfig = PoolConfig(kind="local")
+
+    @field_validator("pool", mode="before")
+    @classmethod
+    def _local_unless_asked(cls, pool: Any) -> Any:
+        pool = pool or {}
+        return {"kind": "ray" if pool.get("address") else "local", **pool} if isinstance(pool, Mapping) else pool
+
+
 class ServeConfig(GradingConfig):
     pool: PoolConfig = PoolConfig()
 
@@ -187,38 +196,7 @@ class ServeConfig(GradingConfig):
 
 def load_config(schema: type[Schema], source: str | Path | None = None, overrides: Sequence[str] = ()) -> Schema:
     """Layer a file (or a shipped config's name) over those that it `extends`, then apply `key=value` overrides."""
-    layers: list[Any] = [] if source is None else _layers(_find(str(source), Path()), ())
-    try:
-        for layer in layers:
-            _drop_empty_sections(schema, layer)
-        layers += [OmegaConf.merge({}, *map(_override, overrides))] if overrides else []
-        if recipes := getattr(schema, "recipes", None):
-            _insert_recipe(layers, recipes)
-        values = OmegaConf.to_container(OmegaConf.merge({}, *layers), resolve=True)
-    except (OmegaConfBaseException, TypeError) as error:
-        raise UserError(f"Bad config: {' '.join(str(error).split()).partition(' object_type')[0]}") from None
-    return validate(schema, values)
-
-
-def _insert_recipe(layers: list[DictConfig], folder: Path) -> None:
-    """Only the last recipe that is named counts, and it goes just under the layer that names it."""
-    named = [(at, str(name)) for at, layer in enumerate(layers) if (name := layer.pop("recipe", None))]
-    if named:
-        at, name = named[-1]
-        known = {path.stem: path for path in folder.glob("*.yaml")}
-        if name not in known:
-            raise UserError(f"There is no recipe '{name}'. {suggest(name, known)}")
-        layers[at:at] = _layers(known[name], ())
-
-
-def _drop_empty_sections(schema: type[BaseModel], layer: DictConfig) -> None:
-    """A section whose keys are all commented out reads as null. It must not wipe out the layers below."""
-    for name, field in schema.model_fields.items():
-        if name in layer and isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            if layer[name] is None:
-                del layer[name]
-            elif isinstance(layer[name], DictConfig):
-                _drop_empty_sections(field.annotation, layer[name])
+    return validate(schema, merged_layers(schema, source, overrides))
 
 
 def validate(schema: type[Schema], values: Any) -> Schema:
@@ -247,41 +225,3 @@ def _describe(schema: type[BaseModel], problem: ErrorDetails) -> str:
     if problem["type"] == "tuple_type":
         return f"'{key}' is a list, as in {key}=[a,b], and cannot be {problem['input']!r}."
     return f"Bad value {problem['input']!r} for '{key}': {problem['msg']}."
-
-
-def _find(name: str, folder: Path) -> Path:
-    for path in (folder / Path(name).expanduser(), CONFIGS / f"{name}.yaml"):
-        if path.is_file():
-            return path.resolve()
-    shipped = sorted(path.relative_to(CONFIGS).with_suffix("").as_posix() for path in CONFIGS.rglob("*.yaml"))
-    raise UserError(f"No config file at {folder / name}. The shipped configs are: {', '.join(shipped)}.")
-
-
-def _layers(path: Path, children: tuple[Path, ...]) -> list[DictConfig]:
-    if path in children:
-        raise UserError(f"The config {path} extends itself.")
-    text = read_text(path, "config")
-    try:
-        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
-            raise UserError(f"The config {path} must hold keys and values.")
-        layer = OmegaConf.create(text)
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise UserError(f"The config {path} is not valid YAML: {reason}") from None
-    assert isinstance(layer, DictConfig)
-    for key in [key for key in layer if isinstance(key, str) and "." in key]:  # as on the command line
-        OmegaConf.update(layer, key, layer.pop(key))
-    parent = layer.pop("extends", None)
-    if parent is None:
-        return [layer]
-    return [*_layers(_find(str(parent), path.parent), (*children, path)), layer]
-
-
-def _override(item: str) -> DictConfig:
-    key, equals, _ = item.partition("=")
-    if not (key and equals):
-        raise UserError(f"Expected an override such as seed=1 or run.dir=FOLDER, but got '{item}'.")
-    try:
-        return OmegaConf.from_dotlist([item])
-    except (yaml.YAMLError, OmegaConfBaseException):
-        raise UserError(f"Cannot read the value in the override '{item}'. Quote one that has spaces.") from None

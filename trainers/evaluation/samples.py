@@ -1,0 +1,64 @@
+"""An evaluation's samples, one by one: how each ended, and the commonest reasons for failure."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from kernelgym.grader.feedback import reason_in
+from rewards.verdict import Status
+from trainers.run.episodes import StoredEpisode
+
+REASON_CHARS = 160
+_NUMBER = re.compile(r"(?<![A-Za-z_\d])-?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One episode's last verdict: a row of `samples.csv`."""
+
+    step: int
+    level: int | None
+    task: str
+    task_hash: str
+    sample: int
+    file: str | None  # of a ready solution
+    turns: int
+    status: Status
+    speedup: float | None
+    compiled_speedup: float | None
+    coverage: float | None
+    timing_source: str | None
+    error: str | None
+
+
+def samples_of(episodes: Sequence[StoredEpisode], step: int, files: Mapping[str, Sequence[str]]) -> Iterator[Sample]:
+    """`files` names each task's ready solutions, by its hash."""
+    seen = Counter[str]()
+    for episode in (episode for episode in episodes if episode.turns):
+        number, verdict = seen[episode.task_hash], episode.turns[-1].verdict
+        seen[episode.task_hash] += 1
+        yield Sample(
+            step=step,
+            level=episode.level,
+            task=episode.task,
+            task_hash=episode.task_hash,
+            sample=number,
+            file=files[episode.task_hash][number] if episode.task_hash in files else None,
+            turns=len(episode.turns),
+            status=verdict.status,
+            speedup=verdict.speedup,
+            compiled_speedup=verdict.compiled_speedup,
+            coverage=verdict.coverage,
+            timing_source=verdict.timing_source,
+            error=None if verdict.correct else reason_in(verdict.feedback),
+        )
+
+
+def commonest_errors(samples: Sequence[Sample], most: int) -> list[tuple[int, Sample]]:
+    """Return the commonest errors, each as a count and an example. Errors that differ only in numbers count as one."""
+    alike: dict[tuple[Status, str], list[Sample]] = {}
+    for sample in samples:
+        if sample.error is not None:
+            alike.setdefault((sample.status, _NUMBER.sub("N", sample.error)[:REASON_CHARS]), []).append(sample)
+    return [(len(group), group[0]) for group in sorted(alike.values(), key=len, reverse=True)[:most]]
