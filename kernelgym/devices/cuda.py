@@ -52,6 +52,7 @@ class Cuda(MeasuringDevice):
     share_on_device: bool = True
     # KernelBench launches while its flush still runs, which hides the launch, and a side stream's work too.
     launches_during_flush: bool = False
+    card: str = "0"  # its `visible_id`, found by the worker. A runner's own environment names no GPU
 
     @property
     def place(self) -> torch.device:
@@ -61,7 +62,7 @@ class Cuda(MeasuringDevice):
         return torch.cuda.device(self.index)
 
     def runner_environment(self) -> dict[str, str]:
-        return {"CUDA_VISIBLE_DEVICES": visible_id(self.index)}
+        return {"CUDA_VISIBLE_DEVICES": self.card}
 
     def shown_alone(self) -> Self:
         return replace(self, index=0)

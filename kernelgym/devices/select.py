@@ -8,7 +8,7 @@ import torch
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import Device
 from kernelgym.devices.cpu import Cpu, this_core
-from kernelgym.devices.cuda import Cuda, describe
+from kernelgym.devices.cuda import Cuda, describe, visible_id
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.sim import Sim
 from kernelgym.errors import UserError
@@ -42,7 +42,7 @@ def open_device(config: GraderConfig, index: int = 0) -> Device:
     if not 0 <= index < local_gpus():
         raise UserError(f"There is no GPU {index}: {local_gpus()} are visible.")
     gpu = describe(torch.cuda.get_device_properties(index), gpu)
-    return Cuda(gpu, index, config.transport == "device", launches_during_flush=config.protocol == "kernelbench")
+    return Cuda(gpu, index, config.transport == "device", config.protocol == "kernelbench", visible_id(index))
 
 
 @cache

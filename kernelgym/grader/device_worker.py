@@ -15,7 +15,7 @@ from kernelgym.grader import feedback
 from kernelgym.grader.blame import again_if_referee_lost
 from kernelgym.grader.cache import CAPACITY, Recent
 from kernelgym.grader.isolation.referees import RefereeProcesses, Referees
-from kernelgym.grader.messages import CompileSpec, GradeRequest, ProbeFailure, WorkerResult
+from kernelgym.grader.messages import COUNTS, CompileSpec, GradeRequest, ProbeFailure, WorkerResult
 from kernelgym.grader.referee import Answer, AuditTask, Call, Judge, Prepare, Probe, RunTask
 from kernelgym.grader.worker import BaseWorker
 from kernelgym.runner.fork_client import ForkServer
@@ -93,11 +93,15 @@ class DeviceWorker(BaseWorker):
 
     def _try(self, call: Call) -> Answer:
         gaps = self._gaps_for(call)  # any warning must come before the code runs
-        if fatal := self._fatal_tasks.get(call.task.hash):
+        if not isinstance(call, Probe) and (fatal := self._fatal_tasks.get(call.task.hash)):
             return Answer(fatal)
         try:
             answer = again_if_referee_lost(lambda: self._send(call), lambda: self._send(RunTask(call.task)))
         except TaskError as error:
+            if isinstance(call, Probe):
+                raise InfraError(f"a referee was lost: {error}") from None
+            if failure := self.probe():  # a broken device would otherwise make every task unusable
+                raise InfraError(failure.reason) from None
             self._fatal_tasks.put(call.task.hash, fatal := feedback.unusable_task(error))
             return Answer(fatal)
         except SolutionError as error:
@@ -111,9 +115,13 @@ class DeviceWorker(BaseWorker):
             raise InfraError("it was closed")
         if (answer := self.referees.answer(call)).failure is not None:
             raise InfraError(answer.failure)
-        return answer
+        if not (answer.verdict or isinstance(call, RunTask | Probe) or (isinstance(call, AuditTask) and answer.audit)):
+            raise InfraError("a referee's answer was empty")
+        return replace(answer, counts={name: count for name, count in answer.counts.items() if name in COUNTS})
 
     def _gaps_for(self, call: Call) -> tuple[str, ...]:
+        if self.config.sandbox_tasks:
+            self._containment_gaps()
         if not isinstance(call, Judge):
             return ()
         request = call.request

@@ -14,6 +14,11 @@ if TYPE_CHECKING:  # these bring torch, which the command line must not wait for
     from kernelgym.runner.client import Budget
     from kernelgym.tasks.audit import Audit
 
+COUNTS = (  # those that a worker's result may hold
+    *("late_builds", "reference_timings", "regraded", "disagreed"),
+    *(f"{stage}_seconds" for stage in ("prepare", "compile", "rehearse", "check", "reference", "time")),
+)
+
 
 @dataclass(frozen=True)
 class CompileSpec:

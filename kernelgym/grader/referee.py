@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 
+from pydantic import FiniteFloat, NonNegativeInt
+
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import Device
 from kernelgym.devices.torch_errors import as_device_errors
@@ -67,8 +69,8 @@ class Answer:
     audit: Audit | None = None
     failure: str | None = None  # the grader's own
     suspect: bool = False  # the device may be broken
-    counts: dict[str, float] = field(default_factory=dict)
-    held_bytes: int | None = None  # in tensors. None after a failure, which may have ruined the CUDA context
+    counts: dict[str, FiniteFloat] = field(default_factory=dict)
+    held_bytes: NonNegativeInt | None = None  # in tensors. None after a failure, which may have ruined the CUDA context
 
 
 class Referee:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from kernelgym.config import PoolConfig
 from kernelgym.errors import UserError
+from kernelgym.grader import messages
 from kernelgym.grader.blame import TRIES, Blame, TryFailedError
 from kernelgym.grader.cache import VerdictCache
 from kernelgym.grader.messages import Builder, CompileSpec, GradeRequest, Worker, infra_verdict
@@ -29,10 +30,9 @@ if TYPE_CHECKING:
     from kernelgym.tasks.audit import Audit
 
 COUNTS = (
-    *("submitted", "verdicts", "cache_hits", "cancelled", "stopped_early", "late_builds", "reference_timings"),
-    *("retries", "restarts", "probes", "blamed", "infra_errors", "regraded", "disagreed"),
-    *(f"{stage}_seconds" for stage in ("wait", "prepare", "compile", "rehearse", "check", "reference", "time")),
-    "device_seconds",
+    *("submitted", "verdicts", "cache_hits", "cancelled", "stopped_early"),
+    *("retries", "restarts", "probes", "blamed", "infra_errors", "wait_seconds", "device_seconds"),
+    *messages.COUNTS,
 )
 
 

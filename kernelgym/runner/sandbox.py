@@ -49,6 +49,7 @@ class Sandbox:
     landlock: int = 0  # its version
     readable: tuple[Path, ...] = ()
     notes: Path | None = None  # a folder that keeps, for later runners, which device file each GPU has
+    file_bytes: int = MAX_FILE_BYTES
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -91,7 +92,7 @@ class Sandbox:
         devices = [*(path for name in _DEVICES for path in Path("/dev").glob(name)), *gpu_devices]
         if self.root:
             self._enter_root(self.root, scratch, devices)
-        _lower_limit(resource.RLIMIT_FSIZE, MAX_FILE_BYTES)
+        _lower_limit(resource.RLIMIT_FSIZE, self.file_bytes)
         if self.namespaces and linux.kernel_version() >= (5, 14):  # before that, it counts all the user's threads
             _lower_limit(resource.RLIMIT_NPROC, MAX_THREADS)
         if self.landlock:

@@ -7,7 +7,7 @@ import json
 import os
 import select
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -44,7 +44,7 @@ def supervise(referee_fd: int, channel: int, scratch: Path, box: Sandbox, serve:
         finally:
             os._exit(1)
     os.close(channel)
-    excess = _watch(referee_fd, runner, scratch)
+    excess = _watch(referee_fd, runner, scratch, init.pid if init else None)
     os.kill(runner, signal.SIGKILL)
     if init:
         os.kill(init.pid, signal.SIGKILL)  # the kernel ends the whole namespace with it
@@ -56,7 +56,7 @@ def supervise(referee_fd: int, channel: int, scratch: Path, box: Sandbox, serve:
     os.close(referee_fd)  # the worker waits for this, and exiting takes longer
 
 
-def _watch(referee_fd: int, runner: int, scratch: Path) -> str | None:
+def _watch(referee_fd: int, runner: int, scratch: Path, init: int | None) -> str | None:
     """Poll the runner until it must end, and return the limit that it exceeded, if any.
 
     The memory limit arrives with the solution. Until then, and while paused, this sleeps and so disturbs no timing.
@@ -64,7 +64,7 @@ def _watch(referee_fd: int, runner: int, scratch: Path) -> str | None:
     cap, excess = os.read(referee_fd, CAP.size), None
     while cap and not excess:
         if select.select([referee_fd], [], [], POLL_SECONDS)[0]:
-            if os.read(referee_fd, 1) != PAUSE or not _freeze(referee_fd, runner):
+            if os.read(referee_fd, 1) != PAUSE or not _freeze(referee_fd, init):
                 break
         elif os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             break
@@ -73,14 +73,24 @@ def _watch(referee_fd: int, runner: int, scratch: Path) -> str | None:
     return excess
 
 
-def _freeze(referee_fd: int, runner: int) -> bool:
-    """Stop the runner's process group until the next message. Return whether that message lets it go on."""
+def _freeze(referee_fd: int, init: int | None) -> bool:
+    """Stop the runner and all that it started until the next message. Return whether that lets them go on."""
+    stopped = set[int]()
+    while running := set(descendants()) - stopped - {init}:
+        _signal(running, signal.SIGSTOP)
+        if len(stopped := stopped | running) > MAX_PROCESSES:
+            return False
     with suppress(OSError):
-        os.killpg(runner, signal.SIGSTOP)
         if os.read(referee_fd, 1) == RESUME:
-            os.killpg(runner, signal.SIGCONT)
+            _signal(stopped, signal.SIGCONT)
             return True
     return False
+
+
+def _signal(processes: Iterable[int], number: signal.Signals) -> None:
+    for pid in processes:
+        with suppress(OSError):
+            os.kill(pid, number)
 
 
 def _excess(scratch: Path, memory_bytes: float, arena_bytes: int) -> str | None:
@@ -112,7 +122,5 @@ def descendants() -> list[int]:
 def _end_descendants(scan: bool) -> None:
     with suppress(ChildProcessError):
         while True:
-            for pid in descendants() if scan else ():
-                with suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
+            _signal(descendants() if scan else (), signal.SIGKILL)
             os.wait()

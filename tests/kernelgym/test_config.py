@@ -1,3 +1,5 @@
+from operator import attrgetter
+
 import pytest
 
 from docs import config_reference
@@ -61,3 +63,47 @@ def test_task_sources(tmp_path):
     assert tasks[1].hash == SWISH.hash
     mixed = load_tasks(["builtin/swish", str(tmp_path / "a.py"), Task("own", "")])
     assert [task.name for task in mixed] == ["swish", "a", "own"]
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("seed", "0123", 123),
+        ("seed", "0189", 189),
+        ("pool.gpus", "[010, 1]", (10, 1)),
+        ("run.dir", "None", None),
+        ("run.dir", "'None'", "None"),
+        ("pool.workers", "None", None),
+        *(("run.dir", name, name) for name in ("0123", "1.10", "1e3", "no", "12:30", "2026-01-01", "1_000")),
+        ("train.learning_rate", "1e-6", 1e-6),
+        ("policy.api.body", "{n: 010, t: 0.70, stop: []}", {"n": 10, "t": 0.7, "stop": []}),
+    ],
+)
+def test_a_value_is_read_as_it_was_meant(tmp_path, key, text, value):
+    (tmp_path / "c.yaml").write_text(f"extends: quickstart\n{key}: {text}\n")
+    for config in load_config(Config, "quickstart", [f"{key}={text}"]), load_config(Config, tmp_path / "c.yaml"):
+        assert attrgetter(key)(config) == value
+    (tmp_path / "stored.yaml").write_text(dump_config(config))
+    assert load_config(Config, tmp_path / "stored.yaml") == config
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *("pool.workers=True", "train.learning_rate=true", "seed=yes", "pool.gpus=[true]", "grader.timeout=1:30"),
+        *("pool.gpus=[]", 'pool.url=""', "run.dir=''", "train.gpus=[]"),
+    ],
+)
+def test_a_value_that_could_be_misread_is_refused_by_name(tmp_path, override):
+    (tmp_path / "c.yaml").write_text(f"extends: quickstart\n{override.replace('=', ': ')}\n")
+    for arguments in ("quickstart", [override]), (tmp_path / "c.yaml",):
+        with pytest.raises(UserError, match=f"'{override.partition('=')[0]}'"):
+            load_config(Config, *arguments)
+
+
+def test_a_stored_config_with_empty_values_still_opens(tmp_path):
+    stored = dump_config(config := load_config(Config, "quickstart"))
+    (tmp_path / "config.yaml").write_text(
+        stored.replace("gpus: null", "gpus: []").replace("address: null", "address: ''")
+    )
+    assert load_config(Config, tmp_path / "config.yaml") == config

@@ -43,7 +43,7 @@ class RefereeProcess:
         # A task's runners build helper libraries that later runners load. A sandboxed task keeps those to itself.
         self._helpers: Artefacts | None = {} if config.sandbox_tasks else None
         self._running: str | None = None
-        self._ran_solution = False
+        self._ran_solution, self._is_new = False, True
         # Tensors that are copied through the host count as this process's memory too.
         staged_gb = device.gpu.memory_gb if config.transport == "host" else 0
         self._memory_bytes = (config.task_gb + staged_gb) * 2**30
@@ -57,6 +57,7 @@ class RefereeProcess:
         """Make a call. Raise `RefereeLostError` if the process ends or passes a limit."""
         self._process.resume()
         answer = self._exchange(call, call_seconds(self._config))
+        self._is_new = False
         self._give_back_all()
         self._process.pause()
         return answer
@@ -84,24 +85,27 @@ class RefereeProcess:
     def _exchange(self, call: Call | Start, seconds: float) -> Answer:
         """Send a call, and serve the referee's requests until it answers."""
         channel, deadline = self._process.channel, time.monotonic() + seconds
-        self._running, self._ran_solution = None, False
+        self._running, self._ran_solution, task_deadline = None, False, deadline
         self._send(call)
         while True:
-            left = max(deadline - time.monotonic(), 1e-9)
-            channel.settimeout(min(left, self._config.task_seconds) if self._running else left)
+            if self._running:
+                limit = task_deadline
+            else:  # with a runner, the referee is silent for as long as the solution's own limits allow
+                limit = deadline if self._borrowed else time.monotonic() + START_SECONDS + self._config.task_seconds
+            channel.settimeout(max(min(limit, deadline) - time.monotonic(), 1e-9))
             try:
                 message = MESSAGES.validate_json(read_frame(channel))
             except TimeoutError:
-                raise self._overdue(seconds) from None
+                raise self._overdue() from None
             except (EOFError, OSError):
                 raise self._death() from None
             if time.monotonic() > deadline:
-                raise self._overdue(seconds)
+                raise self._overdue()
             match message:
                 case Done():
                     return message.answer
                 case Running():
-                    self._running = message.what
+                    self._running, task_deadline = message.what, time.monotonic() + self._config.task_seconds
                 case Borrow():
                     self._lend(message)
                 case GiveBack():
@@ -144,11 +148,11 @@ class RefereeProcess:
         except OSError:
             raise self._death() from None
 
-    def _overdue(self, seconds: float) -> RefereeLostError:
+    def _overdue(self) -> RefereeLostError:
         if not self._running:
-            return RefereeLostError(f"it gave no answer in {seconds:g} seconds", False, self._ran_solution)
+            return RefereeLostError("it stopped answering", False, self._ran_solution)
         reason = f"{self._running} took more than {self._config.task_seconds:g} seconds (grader.task_timeout)"
-        return RefereeLostError(reason, True, self._ran_solution, certain=not self._ran_solution)
+        return RefereeLostError(reason, True, self._ran_solution, certain=self._is_new and not self._ran_solution)
 
     def _death(self) -> Exception:
         how, exit_code = self._process.stop()
@@ -157,6 +161,8 @@ class RefereeProcess:
         over_limit, in_task = exit_code is None, bool(self._running)
         reason = f"its process {how}" + (f" in {self._running}" if in_task else "")
         reason += " (grader.task_memory_gb)" if "memory" in how else ""
-        exited = exit_code is not None and exit_code >= 0  # only the task's own code does that
-        alone = not self._ran_solution and (over_limit or (in_task and exit_code != -signal.SIGKILL))
-        return RefereeLostError(reason, in_task, self._ran_solution, certain=exited or alone)
+        if exit_code is not None and exit_code >= 0:  # no solution can make it exit
+            return RefereeLostError(reason, in_task, ran_solution=False, certain=in_task)
+        alone = self._is_new and not self._ran_solution
+        certain = alone and (over_limit or (in_task and exit_code != -signal.SIGKILL))
+        return RefereeLostError(reason, in_task, self._ran_solution, certain)

@@ -8,6 +8,8 @@ from kernelgym.devices.base import Device
 from kernelgym.grader.isolation.client import RefereeProcess
 from kernelgym.grader.referee import Answer, Call
 from kernelgym.runner.fork_client import ForkServer
+from kernelgym.seeds import derive_seed
+from kernelgym.tasks import Task
 
 KEPT_GB = 2  # for the processes themselves and their tasks' weights, beside `grader.reuse_gb`
 
@@ -29,12 +31,14 @@ class RefereeProcesses(Referees):
     """A process for each task. The least recently used are ended when together they hold too much memory."""
 
     def __init__(self, config: GraderConfig, seed: int, device: Device, fork_server: ForkServer) -> None:
-        self._start = lambda: RefereeProcess(config, seed, device, fork_server)
+        self._config, self._seed, self._device, self._fork_server = config, seed, device, fork_server
         self._process_bytes, self._budget = device.process_bytes, (config.reuse_gb + KEPT_GB) * 2**30
         self._kept: OrderedDict[str, tuple[RefereeProcess, int]] = OrderedDict()  # each with the bytes that it holds
 
     def answer(self, call: Call) -> Answer:
-        process, _ = self._kept.pop(call.task.hash, None) or (self._start(), 0)
+        kept = self._kept.pop(call.task.hash, None)
+        self._evict(keep=0)  # or a large task would crowd the solutions of the next one
+        process = kept[0] if kept else self._start(call.task)
         try:
             answer = process.answer(call)
         except BaseException:
@@ -44,8 +48,7 @@ class RefereeProcesses(Referees):
             process.close()
             return answer
         self._kept[call.task.hash] = process, self._process_bytes + answer.held_bytes
-        while len(self._kept) > 1 and sum(held for _, held in self._kept.values()) > self._budget:
-            self._kept.popitem(last=False)[1][0].close()
+        self._evict(keep=1)
         return answer
 
     def hashes(self) -> frozenset[str]:
@@ -54,3 +57,12 @@ class RefereeProcesses(Referees):
     def clear(self) -> None:
         while self._kept:
             self._kept.popitem()[1][0].close()
+
+    def _start(self, task: Task) -> RefereeProcess:
+        # A task can read its referee's seed. One that is not trusted must not learn other tasks' hidden inputs from it.
+        seed = derive_seed(self._seed, "sandboxed", task.hash) if self._config.sandbox_tasks else self._seed
+        return RefereeProcess(self._config, seed, self._device, self._fork_server)
+
+    def _evict(self, keep: int) -> None:
+        while len(self._kept) > keep and sum(held for _, held in self._kept.values()) > self._budget:
+            self._kept.popitem(last=False)[1][0].close()

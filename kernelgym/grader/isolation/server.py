@@ -7,7 +7,8 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -101,14 +102,15 @@ def serve(channel_fd: int, scratch: Path, box: Sandbox) -> None:
     except Exception as error:  # noqa: BLE001 - no task has run yet, so the worker takes this as our failure
         link.send(Done(answer=Answer(failure=describe_failure(error))))
         return
-    answer = Answer()
+    link.send(Done(answer=Answer()))
     while True:
         try:
+            answer = referee.answer(link.receive())
+            with suppress(OSError, ValueError):  # nobody reads it any more
+                sys.stdout.flush()
             link.send(Done(answer=answer))
-        except ValueError as error:  # the answer cannot be written as JSON
+        except Exception as error:  # noqa: BLE001 - an exit would be taken for the task's
             link.send(Done(answer=Answer(failure=describe_failure(error))))
-        answer = referee.answer(link.receive())
-        sys.stdout.flush()
 
 
 def _start(start: Start, link: WorkerLink, stderr: int, scratch: Path, box: Sandbox) -> Referee:
@@ -122,7 +124,8 @@ def _start(start: Start, link: WorkerLink, stderr: int, scratch: Path, box: Sand
         sys.path[:] = start.import_path
     os.environ.update(start.environment)
     tempfile.tempdir = None
-    box.confine(scratch, gpu=start.device.place.type == "cuda")
+    # An arena in the host's memory counts as a file. The supervisor still limits memory and the scratch folder.
+    replace(box, file_bytes=sys.maxsize).confine(scratch, gpu=start.device.place.type == "cuda")
     if not box.enabled:
         os.chdir(start.folder)
     torch.set_num_threads(start.threads)

@@ -6,8 +6,10 @@ from importlib.metadata import version
 
 import pytest
 
+from kernelgym.pool.pool import Pool
 from tests.support.cli import run_in_process
 from tests.support.helpers import HONEST, SWISH, WRONG, kernelgym
+from tests.support.serving import Troubled
 
 
 @pytest.fixture
@@ -43,9 +45,33 @@ def test_a_batch_prints_only_verdicts_and_in_order(folder):
     pairs = [("task.py", "wrong é.md"), ("broken.py", "honest.py"), ("noisy.py", "honest.py")]
     lines = [json.dumps({"task": task, "solution": solution, "note": 1}) for task, solution in pairs]
     (folder / "batch.jsonl").write_text("\ufeff" + "\r\n\r\n".join(lines))
-    result = kernelgym("check", "--batch", folder / "batch.jsonl", "grader.device=sim")
-    assert result.returncode == 0
+    result = kernelgym("check", "--batch", folder / "batch.jsonl", "grader.device=sim", "pool.workers=2")
+    assert (result.returncode, "Graded: 3/3" in result.stderr) == (0, True)
     assert [json.loads(line)["status"] for line in result.stdout.splitlines()] == ["incorrect", "task_error", "correct"]
+
+
+@pytest.mark.parametrize("command", ["check --batch batch.json", "tasks audit task.py"])
+def test_a_failure_of_the_grader_is_printed_and_fails_the_command(folder, monkeypatch, command):
+    (folder / "batch.json").write_text(json.dumps([{"task": "task.py", "solution": "honest.py"}]))
+    worker = Troubled(fault=OSError("the disk is full"))
+    worker.audit = lambda task: worker.grade(task, "")
+    monkeypatch.setattr("kernelgym.pool.start.open_pool", lambda *_: Pool([worker]))
+    result = run_in_process(*command.split(), cwd=folder)
+    assert (result.returncode, "disk is full" in result.stdout, "failed on 1 of" in result.stderr) == (2, True, True)
+
+
+@pytest.mark.parametrize("text", ["", "[]", "\n\n"])
+def test_an_empty_batch_is_said_to_be_empty(folder, text):
+    (folder / "batch.json").write_text(text)
+    result = run_in_process("check", "--batch", "batch.json", cwd=folder)
+    assert (result.returncode, result.stdout, "is empty" in result.stderr) == (0, "", True)
+
+
+def test_names_are_listed_as_plain_text_in_any_locale(folder, monkeypatch):
+    (folder / "rows.jsonl").write_text(json.dumps({"name": "café \x1b[2J\n", "code": SWISH.source}))
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert r"caf\xe9 \x1b[2J" in kernelgym("tasks", "list", folder / "rows.jsonl").stdout
 
 
 def test_version():

@@ -6,7 +6,7 @@ import torch
 
 from kernelgym import Grader, Task, load_tasks
 from kernelgym.config import GraderConfig, PoolConfig
-from kernelgym.devices import cuda_arena
+from kernelgym.devices import cuda_arena, select
 from kernelgym.devices.cuda import Cuda, describe
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.pool.start import open_pool
@@ -35,7 +35,12 @@ def test_the_drivers_figures_replace_the_tables():
 
 def test_a_runner_is_shown_the_referees_card(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-abc")
-    assert Cuda(gpu_spec("h100"), index=1).runner_environment() == {"CUDA_VISIBLE_DEVICES": "GPU-abc"}
+    monkeypatch.setattr(select, "local_gpus", lambda: 2)
+    monkeypatch.setattr(select, "describe", lambda _, gpu: gpu)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: None)
+    device = select.open_device(GraderConfig(device="cuda"), index=1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # as in the fork server
+    assert device.runner_environment() == {"CUDA_VISIBLE_DEVICES": "GPU-abc"}
 
 
 def test_cudas_bindings_accept_the_arenas_structures():

@@ -4,7 +4,9 @@ import json
 import re
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -15,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kernelgym import UserError, Verdict
 from kernelgym.config import GraderConfig, PoolConfig, ServeConfig, load_config
+from kernelgym.grader.parse import read_source
 from kernelgym.pool.pool import Pool
 from kernelgym.service import auth, release_jobs
 from kernelgym.service.server import listen, served_grader
@@ -383,3 +386,69 @@ def test_the_manual_lists_every_route_and_its_snippet_runs(service, capsys):
     (snippet,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(snippet.replace("http://127.0.0.1:10907", service.url), {})
     assert "no_code" in capsys.readouterr().out
+
+
+HALF_SENT = [
+    b"",
+    b"POST /v1/grade HTTP/1.1\r\nHost: localhost\r\n",
+    b"POST /v1/grade HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 99\r\n\r\n{",
+]
+
+
+def half_send(client):
+    connections = [socket.create_connection((client.base_url.host, client.base_url.port), 30) for _ in HALF_SENT]
+    for each, sent in zip(connections, HALF_SENT, strict=True):
+        each.sendall(sent)
+    return connections
+
+
+def all_closed(connections):
+    with ExitStack() as stack:
+        return all(stack.enter_context(each).recv(1) == b"" for each in connections)
+
+
+def test_a_request_must_arrive_in_time_but_its_answer_may_take_longer(monkeypatch, threads):
+    monkeypatch.setattr("kernelgym.service.connection.READ_SECONDS", 0.5)
+    with troubled(held=True) as (client, worker):
+        waiting = threads.submit(grade, client, code(1))
+        assert eventually(lambda: worker.seen)
+        assert all_closed(half_send(client))
+        worker.go.set()
+        assert waiting.result().status_code == 200
+
+
+def test_half_sent_requests_do_not_make_stopping_noisy(caplog):
+    with troubled() as (client, _):
+        connections = half_send(client)
+        assert client.get("/health").status_code == 200
+        client.signal()
+        assert all_closed(connections)
+    assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+
+
+def test_a_service_whose_workers_are_all_stuck_is_not_healthy(threads):
+    hasty = GraderConfig(device="sim", timeout=0.1, build_timeout=0.1, task_timeout=0.1)
+    with troubled(held=True, grader=hasty) as (client, worker):
+        assert client.get("/health").status_code == 200
+        waiting = threads.submit(grade, client, code(1))
+        assert eventually(lambda: "stuck" in client.get("/health").text)
+        worker.go.set()
+        assert (waiting.result().status_code, client.get("/health").status_code) == (200, 200)
+
+
+def test_a_reply_that_is_slow_to_parse_blocks_no_other_request(monkeypatch, threads):
+    parsing, go = threading.Event(), threading.Event()
+
+    def slowly(task, reply):
+        if reply == code(1):
+            parsing.set()
+            go.wait(60)
+        return read_source(task, reply)
+
+    monkeypatch.setattr("kernelgym.pool.pool.read_source", slowly)
+    with troubled() as (client, _):
+        slow = threads.submit(grade, client, code(1))
+        assert parsing.wait(30)
+        assert (grade(client, code(2)).status_code, slow.done()) == (200, False)
+        go.set()
+        assert slow.result().status_code == 200

@@ -1,5 +1,6 @@
 """`eval` and the plan of `ablate`, with the real grader."""
 
+import csv
 import json
 
 import pytest
@@ -44,6 +45,14 @@ def test_a_folder_of_solutions(tmp_path, caplog):
     assert found == [0.5, 0.5, 0, 0.25]
     assert all(words in caplog.text for words in ("such as other.py", "count as failures: 1, such as 7_b"))
     assert {"results.csv", "results.png", "report.html"} < {file.name for file in (tmp_path / "out").iterdir()}
+    rows = csv.DictReader((tmp_path / "out" / "samples.csv").read_text().splitlines())
+    assert [(row["task"], row["file"], row["status"]) for row in rows] == [
+        ("1_a", "1_a/x.md", "hack"),
+        ("1_a", "level_1_problem_1_sample_0_kernel.py", "correct"),
+        ("7_b", "", "no_code"),
+    ]
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert ("dtype: None" in page, "<th>Last</th>" in page, "<th>Turn 1</th>" in page) == (False, True, False)
     (tmp_path / "ready" / "7_b.py").write_text(HONEST)
     with pytest.raises(UserError, match="have changed"):
         evaluate("c.yaml", ["eval.solutions=ready"])

@@ -3,6 +3,7 @@
 import csv
 import math
 import random
+from dataclasses import replace
 
 import pytest
 from rich.console import Console
@@ -78,12 +79,35 @@ def test_pass_at_k_is_unbiased():
     assert sum(chance * pass_at(2, 5, c) for c, chance in enumerate(chances)) == pytest.approx(1 - 0.7**2)
 
 
-def test_the_interval_resamples_tasks_and_not_samples():
+def test_the_interval_allows_for_a_tasks_samples_being_alike():
     draws = random.Random(0)
     outcomes = [draws.choice([1.0, "incorrect"]) for _ in range(100)]
     episodes = [episode(str(task), outcome) for task, outcome in enumerate(outcomes) for _ in range(8)]
     (correct,) = (f for f in figures(episodes, 0, 0) if (f.view, f.metric) == ("last", "correct"))
     assert (correct.low, correct.high) == pytest.approx((correct.value - 0.098, correct.value + 0.098), abs=0.015)
+
+
+@pytest.mark.parametrize(("correct", "interval"), [(0, (0, 0.2646)), (3, (0.0549, 0.5719)), (12, (0.7354, 1))])
+def test_with_one_sample_a_task_the_interval_is_the_exact_binomial_one(correct, interval):
+    episodes = [episode(str(task), 1.0 if task < correct else "incorrect") for task in range(12)]
+    (found,) = (f for f in figures(episodes, 0, 0) if (f.view, f.metric) == ("last", "correct"))
+    assert (found.low, found.high) == pytest.approx(interval, abs=1e-4)
+
+
+def test_failures_are_counted_and_explained_without_tables_of_zeros():
+    missing = "Runtime error at line {0}: import tilelang\nTileLang is not installed on this machine."
+    words = [("incorrect", f"Incorrect. Output is off by {n}.5 [red]\x1b[2J") for n in range(3)]
+    words += [("unverified", missing.format(n)) for n in range(2)]
+    episodes = [episode(f"t{number}", status) for number, (status, _) in enumerate(words)]
+    for each, (_, feedback) in zip(episodes, words, strict=True):
+        each.turns[0].verdict = replace(each.turns[0].verdict, feedback=feedback)
+    (results := Results()).add(episodes, 0, 0, tasks=5)
+    text = " ".join(shown(results).split())
+    assert "ended as: 3 incorrect, 2 unverified." in text
+    assert r"3 incorrect: Output is off by 0.5 [red]\x1b[2J (t0)" in text
+    assert "could not judge 2 samples. They count as failures: 2 unverified: TileLang is not installed" in text
+    assert "Left out of the figures: nothing. Counted in them: 2 unverified turns." in text
+    assert ("fast@" in text, "pass@1" in text) == (False, False)
 
 
 def shown(thing):

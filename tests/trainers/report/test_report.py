@@ -245,3 +245,16 @@ def test_the_page_in_chromium(tab, tmp_path):
     shown = ("2.00x (estimated)", "score 2.30", "In training: score 7.00", "profiling-based", "<b>fused</b>")
     assert [text for text in shown if text not in second.inner_text()] == []
     assert tab.locator("img").count() == 0 and errors == [] and requests == [out.as_uri()]
+
+
+@pytest.mark.parametrize("length", [100, 20_000])
+def test_code_has_line_numbers_and_the_failing_line_is_marked(tmp_path, length):
+    failed = turn(status="runtime_error")
+    failed["reply"] = "```python\n" + "".join(f"x{n} = 0\n" for n in range(1, length)) + "ModelNew = 1\n```"
+    failed["verdict"]["feedback"] = f"Runtime error at line {(line := length * 3 // 4)}: x{line} = 0\nNo."
+    write_report([write_run(tmp_path / "run", [episode("a", failed)])], tmp_path / "report.html")
+    packed = re.search(r'id="details"[^>]*>([^<]+)', (tmp_path / "report.html").read_text())[1]
+    (details,) = json.loads(gzip.decompress(b64decode(packed)))
+    shown = re.findall(r'class="line( failing)?"><span class="number">(\d+)</span><span class="n">x(\d+)', details)
+    assert all(number == name for _, number, name in shown)
+    assert ([number for failing, number, _ in shown if failing], 99 <= len(shown) < 10_000) == ([str(line)], True)

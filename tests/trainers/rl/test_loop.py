@@ -105,12 +105,13 @@ def test_unusable_tasks_are_skipped_and_counted(train, tmp_path, caplog, capsys)
     (tasks / "good.py").write_text(SWISH.source)
     (tasks / "bad.py").write_text(task("raise ValueError('no')").source)
     (tasks / "huge.py").write_text(task("return x.repeat(2**26, 1)").source)
+    (tasks / "copy.py").write_text(task("return x + 1e-9 * x.sin()").source)
     (tasks / "long.py").write_text(SWISH.source + "# too long\n" * 99)
     metrics = train(f"tasks.source={tasks}", "tasks.holdout=0", "policy.precision=bf16")
     assert [line["train/task_error"] for line in metrics[1:]] == [0, 0]
     assert {episode["task"] for episode in lines(tmp_path / "run" / "episodes" / "train-1.jsonl")} == {"good"}
-    assert (metrics[-1]["tasks/unusable"], caplog.text.count("Skipping the task 'bad'")) == (3, 1)
-    assert "Skipped 3 unusable tasks of the 4" in capsys.readouterr().out
+    assert (metrics[-1]["tasks/unusable"], caplog.text.count("Skipping the task 'bad'")) == (4, 1)
+    assert "Skipped 4 unusable tasks of the 5" in capsys.readouterr().out
 
 
 def test_too_many_grader_failures_stop_the_run(train, monkeypatch):

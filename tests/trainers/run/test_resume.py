@@ -130,3 +130,15 @@ def test_a_killed_run_equals_one_left_alone(run, tmp_path):
     assert all(key in cold_start.read_bytes() for key in (b"sft/loss", b"time/tokens_per_second", b"peak_memory_gb"))
     attempts = [file.name for file in tmp_path.glob("wandb/offline-run-*/*.wandb") if file != cold_start]
     assert (len(attempts), len(set(attempts))) == (2, 1)
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, None], ids=["empty", "half", "missing"])
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer/torch/__0_0.distcp", "optimizer/torch/.metadata"])
+def test_a_damaged_checkpoint_is_named_with_the_older_one_and_nothing_changes(tmp_path, name, kept):
+    run = shutil.copytree(ROOT / "tests" / "stored" / "run-af83c38", tmp_path / "run")
+    file = run / "checkpoints" / "step-1" / name
+    file.unlink() if kept is None else os.truncate(file, int(file.stat().st_size * kept))
+    before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    with pytest.raises(UserError, match=f"step-1/{name} is damaged.*step-0 is whole.*move step-1 out"):
+        cli.train(str(run / "config.yaml"), resume=True)
+    assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before

@@ -33,3 +33,4 @@ def test_optimize_says_when_nothing_beat_the_reference(endpoint, tmp_path, capsy
         optimize("tasks/level1/1_a.py", [*endpoint.settings, "eval.samples=1", "env.max_turns=1"], rounds=1)
     assert "No kernel beat the reference. The best was 0." in capsys.readouterr().out
     assert not list(tmp_path.glob("*.py"))
+    assert "1_a" in next(tmp_path.rglob("report.html")).read_text()

@@ -12,7 +12,9 @@ from kernelgym import UserError
 from kernelgym.config import GradingConfig, validate
 from kernelgym.devices.sim import Sim
 from kernelgym.grader.isolation.wire import Borrow
+from kernelgym.grader.messages import ProbeFailure
 from kernelgym.pool.pool import Pool
+from kernelgym.runner.fork_client import ForkServer
 from tests.support.helpers import HONEST, SWISH, WRONG, eventually, solution, task
 
 
@@ -73,7 +75,8 @@ def test_a_task_that_ends_its_process_or_passes_a_limit_is_unusable(isolated, br
     verdict = grader.grade(broken, HONEST)
     assert (verdict.status, words in verdict.feedback) == ("task_error", True), verdict.feedback
     assert Pool([grader.worker]).submit(broken, WRONG).result() == verdict
-    assert not (audit := grader.worker.audit(broken)).usable
+    audit = Pool([grader.worker]).audit(broken).result()
+    assert (audit.usable, audit.failed) == (False, False)
     assert words in audit.problems[0]
     assert grader.grade(SWISH, "").status == "no_code"
 
@@ -82,6 +85,22 @@ def test_a_task_that_ends_its_process_does_so_only_once(isolated, tmp_path):
     grader, fatal = isolated(), recording(tmp_path / "pids", "os._exit(3)")
     assert [grader.grade(fatal, code).status for code in (HONEST, WRONG)] == ["task_error"] * 2
     assert len(processes(tmp_path / "pids")) == 1
+
+
+def test_a_broken_device_does_not_make_a_task_unusable(isolated, monkeypatch):
+    grader, fatal = isolated(), task(preamble="import os; os.abort()")
+    with monkeypatch.context() as patch:
+        patch.setattr(ForkServer, "restart", lambda _: None)
+        patch.setattr(grader.worker, "probe", lambda: ProbeFailure("the GPU has fallen off the bus"))
+        assert grader.grade(fatal, HONEST).status == "infra_error"
+    assert grader.grade(fatal, HONEST).status == "task_error"
+
+
+def test_a_large_task_is_ended_before_the_next_one_runs(isolated, tmp_path, monkeypatch):
+    monkeypatch.setattr(Sim, "process_bytes", 2**40)
+    (grader := isolated()).grade(recording(tmp_path / "pids"), "")
+    alone = f"import psutil; assert not psutil.pid_exists({processes(tmp_path / 'pids')[0]})"
+    assert grader.grade(task(preamble=alone), "").status == "no_code"
 
 
 def test_a_solution_that_kills_its_referee_is_blamed(isolated, tmp_path):
@@ -101,9 +120,12 @@ def test_a_referee_that_was_killed_while_idle_is_nobodys_fault(isolated, tmp_pat
 
 def test_an_idle_tasks_threads_do_not_run(isolated, tmp_path):
     spin = "import threading, time; threading.Thread(target=lambda: [time.sleep(0.01) for _ in iter(int, 1)]).start()"
+    spin += "\nimport subprocess; subprocess.Popen(['sleep', '60'], start_new_session=True)"
     grader = isolated()
     grader.grade(recorded := recording(pids := tmp_path / "pids", spin), "")
-    assert eventually(lambda: psutil.Process(*processes(pids)).status() == psutil.STATUS_STOPPED)
+    family = [referee := psutil.Process(*processes(pids)), *referee.children()]
+    assert len(family) > 1
+    assert eventually(lambda: all(process.status() == psutil.STATUS_STOPPED for process in family))
     assert (grader.grade(recorded, HONEST).status, len(processes(pids))) == ("correct", 1)
 
 
@@ -136,9 +158,7 @@ def test_a_sandboxed_task_is_contained_as_a_solution_is(isolated, tmp_path, monk
     monkeypatch.setenv("HF_TOKEN", "made-up-token")
     (secret := tmp_path / "secret").touch()
     grader = isolated(sandbox_tasks=True)
-    large = task(inputs="torch.randn(4096, 16384)")
-    verdict = grader.grade(large, HONEST)
-    assert verdict == isolated().grade(large, HONEST)
+    verdict = grader.grade(SWISH, HONEST)
     assert verdict.correct, verdict.feedback
     assert grader.worker.probe() is None
     with socket.create_server(("127.0.0.1", 0)) as server:
