@@ -111,13 +111,13 @@ def test_code_in_flight_is_shared_but_our_failures_are_not_kept():
         first, second = pool.submit(SWISH, HONEST), pool.submit(SWISH, f"```python\n# Again.\n{HONEST}```")
         worker.go.set()
         assert first.result().status == second.result().status == "infra_error"
-        with pytest.raises(ZeroDivisionError):
-            pool.submit(SWISH, HONEST).result()
+        bug = pool.submit(SWISH, HONEST).result()
+        assert (bug.status, "ZeroDivisionError" in bug.feedback) == ("infra_error", True)
         assert all(pool.submit(each, HONEST).result().correct for each in (SWISH, SWISH, OTHER))
         assert len(worker.requests) == 4
         metrics = pool.metrics()
-        assert {"submitted": 6, "verdicts": 5, "cache_hits": 2, "infra_errors": 1}.items() <= metrics.items()
-        assert metrics["device_seconds_per_verdict"] == metrics["device_seconds"] / 5 > 0
+        assert {"submitted": 6, "verdicts": 6, "cache_hits": 2, "infra_errors": 2}.items() <= metrics.items()
+        assert metrics["device_seconds_per_verdict"] == metrics["device_seconds"] / 6 > 0
         assert pool.metrics() == dict.fromkeys(metrics, 0) | {"workers_idle": 1}
 
 
@@ -334,9 +334,9 @@ def test_every_submission_ends_once_amid_deaths_and_cancellations():
 
 def test_a_bug_in_delivering_a_verdict_reaches_the_caller_and_spares_the_worker(monkeypatch):
     with Pool([Scripted()]) as pool:
-        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("kernelgym.grader.parse.Source.localise", lambda *_: 1 / 0)
-            pool.submit(SWISH, code(1)).result(30)
+        with monkeypatch.context() as patch:
+            patch.setattr("kernelgym.grader.feedback.with_left_out", lambda *_: 1 / 0)
+            assert "ZeroDivisionError" in pool.submit(SWISH, code(1)).result(30).feedback
         assert pool.submit(SWISH, code(2)).result(30).correct
 
 

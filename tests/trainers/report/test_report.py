@@ -168,7 +168,7 @@ def test_an_evaluation_shows_its_latest_rows(tmp_path):
     (write_run(tmp_path, PAIR, (4,), "eval") / "results.json").write_text(json.dumps(results))
     write_report([tmp_path], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert "37.5% <small>10.0% to 40.0%" in page and "12.5%" not in page and "infra_error: 2" in page
+    assert "37.5% <small>10.0% to 40.0%" in page and "12.5%" not in page and "figures: 2 infra error" in page
     assert "Fast@1.2 over torch.compile (est.)" in page and "@triton.jit" in page
 
 
@@ -247,7 +247,7 @@ def test_the_page_in_chromium(tab, tmp_path):
     assert tab.locator("img").count() == 0 and errors == [] and requests == [out.as_uri()]
 
 
-@pytest.mark.parametrize("length", [100, 20_000])
+@pytest.mark.parametrize("length", [100, 6000])
 def test_code_has_line_numbers_and_the_failing_line_is_marked(tmp_path, length):
     failed = turn(status="runtime_error")
     failed["reply"] = "```python\n" + "".join(f"x{n} = 0\n" for n in range(1, length)) + "ModelNew = 1\n```"
@@ -257,4 +257,4 @@ def test_code_has_line_numbers_and_the_failing_line_is_marked(tmp_path, length):
     (details,) = json.loads(gzip.decompress(b64decode(packed)))
     shown = re.findall(r'class="line( failing)?"><span class="number">(\d+)</span><span class="n">x(\d+)', details)
     assert all(number == name for _, number, name in shown)
-    assert ([number for failing, number, _ in shown if failing], 99 <= len(shown) < 10_000) == ([str(line)], True)
+    assert ([number for failing, number, _ in shown if failing], 99 <= len(shown) < 3000) == ([str(line)], True)
