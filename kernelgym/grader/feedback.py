@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from kernelgym.errors import SolutionError
+from kernelgym.errors import SolutionError, TaskError
 from kernelgym.grader.advice import notes_on
 from kernelgym.text import strip_controls
 from rewards.evidence import Binary, OpKind, Trace
@@ -37,6 +37,10 @@ def tidy(text: str) -> str:
     return _ADDRESSES.sub("", _FOLDERS.sub("", strip_controls(text))).strip()
 
 
+def unusable_task(error: TaskError) -> Verdict:
+    return Verdict(status=Status.TASK_ERROR, feedback=tidy(f"The task is unusable: {error}"))
+
+
 def on_failure(error: SolutionError, code: str) -> str:
     heading, lines = _HEADINGS[error.status], code.split("\n")
     if error.line and 0 < error.line <= len(lines):
@@ -51,6 +55,20 @@ def relocated(feedback: str, code: str, lines: Callable[[], Mapping[int, int]]) 
     places, written = lines(), code.split("\n")
     feedback = _CITED.sub(lambda m: f"{m[1]}{places.get(int(m[2]), m[2])}", feedback)
     return tidy(_QUOTED.sub(lambda m: m[1] + _quote(written, places.get(int(m[2]), 1)), feedback))
+
+
+def cited_line(feedback: str) -> int | None:
+    """The line of the solution at which the feedback says that it failed."""
+    return int(cited[2]) if (cited := _QUOTED.match(feedback) or _CITED.search(feedback)) else None
+
+
+def reason_in(feedback: str) -> str:
+    """The first line of the feedback that says what went wrong, without its heading or the quoted code."""
+    text = _QUOTED.sub("", feedback).strip()
+    for heading in _HEADINGS.values():
+        text = text.removeprefix(f"{heading}. ")
+    first, *rest = text.splitlines() or [""]
+    return f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first
 
 
 def _quote(lines: list[str], line: int) -> str:

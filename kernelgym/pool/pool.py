@@ -8,12 +8,14 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from kernelgym.config import PoolConfig
 from kernelgym.errors import UserError
-from kernelgym.grader.blame import Blame, TryFailedError
+from kernelgym.grader import messages
+from kernelgym.grader.blame import TRIES, Blame, TryFailedError
 from kernelgym.grader.cache import VerdictCache
-from kernelgym.grader.messages import Builder, CompileSpec, GradeRequest, Worker
+from kernelgym.grader.messages import Builder, CompileSpec, GradeRequest, Worker, infra_verdict
 from kernelgym.grader.parse import Source, read_source
 from kernelgym.pool.base import CLOSE_SECONDS, BasePool, Counters
 from kernelgym.pool.handles import CompilerHandle, Handle, WorkerHandle
@@ -24,11 +26,13 @@ from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
+if TYPE_CHECKING:
+    from kernelgym.tasks.audit import Audit
+
 COUNTS = (
-    *("submitted", "verdicts", "cache_hits", "cancelled", "stopped_early", "late_builds", "reference_timings"),
-    *("retries", "restarts", "probes", "blamed", "infra_errors", "regraded", "disagreed"),
-    *(f"{stage}_seconds" for stage in ("wait", "prepare", "compile", "rehearse", "check", "reference", "time")),
-    "device_seconds",
+    *("submitted", "verdicts", "cache_hits", "cancelled", "stopped_early"),
+    *("retries", "restarts", "probes", "blamed", "infra_errors", "wait_seconds", "device_seconds"),
+    *messages.COUNTS,
 )
 
 
@@ -58,11 +62,42 @@ class Pool(BasePool):
         for worker in workers:
             self.add(worker)
 
-    def submit(self, task: Task, reply: str, *, evaluation: bool = False) -> Future[Verdict]:
+    def submit(self, task: Task, reply: str, *, evaluation: bool = False, screen: bool = False) -> Future[Verdict]:
         """Queue a reply for grading. This blocks while `pool.max_queue` submissions of its kind are outstanding."""
-        source, future = read_source(task, reply), Future[Verdict]()
-        request = self._request(task, source, evaluation)
-        key = request.key if self._deduplicates else future
+        source = read_source(task, reply)
+        request = replace(self._request(task, source, evaluation), screen=screen)
+        key = request.key if self._deduplicates else object()
+        return self._submit(source, key, evaluation, lambda job: self._grade(job, request))
+
+    def audit(self, task: Task) -> "Future[Audit]":
+        """Queue a task for a worker to audit."""
+        from kernelgym.tasks.audit import Audit  # it brings torch, which a pool of other workers does without
+
+        audited = Future[Audit]()
+
+        def steps(job: Job) -> Steps:
+            for _ in range(TRIES):
+                worker: WorkerHandle = yield Stage.RUN
+                try:
+                    audited.set_result(worker.target.audit(task))
+                    return Verdict(status=Status.NO_CODE)
+                except TryFailedError as failure:
+                    job.failure = last = failure
+            return infra_verdict(task, last)
+
+        def end(ended: Future[Verdict]) -> None:
+            if ended.cancelled():
+                audited.cancel()
+            elif not audited.done():
+                audited.set_result(Audit.ended_by(task, ended.result()))
+
+        self._submit(read_source(task, ""), object(), True, steps).add_done_callback(end)
+        return audited
+
+    def _submit(
+        self, source: Source, key: Hashable, evaluation: bool, steps: Callable[[Job], Steps]
+    ) -> Future[Verdict]:
+        task, future = source.task, Future[Verdict]()
         with self._lock:
             self._lock.wait_for(lambda: self._outstanding[evaluation] < self._config.max_queue or self.closed.is_set())
             if self.closed.is_set():
@@ -77,7 +112,7 @@ class Pool(BasePool):
         if verdict:
             future.set_result(source.localise(verdict))
         elif not shared:
-            job.steps = self._grade(job, request)
+            job.steps = steps(job)
             self._scheduler.advance(job)
         elif evaluation and not job.evaluation:
             job.evaluation = True
@@ -94,7 +129,7 @@ class Pool(BasePool):
         task, spec, blame = job.task, None, Blame()
         while True:
             try:
-                if self._scheduler.compilers.handles and not request.built:
+                if self._scheduler.compilers.handles and not (request.built or request.screen):
                     if not spec:  # One job prepares the task, and the task's other jobs are given its spec.
                         given: WorkerHandle | CompileSpec = yield Stage.PREPARE
                         if isinstance(given, WorkerHandle):
@@ -171,26 +206,20 @@ class Pool(BasePool):
         if evaluation or not self._config.train_trials:
             return request
         # The sample comes from a hash, so that a verdict does not depend on what was submitted before it.
-        sampled = derive_seed(self._seed, "regrade", *request.key) < self._config.regrade_share * 2**63
+        sampled = derive_seed(self._seed, "regrade", *request.key[:3]) < self._config.regrade_share * 2**63
         return replace(request, trials=self._config.train_trials, regrade=sampled)
 
-    def _finish(self, job: Job, result: Verdict | Exception) -> None:
+    def _finish(self, job: Job, result: Verdict) -> None:
         """Cache a job's verdict, and deliver it to all who wait, each with the line numbers of their own reply."""
         with self._lock:
             waiters, job.waiters = job.waiters, {}
             if waiters:  # otherwise it was cancelled, and its key may be a newer job's
                 del self._jobs[job.key]
-            if isinstance(result, Verdict):
-                self._verdicts.put(job.key, result)
-                self._counters.add(verdicts=len(waiters), infra_errors=result.status is Status.INFRA_ERROR)
+            self._verdicts.put(job.key, result)
+            self._counters.add(verdicts=len(waiters), infra_errors=result.status is Status.INFRA_ERROR)
         for future, source in waiters.items():
             with suppress(InvalidStateError):  # cancelled just now
-                try:
-                    if isinstance(result, Exception):
-                        raise result
-                    future.set_result(source.localise(result))
-                except Exception as error:  # noqa: BLE001 - a bug of ours must not end a worker's thread
-                    future.set_exception(error)
+                future.set_result(source.localise(result))
 
     def _on_done(self, job: Job, evaluation: bool, future: Future[Verdict]) -> None:
         """Make room for another submission, and drop the job if the last of its waiters has cancelled."""
