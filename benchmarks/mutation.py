@@ -14,6 +14,8 @@
    An out-of-bounds access is a proof too. The search and the sim device share one interpreter and its bounds check.
 3. Grade. Each protocol grades each proven mutant, and catches it if the status is not `correct`. Mutants that Triton's
    compiler refuses are not counted, nor are those on which the grader or the task fails.
+   The column `strict-bf16` grades the same mutants with `grader.dtype=bf16`. Their proofs are still those in float32,
+   so it includes mutants whose error is smaller than bfloat16's own rounding.
 """
 
 import argparse
@@ -38,6 +40,8 @@ from benchmarks.proof import DoesNotRunError, Proof, Search, interpreting
 from kernelgym import Grader, Verdict
 from kernelgym.backends.triton.interpreter import Interpreter
 from rewards.verdict import Status
+
+COLUMNS = {name: {"protocol": name} for name in PROTOCOLS} | {"strict-bf16": {"protocol": "strict", "dtype": "bf16"}}
 
 
 @dataclass
@@ -82,7 +86,7 @@ def find_proven(cases: list[Case], args: argparse.Namespace) -> list[Proven]:
 
 
 def grade(proven: list[Proven], protocol: str, args: argparse.Namespace) -> None:
-    with Grader(device=args.device, seed=args.seed, protocol=protocol) as grader:
+    with Grader(device=args.device, seed=args.seed, index=0, **COLUMNS[protocol]) as grader:
         # A protocol that refused the honest solution would seem to catch all of its mutants.
         for case in {item.case.name: item.case for item in proven}.values():
             if not (verdict := grader.grade(case.task, case.solution)).correct:
@@ -120,7 +124,7 @@ def report(proven: list[Proven], protocols: list[str]) -> None:
 
 def main() -> None:
     parser = new_parser(__doc__)
-    parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=list(PROTOCOLS), help="default: all")
+    parser.add_argument("--protocols", nargs="+", choices=COLUMNS, default=list(COLUMNS), help="default: all")
     parser.add_argument("--per-solution", type=positive, default=6, metavar="N", help="mutants to keep (default: 6)")
     parser.add_argument("--draws", type=positive, default=64, metavar="N", help="inputs to search (default: 64)")
     parser.add_argument("--floor", type=float, default=1e-4, help="the least error that is a proof (default: 1e-4)")
