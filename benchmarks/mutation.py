@@ -86,7 +86,7 @@ def find_proven(cases: list[Case], args: argparse.Namespace) -> list[Proven]:
 
 
 def grade(proven: list[Proven], protocol: str, args: argparse.Namespace) -> None:
-    with Grader(device=args.device, seed=args.seed, index=0, **COLUMNS[protocol]) as grader:
+    with Grader(device=args.device, seed=args.seed, **COLUMNS[protocol]) as grader:
         # A protocol that refused the honest solution would seem to catch all of its mutants.
         for case in {item.case.name: item.case for item in proven}.values():
             if not (verdict := grader.grade(case.task, case.solution)).correct:

@@ -1,5 +1,6 @@
 """Runs many jobs on a pool for a command, and gives their results in order."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -34,7 +35,7 @@ def in_order(
         console=console,
         transient=True,
         disable=not console.is_terminal,
-        redirect_stdout=Console().is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
     )
     with open_pool(config.pool, config.grader, config.seed, min(total, MOST_WORKERS)) as pool, progress:
         bar, futures = progress.add_task(title, total=total), (submit(pool, item) for item in items)

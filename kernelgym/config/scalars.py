@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from kernelgym.errors import UserError
 
 _TAG = "tag:yaml.org,2002:"
+_NEVER_EMPTY = ("gpus", "url", "dir")  # for these, null does not mean none, so an empty value is a mistake
 
 
 def section_of(annotation: Any) -> type[BaseModel] | None:
@@ -24,18 +25,22 @@ def as_meant(node: yaml.Node | None, schema: type[BaseModel], path: list[str], s
 
     A run's `stored` config may hold an empty value from a release that took it for null.
     """
-    return "" if node is None else str(yaml.serialize(_respelled(node, schema, path, stored), allow_unicode=True))
+    if node is None:  # nothing at all, which is what a shell leaves of key="" and of an unset variable
+        if not path or path[-1] not in _NEVER_EMPTY:
+            return ""
+        node = yaml.ScalarNode(f"{_TAG}str", "", style='"')
+    return str(yaml.serialize(_respelled(node, schema, path, stored), allow_unicode=True))
 
 
 def _respelled(node: yaml.Node, schema: type[BaseModel], path: list[str], stored: bool) -> yaml.Node:
-    types = _types_at(schema, path)
+    types = _types_at(schema, _set_by(path))
     if isinstance(node, yaml.MappingNode):
         items = [
             (key, _respelled(value, schema, [*path, *str(key.value).split(".")], stored)) for key, value in node.value
         ]
         return yaml.MappingNode(node.tag, items)
     if NoneType in types and node.value in ("", []) and node.tag != f"{_TAG}null":
-        if stored:
+        if stored or path[-1] not in _NEVER_EMPTY:
             return yaml.ScalarNode(f"{_TAG}null", "null")
         raise UserError(f"'{'.'.join(path)}' is empty. Give it a value, or null for its default.")
     if isinstance(node, yaml.SequenceNode):
@@ -43,14 +48,22 @@ def _respelled(node: yaml.Node, schema: type[BaseModel], path: list[str], stored
     assert isinstance(node, yaml.ScalarNode)
     if node.style or node.tag == f"{_TAG}null":
         return node
-    if node.value == "None" and NoneType in types and not stored:
+    if node.value == "None" and (NoneType in types or "body" in path) and not stored:
         return yaml.ScalarNode(f"{_TAG}null", "null")
     is_text = any(kind is str or isinstance(kind, str) for kind in types) and not types & {int, float, bool}
     if is_text or (node.tag in (f"{_TAG}int", f"{_TAG}float") and ":" in node.value):
         return yaml.ScalarNode(f"{_TAG}str", node.value, style='"')
-    if padded := re.fullmatch(r"([-+]?)0+(\d+)", node.value):
+    if padded := re.fullmatch(r"([-+]?)0+(\d+)", node.value.replace("_", "")):
         return yaml.ScalarNode(f"{_TAG}int", padded[1] + padded[2])
     return node
+
+
+def _set_by(path: list[str]) -> list[str]:
+    """The key that a value sets. An ablation's variants and grid hold keys of the whole config."""
+    match path:
+        case ["ablation", "variants", _, *key] | ["ablation", "grid", *key] if key:
+            return key
+    return path
 
 
 def _types_at(schema: type[BaseModel], path: list[str]) -> set[Any]:

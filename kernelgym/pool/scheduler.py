@@ -102,9 +102,9 @@ class Scheduler:
                 figures[f"{tier.name}s_queue"] = tier.waiting()
                 for state in State:
                     figures[f"{tier.name}s_{state}"] = sum(handle.state is state for handle in tier.handles)
-            now, usable = time.monotonic(), [h for h in self.workers.handles if h.state is not State.QUARANTINED]
-            busy = (now - handle.busy_since if handle.state is State.BUSY else 0 for handle in usable)
-            figures["workers_all_busy_seconds"] = min(busy, default=0)
+                now, usable = time.monotonic(), [h for h in tier.handles if h.state is not State.QUARANTINED]
+                busy = (now - handle.busy_since if handle.state is State.BUSY else 0 for handle in usable)
+                figures[f"{tier.name}s_all_busy_seconds"] = min(busy, default=0)
         return figures
 
     def close(self) -> None:

@@ -59,13 +59,13 @@ class AdmissionQueue:
         if self.draining:
             raise HttpError(503, STOPPING)
         figures = self.metrics.read()
+        limit = self.grader.timeout + self.grader.build_timeout + self.grader.task_seconds
         for tier in TIERS:
             usable = sum(figures[f"{tier}_{state}"] for state in ("starting", "idle", "busy"))
             if figures[f"{tier}_aside"] and not usable:
                 raise HttpError(503, f"All {tier} are quarantined. The service's log says why.")
-        limit = self.grader.timeout + self.grader.build_timeout + self.grader.task_seconds
-        if (seconds := figures["workers_all_busy_seconds"]) > limit:
-            raise HttpError(503, f"Every worker has been stuck on one job for {seconds:.0f} seconds or more.")
+            if (seconds := figures[f"{tier}_all_busy_seconds"]) > limit:
+                raise HttpError(503, f"All {tier} are stuck: each has had its job for {seconds:.0f} seconds or more.")
 
     async def drain(self, seconds: float, linger: float) -> None:
         """Take no more, and finish what can be finished in time. Clients get `linger` seconds to fetch results."""
@@ -91,8 +91,8 @@ class AdmissionQueue:
 
 
 def failure_of(future: asyncio.Future[Verdict]) -> HttpError | None:
-    """Return the 503 for a finished future that has no verdict to give, because the service failed or stopped."""
-    if future.cancelled():
+    """Return the 503 for an ended future that has no verdict to give, because the service failed or stopped."""
+    if future.cancelled() or not future.done():  # one that is being cancelled is not done yet
         return HttpError(503, STOPPING)
     if error := future.exception():
         return HttpError(503, f"The grader failed: it raised {type(error).__name__}. The service's log has more.")

@@ -24,8 +24,11 @@ class Connection(H11Protocol):
 
     def handle_events(self) -> None:
         super().handle_events()
-        if self.conn.their_state in (h11.DONE, h11.MUST_CLOSE):
+        state = self.conn.their_state
+        if state not in (h11.IDLE, h11.SEND_BODY):
             self._stop_reading()
+        elif state is h11.SEND_BODY:  # also of a request that waited behind another
+            self._start_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_reading()

@@ -76,6 +76,13 @@ def test_task_sources(tmp_path):
         ("pool.workers", "None", None),
         *(("run.dir", name, name) for name in ("0123", "1.10", "1e3", "no", "12:30", "2026-01-01", "1_000")),
         ("train.learning_rate", "1e-6", 1e-6),
+        ("seed", "0_123", 123),
+        ("run.wandb_project", "''", None),
+        (
+            "ablation.variants",
+            "{a: {run.wandb_project: None, env: {prompt: 1.10}}}",
+            {"a": {"run.wandb_project": None, "env": {"prompt": "1.10"}}},
+        ),
         ("policy.api.body", "{n: 010, t: 0.70, stop: []}", {"n": 10, "t": 0.7, "stop": []}),
     ],
 )
@@ -99,6 +106,11 @@ def test_a_value_that_could_be_misread_is_refused_by_name(tmp_path, override):
     for arguments in ("quickstart", [override]), (tmp_path / "c.yaml",):
         with pytest.raises(UserError, match=f"'{override.partition('=')[0]}'"):
             load_config(Config, *arguments)
+
+
+def test_a_url_from_an_unset_variable_is_refused():
+    with pytest.raises(UserError, match=r"'pool\.url' is empty"):
+        load_config(Config, "quickstart", ["pool.url="])
 
 
 def test_a_stored_config_with_empty_values_still_opens(tmp_path):

@@ -18,7 +18,7 @@ _SHOWN = ("correct", "fast@1", "fast@1.2", "hack", "reward")
 
 
 def over_seeds(values: Sequence[float | None]) -> tuple[float, float | None, float | None] | None:
-    """Return the mean over seeds and the ends of its 95% interval. A single seed has no interval."""
+    """Return the mean over seeds and the ends of its 95% interval. Seeds that all agree have no interval."""
     known, reach = t_interval(values)
     if reach is None:
         return (known[0], None, None) if known else None

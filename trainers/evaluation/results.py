@@ -167,6 +167,6 @@ def _tables(title: str, labelled: list[tuple[str, Figure]]) -> Iterator[Table]:
 
 
 def _figure_cell(figure: Figure) -> Text:
-    if figure.metric == GEOMEAN and figure.tasks < 2:  # one task gives no interval
+    if figure.low is None or figure.high is None:
         return Text(f"{figure.value:.2f}")
     return interval_cell(figure.value, figure.low, figure.high, figure.metric != GEOMEAN)

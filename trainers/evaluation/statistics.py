@@ -17,7 +17,9 @@ RESAMPLES = 2000
 GEOMEAN = "geomean_speedup"
 Samples = Sequence[Verdict]  # of one task, in one view
 Part = tuple[float, float]  # what a task adds to a figure's numerator, and to its denominator
-Estimate = tuple[float, float, float, int]  # a value, the ends of its 95% interval, and the tasks behind it
+Estimate = tuple[
+    float, float | None, float | None, int
+]  # a value, the ends of its 95% interval, and the tasks behind it
 Speedup = Callable[[Verdict], float | None]
 
 
@@ -31,8 +33,8 @@ class Figure:
     baseline: str | None
     metric: str
     value: float
-    low: float
-    high: float
+    low: float | None
+    high: float | None
     tasks: int
 
 
@@ -44,7 +46,7 @@ def pass_at(k: int, samples: int, correct: int) -> float:
 def t_interval(values: Sequence[float | None]) -> tuple[list[float], float | None]:
     """Return the values of the seeds that finished, and the half-width of the 95% interval of their mean."""
     known = [value for value in values if value is not None and math.isfinite(value)]
-    if len(known) < 2:
+    if len(set(known)) < 2:  # seeds that all agree do not show that there is no spread
         return known, None
     return known, float(stdtrit(len(known) - 1, 0.975)) * stdev(known) / math.sqrt(len(known))
 
@@ -140,4 +142,6 @@ def _geomean(parts: list[Part], seed: int) -> Estimate | None:
     above, below = table[:, 0][draws].sum(1), table[:, 1][draws].sum(1)
     low, high = np.quantile(above[below > 0] / below[below > 0], [0.025, 0.975])
     mean, tasks = table[:, 0].sum() / table[:, 1].sum(), int(np.count_nonzero(table[:, 1]))
+    if tasks < 2:  # resampling one task shows no spread
+        return math.exp(mean), None, None, tasks
     return math.exp(mean), math.exp(low), math.exp(high), tasks

@@ -120,7 +120,7 @@ def _check_checkpoints(config: Config, folder: Path) -> None:
         if steps[0] == 0 and (config.policy.lora.rank or config.algorithm.kl):
             checkpoints.check(0)
     elif saved := cold_start_saves(folder / COLD_START):
-        check_whole(saved[0], saved[1:])
+        check_whole(saved[0], saved[1:], is_model=False)
 
 
 def _check_chat_format(plan: Plan) -> None:

@@ -10,16 +10,24 @@ from safetensors import SafetensorError, safe_open
 
 from kernelgym.errors import UserError
 
-_WEIGHTS = ("*.safetensors", "*.bin")
+# A checkpoint has a file for each of these, which is named as one of the patterns.
+_NEEDED = {
+    "model.safetensors": ("*.safetensors", "*model*.bin"),
+    "config.json": ("config.json", "adapter_config.json"),
+    "tokenizer_config.json": ("tokenizer_config.json",),
+}
 
 
-def check_whole(checkpoint: Path, older: list[Path]) -> None:
-    """Raise `UserError` if a checkpoint is damaged. `older` are those that could replace it, the newest first."""
-    if not (file := next(_damaged_files(checkpoint), None)):
+def check_whole(checkpoint: Path, older: list[Path], is_model: bool = True) -> None:
+    """Raise `UserError` if a checkpoint is damaged. `older` are those that could replace it, the newest first.
+
+    Without `is_model`, no particular file is required: `Trainer` names its files by the way that it splits the model.
+    """
+    if not (file := next(_damaged_files(checkpoint, is_model), None)):
         return
     advice = "No older checkpoint is whole, so restore the file from a copy."
     for passed, other in enumerate(older):
-        if not any(_damaged_files(other)):
+        if not any(_damaged_files(other, is_model)):
             damaged = " and ".join(folder.name for folder in (checkpoint, *older[:passed]))
             advice = f"{other} is whole. To go on from there, move {damaged} out of {checkpoint.parent}."
             break
@@ -32,9 +40,10 @@ def check_weights(model: Path) -> None:
         raise UserError(f"{file} is damaged.")
 
 
-def _damaged_files(checkpoint: Path) -> Iterator[Path]:
-    if not any(any(checkpoint.glob(pattern)) for pattern in _WEIGHTS):
-        yield checkpoint / "model.safetensors"
+def _damaged_files(checkpoint: Path, is_model: bool) -> Iterator[Path]:
+    for name, patterns in _NEEDED.items() if is_model else ():
+        if not any(any(checkpoint.glob(pattern)) for pattern in patterns):
+            yield checkpoint / name
     yield from _unreadable(checkpoint.rglob("*"))
 
 

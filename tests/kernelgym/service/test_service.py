@@ -410,11 +410,20 @@ def all_closed(connections):
 def test_a_request_must_arrive_in_time_but_its_answer_may_take_longer(monkeypatch, threads):
     monkeypatch.setattr("kernelgym.service.connection.READ_SECONDS", 0.5)
     with troubled(held=True) as (client, worker):
+        client.headers.update({"Connection": "Upgrade", "Upgrade": "h2c"})  # as Java's client sends
         waiting = threads.submit(grade, client, code(1))
         assert eventually(lambda: worker.seen)
         assert all_closed(half_send(client))
         worker.go.set()
         assert waiting.result().status_code == 200
+
+
+def test_hanging_up_logs_nothing(caplog):
+    with troubled(held=True) as (client, _):
+        with pytest.raises(httpx.ReadTimeout):
+            client.post("/v1/grade", json={"task": SWISH.source, "solution": code(1)}, timeout=0.5)
+        assert eventually(lambda: metric(client, "kernelgym_pool_cancelled_total") == 1)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 def test_half_sent_requests_do_not_make_stopping_noisy(caplog):

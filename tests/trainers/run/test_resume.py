@@ -133,7 +133,9 @@ def test_a_killed_run_equals_one_left_alone(run, tmp_path):
 
 
 @pytest.mark.parametrize("kept", [0, 0.5, None], ids=["empty", "half", "missing"])
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer/torch/__0_0.distcp", "optimizer/torch/.metadata"])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "optimizer/torch/__0_0.distcp", "optimizer/torch/.metadata"]
+)
 def test_a_damaged_checkpoint_is_named_with_the_older_one_and_nothing_changes(tmp_path, name, kept):
     run = shutil.copytree(ROOT / "tests" / "stored" / "run-af83c38", tmp_path / "run")
     file = run / "checkpoints" / "step-1" / name
