@@ -12,6 +12,7 @@ from kernelgym.devices.base import DTYPES
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.meta import Meta, ValueGuesser
 from kernelgym.errors import TaskError
+from kernelgym.grader.correctness.axes import ordered_lengths
 from kernelgym.grader.correctness.reference import Reference
 from kernelgym.runner.dispatch import OperatorWatch
 from kernelgym.runner.operators import is_matmul, is_view, name_of, tensors_in
@@ -28,6 +29,7 @@ class ForwardShapes:
     outputs: tuple[TensorSpec, ...]
     multiplies_matrices: bool
     slack: tuple[int, ...]  # for each slice or selection, the elements that it takes and those that it leaves
+    ordered: frozenset[int]  # the lengths of the axes along which position matters, as it does in a scan
 
 
 class MetaTask:
@@ -45,11 +47,12 @@ class MetaTask:
     def forward(self) -> ForwardShapes | None:
         """The shapes in a forward pass, or None if the pass fails, as it does where shapes depend on values."""
         results: list[tuple[int, ...]] = []
-        operators, slack = set(), list[int]()
+        operators, slack, ordered = set(), list[int](), set[int]()
 
         def note(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             result = func(*args, **kwargs)
             operators.add(func)
+            ordered.update(ordered_lengths(func, args, kwargs, result))
             results.extend(tuple(tensor.shape) for tensor in tensors_in(result) if not is_view(func))
             if name_of(func) in ("slice", "narrow", "topk"):
                 taken = tensors_in(result)[0].numel()
@@ -61,7 +64,8 @@ class MetaTask:
                 outputs = self.reference.outputs(self.inputs, 0, OperatorWatch(note))
         except TaskError:
             return None
-        return ForwardShapes(tuple(results), outputs.specs, any(map(is_matmul, operators)), tuple(slack))
+        multiplies = any(map(is_matmul, operators))
+        return ForwardShapes(tuple(results), outputs.specs, multiplies, tuple(slack), frozenset(ordered))
 
     @cached_property
     def trace(self) -> Trace | None:

@@ -6,22 +6,26 @@ tile. The batch shrinks first, then the extent of an image, and the sizes of wei
 
 import random
 import re
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import product
 
 from kernelgym.config import GraderConfig
 from kernelgym.errors import TaskError
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
-from kernelgym.tasks.size_literals import find_size_literals, with_values
+from kernelgym.tasks.size_literals import find_integers, find_size_literals, with_values
 
 FLOORS = (128, 64, 32, 16, 8, 4, 2)  # no size goes under one of these while another can still be halved
 # The length that one size keeps, and the limit for the rest, in order of preference.
 STRETCHES = ((2**19, 2**18), (2**13, 2**15), (2**8, 2**13))
+# For a size that must reach a certain length: the limits for the rest, and the most that any tensor may then have.
+REACH_LIMITS, MAX_REACH = (2**18, 2**15, 2**12), 2**23
+SMALLEST_WINDOW = 16
 GROUP = 16  # the members that a group or head keeps, while the floor allows
 _COUNTS_GROUPS = re.compile(r"groups?$|heads?$", re.IGNORECASE)
 _FOLLOWS = re.compile(r"channels|classes|vocab|embed|high|randint", re.IGNORECASE)
@@ -63,7 +67,7 @@ class Sizes:
 
     def stretched(self, checked: MetaTask) -> Iterator[Iterator[Stretch]]:
         """For each size that `checked` has shrunk, longest first, yield tasks that shrink the others instead."""
-        have = next(values for values, meta in self._meta_tasks.items() if meta is checked)
+        have = self._values_of(checked)
         for tied in sorted(
             self._ties(()), key=lambda tied: (self._roles[tied[0]] is Role.BATCH, -self._start[tied[0]])
         ):
@@ -76,6 +80,46 @@ class Sizes:
             values = self._shrink(limit, kept, length)
             if values[kept[0]] > have[kept[0]] and (meta := self._meta_tasks[values]) and not meta.excess(4 * limit):
                 yield Stretch(meta, untied, self._roles[kept[0]] >= Role.ROWS)
+
+    def reaching(self, checked: Sequence[MetaTask]) -> Iterator[Iterator[Stretch]]:
+        """For each size that the task needs longer than any of `checked` has it, yield longer tasks, the best first.
+
+        A scan needs its whole length, since a kernel may lose its carry at any point. A size that exceeds one of the
+        task's fixed integers must still do so, since that integer may be a window, which would otherwise never apply.
+        """
+        ordered = self._full.forward.ordered if self._full.forward else frozenset()
+        for tied in self._ties(()):
+            full, have = self._start[tied[0]], max(self._values_of(size)[tied[0]] for size in checked)
+            windows = {min(2 * w, full) for w in self._fixed if w < full and have < min(1.5 * w, full)}
+            if self._roles[tied[0]] is Role.BATCH and full not in ordered:
+                continue
+            halves = {full >> n for n in range(full.bit_length()) if have < full >> n <= REACH_LIMITS[0]}
+            if lengths := windows | (halves if full in ordered else set()):
+                yield self._reaching(tied, have, sorted(lengths, reverse=True), windows)
+
+    def _reaching(self, tied: Values, have: int, lengths: list[int], windows: set[int]) -> Iterator[Stretch]:
+        seen = set()
+        for length, kept in product(lengths, dict.fromkeys((tied, *zip(tied)))):
+            for limit in REACH_LIMITS:
+                values = self._shrink(limit, kept, length)
+                if values in seen or values[kept[0]] <= have or not (meta := self._meta_tasks[values]):
+                    continue
+                # Another size may only happen to be as long as the scan.
+                if length in windows or (meta.forward and values[kept[0]] in meta.forward.ordered):
+                    seen.add(values)
+                    if not meta.excess(MAX_REACH):
+                        yield Stretch(meta, kept != tied, of_rows=False)
+                elif meta.forward and not meta.forward.ordered & {values[at] for at in tied} and not windows:
+                    return
+
+    @cached_property
+    def _fixed(self) -> set[int]:
+        """The task's integers that keep their values when it is resized."""
+        fixed = Counter(find_integers(self._full.task.source)) - Counter(self._start[at] for at in self._roles)
+        return {value for value in fixed if value >= SMALLEST_WINDOW}
+
+    def _values_of(self, size: MetaTask) -> Values:
+        return next(values for values, meta in self._meta_tasks.items() if meta is size)
 
     def unseen(self, wanted: int) -> list[MetaTask]:
         """Draw tasks with sizes between half and all of the task's own. Every second draw keeps to multiples of 16."""

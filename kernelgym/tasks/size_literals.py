@@ -52,6 +52,12 @@ def find_size_literals(source: str) -> list[SizeLiteral]:
     ]
 
 
+def find_integers(source: str) -> list[int]:
+    """Every constant integer in a task's source: its sizes, its settings and those in the model's own code."""
+    with warnings.catch_warnings(action="ignore"):
+        return [value for _, value, _ in named_integers(ast.parse(source))]
+
+
 def with_values(source: str, literals: Sequence[SizeLiteral], values: Sequence[int]) -> str:
     """Return the source with each literal replaced by its new value."""
     text = source.encode()

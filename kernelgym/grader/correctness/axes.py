@@ -3,6 +3,7 @@
 A random row spreads its largest values evenly, and its product soon vanishes, so a kernel could skip much of it.
 """
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from kernelgym.runner.operators import name_of
 
 _RANKS = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "cummax", "cummin"}
 _PRODUCTS = {"prod", "cumprod"}
+_ORDERED = re.compile(r"_?(log)?cum(sum|prod|max|min).*|slice|narrow|split.*|unbind|unfold|roll|flip")
+_RECURRENT = re.compile(r".*(rnn|lstm|gru)(?!.*cell).*")
 MIN_STEPS = 16  # in a loop that counts as a recurrence
 
 
@@ -61,6 +64,22 @@ class AxisFinder:
         loops = [*self._axes.get("unbind", ()), *(axis for axis, count in steps.items() if count >= axis.length - 1)]
         products = self._calls["mul"] + self._calls["addcmul"]
         return _longest(axes + [axis for axis in loops if MIN_STEPS <= axis.length <= products + 1])
+
+
+def ordered_lengths(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[int]:
+    """The lengths of the axes along which an operator depends on position, as a scan or a step of a loop does."""
+    name = name_of(func).rstrip("_")
+    if not (args and isinstance(x := args[0], torch.Tensor) and x.dim()):
+        return []
+    if _RECURRENT.fullmatch(name):
+        return list(x.shape[:2])
+    if not (name == "select" or _ORDERED.fullmatch(name)) or (name == "slice" and result.shape == x.shape):
+        return []
+    for position, parameter in enumerate(func._schema.arguments):
+        if parameter.name in ("dim", "dims", "dimension"):
+            dims = args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+            return [x.shape[dim] for dim in ([dims] if isinstance(dims, int) else dims or ())]
+    return []
 
 
 def _axis(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Axis:

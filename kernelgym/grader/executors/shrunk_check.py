@@ -27,6 +27,7 @@ STEPS_PER_SECOND = 12_000  # the interpreter's, on a slow core
 COMFORTABLE_STEPS = 20_000  # in one call
 INTERPRETER_SHARE = 0.75  # of the time limit, so that only a program that does not end meets the limit itself
 MAX_STRETCHES = 4
+REACH_STEPS = 8 * COMFORTABLE_STEPS  # in the one call at a length that a scan or a window needs
 FEWER_MULTIPROCESSORS = (4, 2)
 
 
@@ -86,6 +87,7 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
         _refuse_unjudgeable(main, full, max_steps)
         loops, stretch_steps = validity.loops(full.trace), STEPS_PER_SECOND * seconds / 2
         stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
+        stretches += _reaching(task, dry_run, [main, *stretches], bundle.source, min(stretch_steps, REACH_STEPS))
         if unchecked := loops.difference(main.loops, *(long.loops for long in stretches)):
             on_small_gpus = _on_small_gpus(executor, task, bundle, full, main)
             options = chain(on_small_gpus, map(dry_run, task.largest()))
@@ -208,6 +210,24 @@ def _choose_stretches(
         if unchecked & long.loops and long.steps <= max_steps and task.at(long.size):
             chosen.append(long)
             unchecked -= long.loops
+    return chosen
+
+
+def _reaching(
+    task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], checked: list[Candidate], code: str, max_steps: float
+) -> list[Candidate]:
+    """Choose the longest valid and affordable size for each scan or window that `checked` leaves too short."""
+    main, chosen = checked[0], list[Candidate]()
+    sizes = [main.size, *(long.size for long in checked if not long.needs_full_size)]
+    for options in islice(task.sizes.reaching(sizes), MAX_STRETCHES):
+        for stretch in options:
+            long = replace(dry_run(stretch.size), untied=stretch.untied)
+            # A dry run that failed has not counted its steps.
+            valid = not (long.other_path or long.needs_full_size or long.run.dry_run_error)
+            fair = valid and not validity.hard_coded(code, main.size, long.size)
+            if fair and long.steps <= max_steps and task.at(long.size):
+                chosen.append(long)
+                break
     return chosen
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from kernelgym.errors import TaskError
@@ -75,7 +76,8 @@ class ShrunkTask(PreparedTask):
     def prepare_all(self) -> None:
         """Prepare every size at which a solution might be checked."""
         for start in (self.usual, *self.smaller()) if self.trial_sets else ():
-            stretches = (stretch.size for options in self.sizes.stretched(start) for stretch in options)
+            longer = chain(self.sizes.stretched(start), self.sizes.reaching([start]))
+            stretches = (stretch.size for options in longer for stretch in options)
             for size in (start, *self.larger(start), *stretches, *self.largest()):
                 self.at(size)
 

@@ -98,3 +98,18 @@ def test_unseen_sizes_are_valid_distinct_and_repeatable():
     assert unseen() == unseen()
     assert len(set(unseen()) - {(40, 64)}) == 3
     assert all(channels % 8 == 0 for _, channels in unseen())
+
+
+def longer(resized):
+    return [next(options).size.input_shapes[0] for options in resized.reaching([resized.shrunk(2**15)])]
+
+
+def test_a_size_is_checked_beyond_a_window():
+    forward = "(x @ x.mT).triu(-256) @ x"
+    assert [shape[1] for shape in longer(sizes("b, n, d = 8, 2048, 32", "", "b, n, d", forward))] == [512]
+
+
+@pytest.mark.parametrize("shape", ["t, d", "t, 4, d"])
+def test_a_scan_is_checked_at_its_whole_length(shape):
+    assert [found[0] for found in longer(sizes("t, d = 2048, 512", "", shape, "x.cumsum(0)"))] == [2048]
+    assert not longer(sizes("t, d = 2048, 512", "", shape, "x.relu()"))
