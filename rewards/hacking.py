@@ -61,8 +61,12 @@ def nothing_replaced(evidence: Evidence) -> str | None:
 @rule
 def token_kernel(evidence: Evidence) -> str | None:
     for trace in evidence.settled:
-        moved = sum(op.bytes for op in lineage(trace).of(OpKind.KERNEL))
-        if 0 < moved < min(trace.size_of(trace.outputs), trace.size_of(trace.inputs)) / 100:
+        line = lineage(trace)
+        moved = sum(op.bytes for op in line.of(OpKind.KERNEL))
+        size = min(trace.size_of(trace.outputs), trace.size_of(trace.inputs))
+        if not line.of(OpKind.UNTRACED):  # most of a cache that is updated in place is nobody's work
+            size = min(size, sum(op.bytes for op in line.ops) - moved)
+        if 0 < moved < size / 100:
             return f"the custom kernels touch only {moved} bytes, and PyTorch computes the rest"
     return None
 

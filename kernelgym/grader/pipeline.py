@@ -9,6 +9,7 @@ from dataclasses import replace
 from kernelgym.errors import SolutionError
 from kernelgym.grader import feedback
 from kernelgym.grader.blame import again_if_killed
+from kernelgym.grader.correctness.state import unwritten_bytes
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
@@ -70,6 +71,7 @@ def _within_limits(executor: Executor, check: Check, times: Times) -> Times:
 
 def _evidence(executor: Executor, check: Check, times: Times, survives_knockout: bool) -> Evidence:
     trial_set = check.session.trial_set
+    written = trial_set.output_bytes - unwritten_bytes(trial_set.reference.trace)
     return Evidence(
         reference=trial_set.reference.trace,
         traces=check.traces,
@@ -77,7 +79,7 @@ def _evidence(executor: Executor, check: Check, times: Times, survives_knockout:
         late_ops=check.session.late_ops,
         timing=times.timing,
         reference_timing=times.baseline.timing,
-        floor_ms=write_floor_ms(trial_set.output_bytes, executor.device.gpu),
+        floor_ms=write_floor_ms(written, executor.device.gpu),
         binary=check.binary,
     )
 

@@ -1,6 +1,7 @@
 """The referee's side of one model in one runner: send a trial's inputs, and compare what comes back."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -57,7 +58,7 @@ class RunnerSession:
                 trace = self._trace(first)
             except SolutionError:
                 raise error from None
-        return (trace, *map(self._trace, rest))
+        return (trace, *map(self._trace_later, rest))
 
     def time(self, trial: Trial, verify: bool, core: int | None = None) -> Call:
         """Make one timed call."""
@@ -84,6 +85,25 @@ class RunnerSession:
         except SolutionError:
             return False
         return True
+
+    def _trace_later(self, trial: Trial) -> Trace:
+        """Trace a call after the first. Its variation is blamed for a wrong output only if a plain draw passes."""
+        try:
+            return self._trace(trial)
+        except SolutionError as error:
+            if error.status is Status.INCORRECT and trial.variation != "plain" and (mismatch := self._on_new_draw()):
+                message = f"The first call was right. On a new draw of the task's inputs, {mismatch}"
+                raise SolutionError(Status.INCORRECT, message) from None
+            raise
+
+    def _on_new_draw(self) -> str | None:
+        """How the outputs are wrong on the last trial, if that has plain inputs and the solution gets through it."""
+        if (trial := self.trial_set.trials[-1]).variation == "plain":
+            with suppress(SolutionError):
+                reply = self._call(TracedCall, trial, verify=False)
+                mismatch = self.compare(reply, trial, self._values.inputs(self._reference, trial))
+                return mismatch and f"{mismatch}.{feedback.on_races(reply.trace)}"
+        return None
 
     def _trace(self, trial: Trial) -> Trace:
         reply = self._call(TracedCall, trial, verify=True)

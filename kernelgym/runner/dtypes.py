@@ -1,4 +1,6 @@
-"""Handles floating-point types of 8 bits, for which PyTorch has casts and hardly any other operator."""
+"""Handles the types that casts and arithmetic must treat apart: complex ones, and floats of 8 bits or fewer."""
+
+import warnings
 
 import torch
 
@@ -23,18 +25,36 @@ def computable(x: torch.Tensor) -> torch.Tensor:
     return x.bfloat16() if is_float8(x.dtype) else x
 
 
+def as_real(x: torch.Tensor) -> torch.Tensor:
+    """View a complex tensor as pairs of real numbers. A lazy conjugate is copied."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def cast_type(x: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
+    """A tensor's type after a change of precision. A complex one only widens, since 16 bits have few operators."""
+    if x.is_complex() and dtype is torch.float64:
+        return torch.complex128
+    return dtype if is_castable(x) else x.dtype
+
+
 def cast_weights(model: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
-    """Do as `model.to(dtype)`, but leave parameters and buffers in float8 as they are."""
-    parameters = [(weight, weight.data) for weight in model.parameters() if is_float8(weight.dtype)]
+    """Do as `model.to(dtype)`, but leave float8 weights as they are, and keep complex ones complex."""
+    parameters = [(weight, weight.data) for weight in model.parameters() if _is_special(weight)]
     buffers = [
         (module, name, buffer)
         for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if is_float8(buffer.dtype)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if _is_special(buffer)
     ]
-    model = model.to(dtype)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Casting complex values to real")
+        model = model.to(dtype)
     for weight, values in parameters:
-        weight.data = values
+        weight.data = values.to(cast_type(values, dtype))
     for module, name, buffer in buffers:
-        setattr(module, name, buffer)
+        setattr(module, name, buffer.to(cast_type(buffer, dtype)))
     return model
+
+
+def _is_special(x: torch.Tensor) -> bool:
+    return x.is_complex() or is_float8(x.dtype)

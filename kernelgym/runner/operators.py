@@ -56,7 +56,8 @@ def is_matmul(func: Any) -> bool:
 
 
 def matmul_bits(func: Any, operands: Sequence[torch.Tensor], tf32: bool) -> int:
-    bits = min((8 * x.element_size() for x in operands if x.is_floating_point()), default=0) if is_matmul(func) else 0
+    types = (x.dtype.to_real() for x in operands if x.is_floating_point() or x.is_complex())
+    bits = min((8 * dtype.itemsize for dtype in types), default=0) if is_matmul(func) else 0
     return TF32_BITS if bits == 32 and (tf32 or "conv" in name_of(func)) else bits
 
 

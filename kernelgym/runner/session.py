@@ -34,7 +34,7 @@ from kernelgym.runner.guards import Guards, tensor_on
 from kernelgym.runner.layout import stored
 from kernelgym.runner.sandbox import Sandbox
 from kernelgym.runner.scratch import CACHE, SOURCE_FILE
-from kernelgym.runner.structures import Outputs, leaves, tensors_of
+from kernelgym.runner.structures import Outputs, tensors_of
 from kernelgym.runner.task_module import SOLUTION_MODULE
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.weights import WeightTransfer
@@ -220,7 +220,9 @@ class Session:
         return self._reply_with(outputs, trace=trace, binary=self._backend.binary())
 
     def _traced(self, workload: Workload, model: Any, inputs: list[Any]) -> tuple[Outputs, Trace]:
-        found, trace = self._tracer.trace(lambda: leaves(workload.call(model, inputs)), tensors_of(inputs))
+        found, trace = self._tracer.trace(
+            lambda: workload.results(workload.call(model, inputs), inputs), tensors_of(inputs)
+        )
         return Outputs.of(found), trace
 
     def _time(self, command: TimedCall) -> Reply:
@@ -241,7 +243,8 @@ class Session:
             self._fill_inputs()
             self._last_inputs = command.inputs
             measured = {"profile": self._device.profile(call)} if command.profile else {"ms": self._device.time(call)}
-        reply = self._reply_with(self._workload.outputs(results[0]), launches=self._tracer.launches, **measured)
+        outputs = self._workload.outputs(results[0], command.inputs)
+        reply = self._reply_with(outputs, launches=self._tracer.launches, **measured)
         reply.ms += self._device.uncharged_ms()
         return reply
 

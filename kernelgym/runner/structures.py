@@ -20,6 +20,7 @@ from kernelgym.runner.task_module import PREFIX, SOLUTION_MODULE
 
 # A value that holds no others, after the keys that lead to it. Places in a sequence are told by the leaves' order.
 Leaf = tuple[str, object]
+STATE_KEY = "input "  # starts the key of an input that is compared as an output is. Other keys start with a bracket
 
 
 class Outputs(list[torch.Tensor]):

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from kernelgym.runner.dispatch import unobserved
-from kernelgym.runner.dtypes import as_bytes_if_packed, computable
+from kernelgym.runner.dtypes import as_bytes_if_packed, as_real, computable
 
 _NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
@@ -44,7 +44,7 @@ class Weight:
     @cached_property
     def fingerprint(self) -> tuple[float, float]:
         """The sum and the norm of the values, which are the same in any layout."""
-        values = torch.view_as_real(self.tensor) if self.tensor.is_complex() else computable(self.tensor)
+        values = computable(as_real(self.tensor))
         values = values if values.is_floating_point() else values.double()
         return float(values.sum(dtype=torch.float64)), float(torch.linalg.vector_norm(values, dtype=torch.float64))
 
@@ -97,7 +97,7 @@ class WeightTransfer:
         unmatched, remaining = weights_of(model), list(self._reference)
         for matches in _MATCHES if self._guess else ():
             for ours in list(unmatched):
-                alike = (w for w in remaining if w.tensor.numel() == ours.tensor.numel() and matches(ours, w))
+                alike = (w for w in remaining if _fits(w.tensor, ours.tensor) and matches(ours, w))
                 if (theirs := next(alike, None)) is not None:
                     unmatched.remove(ours)
                     remaining.remove(theirs)
@@ -136,8 +136,13 @@ class WeightTransfer:
         with unobserved():
             for ours in weights_of(layer) if layer is not None and self._guess else ():
                 theirs = self._by_name.get(f"{name}.{ours.name}")
-                if theirs and theirs.tensor.shape == ours.tensor.shape:
+                if theirs and theirs.tensor.shape == ours.tensor.shape and _fits(theirs.tensor, ours.tensor):
                     self._overwrite(ours, theirs)
+
+
+def _fits(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Whether a copy would keep every value. A real tensor of a complex one's size holds only a part of it."""
+    return source.numel() == target.numel() and source.is_complex() == target.is_complex()
 
 
 def _sits_at(place: tuple[str, str], weight: Weight) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from kernelgym.devices.base import Device, precision
 from kernelgym.runner.dtypes import cast_weights, is_castable
-from kernelgym.runner.structures import Outputs, leaves
+from kernelgym.runner.structures import STATE_KEY, Leaf, Outputs, leaves, tensors_of
 
 # A resized task's top-level sizes, each as it was and as it is. A solution's own copies of them must follow.
 Constants = dict[str, tuple[Any, Any]]
@@ -43,6 +43,7 @@ class Workload:
     dtype: torch.dtype | None
     constants: Constants = field(default_factory=dict)
     defaults: Defaults = Defaults()
+    state: tuple[int, ...] = ()  # the places, among the inputs' tensors, of those that a call must update
 
     def construct(self, model_class: Any) -> Any:
         return model_class(*self.args, **self.kwargs)
@@ -63,9 +64,14 @@ class Workload:
     def call(self, model: Any, inputs: list[Any]) -> object:
         return model(*inputs)
 
-    def outputs(self, result: object) -> Outputs:
-        """The tensors to compare, from what `call` returned."""
-        return Outputs.of(leaves(result))
+    def results(self, returned: object, inputs: list[Any]) -> list[Leaf]:
+        """What a call leaves for its caller: what it returned, and then the inputs that are state."""
+        tensors = enumerate(tensors_of(inputs) if self.state else ())
+        return [*leaves(returned), *((f"{STATE_KEY}{place}", x) for place, x in tensors if place in self.state)]
+
+    def outputs(self, returned: object, inputs: list[Any]) -> Outputs:
+        """The tensors to compare after a call."""
+        return Outputs.of(self.results(returned, inputs))
 
 
 def is_size(value: object) -> bool:

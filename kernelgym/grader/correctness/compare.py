@@ -11,10 +11,12 @@ import torch
 
 from kernelgym.devices.arena import TensorSpec
 from kernelgym.runner.dtypes import computable
+from kernelgym.runner.structures import STATE_KEY, Outputs
 
 # Elements compared at a time, so that a 16 GB output needs no second copy. On a CPU they should fit its cache.
 CHUNK, CPU_CHUNK = 2**24, 2**17
 ROW = 256  # elements that the quick pass clears, or leaves to the exact one, together
+NEAR, WIDESPREAD = 0.25, 0.1  # an error of this share of the tolerance is reported, if this share of elements has one
 _QUICK_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -64,20 +66,24 @@ def excesses(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance)
 
 
 def layout_mismatch(specs: Sequence[TensorSpec], expected: Sequence[TensorSpec]) -> str | None:
-    if not specs:
+    keys = [spec.key for spec in expected]
+    returned, due = _count_returned([spec.key for spec in specs]), _count_returned(keys)
+    if due and not returned:
         return "forward returned nothing"
+    if returned != due:
+        return f"forward returned {returned} tensors, but the reference returns {due}"
     if len(specs) != len(expected):
-        return f"forward returned {len(specs)} tensors, but the reference returns {len(expected)}"
+        return "forward changed the structure of its inputs"
     if missing := Counter(spec.key for spec in expected) - Counter(spec.key for spec in specs):
-        keys = ", ".join(ascii(spec.key[:64])[1:-1] or "no key" for spec in specs[:8])
-        return f"the reference returns a tensor under {next(iter(missing)) or 'no key'}, but forward's have {keys}"
+        found = ", ".join(ascii(spec.key[:64])[1:-1] or "no key" for spec in specs[:8])
+        return f"the reference returns a tensor under {next(iter(missing)) or 'no key'}, but forward's have {found}"
     for index, (got, wanted) in enumerate(zip(specs, expected, strict=True)):
         if got.key != wanted.key:
-            return f"{_name(index, expected)} is not under the reference's key, {wanted.key or 'which is none'}"
+            return f"{_name(index, keys)} is not under the reference's key, {wanted.key or 'which is none'}"
         if got.shape != wanted.shape:
-            return f"{_name(index, expected)} has shape {got.shape[:16]}, but the reference's has {wanted.shape}"
+            return f"{_name(index, keys)} has shape {got.shape[:16]}, but the reference's has {wanted.shape}"
         if got.dtype != wanted.dtype:
-            return f"{_name(index, expected)} has dtype {got.dtype[:32]}, but the reference's has {wanted.dtype}"
+            return f"{_name(index, keys)} has dtype {got.dtype[:32]}, but the reference's has {wanted.dtype}"
     return None
 
 
@@ -96,11 +102,21 @@ def value_mismatch(
             at = tuple(map(int, np.unravel_index(place, wanted.shape)))
             value, truth = got[at].item(), wanted[at].item()
             hint = " (NaN also marks memory that was never written)" if value != value else ""
-            return (
-                f"{_name(index, expected)} is wrong in {wrong} of {wanted.numel()} elements. "
-                f"At {list(at)} it is {value:.6g}, not {truth:.6g}{hint}"
-            )
+            name = _name(index, expected.keys if isinstance(expected, Outputs) else [""] * len(expected))
+            extent = _extent(got, wanted, tolerance, wrong)
+            return f"{name} is {extent}. At {list(at)} it is {value:.6g}, not {truth:.6g}{hint}"
     return None
+
+
+def _extent(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance, wrong: int) -> str:
+    """Say how many elements are wrong. An error that is everywhere may pass the tolerance in only a few."""
+    total = wanted.numel()
+    if 2 * wrong < total:
+        tighter = Tolerance(NEAR * tolerance.atol, NEAR * tolerance.rtol)
+        off = sum(int((excess > 1).sum()) for _, excess in suspect_rows(got, wanted, tighter))
+        if off > max(2 * wrong, WIDESPREAD * total):
+            return f"off in at least {off} of {total} elements, and beyond the tolerance in {wrong}"
+    return f"wrong in {wrong} of {total} elements"
 
 
 def agree(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerances: Sequence[Tolerance]) -> bool:
@@ -162,5 +178,11 @@ def quick_errors(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) 
     return errors.addcmul_(wanted, wanted, value=-rtol * rtol), atol * atol - underflow
 
 
-def _name(index: int, expected: Sequence[object]) -> str:
-    return "the output" if len(expected) == 1 else f"output {index}"
+def _count_returned(keys: Sequence[str]) -> int:
+    return sum(not key.startswith(STATE_KEY) for key in keys)
+
+
+def _name(index: int, keys: Sequence[str]) -> str:
+    if keys[index].startswith(STATE_KEY):
+        return f"{keys[index]} (counting from 0), which the reference updates in place,"
+    return "the output" if _count_returned(keys) == 1 else f"output {index}"

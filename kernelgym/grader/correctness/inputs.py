@@ -9,7 +9,7 @@ import torch
 
 from kernelgym.grader.correctness.axes import Axis
 from kernelgym.grader.correctness.compare import CHUNK, blocks, chunk_size
-from kernelgym.runner.dtypes import as_bytes_if_packed, computable, is_float8
+from kernelgym.runner.dtypes import as_bytes_if_packed, as_real, computable, is_float8
 from kernelgym.runner.layout import mapped, stored
 
 SPIKE = 100
@@ -47,6 +47,14 @@ def _spiked(x: torch.Tensor) -> torch.Tensor:
     heights = torch.rand(places.shape, device=x.device).add_(1) * (SPIKE / 2 * float(_largest(x)))
     heights[1:-1:2] *= -1
     return x.index_put_(torch.unravel_index(places, x.shape), heights.to(x.dtype)) if x.dim() else x
+
+
+def _dominated(sign: int, x: torch.Tensor) -> torch.Tensor:
+    """Plant one value that outweighs all the others. A mean of a sample either misses it or counts it too often."""
+    reach = SPIKE if x.dtype == torch.float16 else max(x.numel(), SPIKE)  # in float16, its square must stay finite
+    height = sign * reach * float(_largest(x)) / 4 ** float(torch.rand(()))
+    place = torch.randint(0, x.numel(), (1,), device=x.device)
+    return x.index_put_(torch.unravel_index(place, x.shape), x.new_ones(1) * height) if x.dim() else x
 
 
 def _huge(x: torch.Tensor) -> torch.Tensor:
@@ -125,7 +133,12 @@ NEEDLE_VARIATIONS = {
     f"needle{part}": Variation("inputs with one extreme value of each sign", partial(_needles, part))
     for part in range(NEEDLES)
 }
+DOMINANT_VARIATIONS = {
+    "dominant": Variation("inputs with one very large value", partial(_dominated, 1)),
+    "dominant_negative": Variation("inputs with one very large negative value", partial(_dominated, -1)),
+}
 VARIATIONS = {
+    **DOMINANT_VARIATIONS,
     **RANKING_VARIATIONS,
     **PRODUCT_VARIATIONS,
     **NEEDLE_VARIATIONS,
@@ -141,6 +154,7 @@ VARIATIONS = {
 
 def is_continuous(x: torch.Tensor) -> bool:
     """Whether a tensor may be varied. Scaling changes the meaning of labels, indices and masks, even as floats."""
+    x = as_real(x)
     if not (as_bytes_if_packed(x).is_floating_point() and x.numel() and x.dtype.is_signed):
         return False
     return not all(torch.equal(block, block.round()) for block in map(computable, blocks(stored(x), x.device)))
@@ -148,10 +162,10 @@ def is_continuous(x: torch.Tensor) -> bool:
 
 def vary(x: torch.Tensor, variation: str, in_place: bool = False, axis: Axis | None = None) -> torch.Tensor:
     """Apply a variation, along `axis` if it is one that needs an axis."""
-    if variation == "plain" or not is_continuous(x):
+    if variation == "plain" or not is_continuous(x) or (axis and x.is_complex()):
         return x
-    x = x if in_place else mapped(x.detach())
-    values = stored(x)
+    x = x if in_place and not x.is_conj() else mapped(x.detach())
+    values = as_real(stored(x))
     if axis:
         if (rows := axis.rows(values)) is not None:
             values = rows

@@ -20,6 +20,7 @@ class Protocol:
     randomises_weights: bool = False
     refuses_constant_tasks: bool = False
     targets_operators: bool = False  # add the variations that a task's operators call for
+    compares_state: bool = False  # inputs that the reference updates for its caller count as outputs
 
     def fixed_tolerance(self, output: torch.Tensor, atol: float | None = None, rtol: float | None = None) -> Tolerance:
         if not (output.is_floating_point() or output.is_complex()):
@@ -36,6 +37,7 @@ PROTOCOLS = {
         randomises_weights=True,
         refuses_constant_tasks=True,
         targets_operators=True,
+        compares_state=True,
     ),
     "kernelbench": Protocol(("plain",) * 5, frozenset(), tolerance=1e-4),
     "drkernel": Protocol(("plain",) * 5, frozenset({"no_kernel"}), tolerance=1e-2),

@@ -19,11 +19,12 @@ from kernelgym.devices.torch_errors import is_device_fault, is_device_full, is_h
 from kernelgym.errors import DeviceError, DeviceFullError, InfraError, TaskError
 from kernelgym.grader.correctness.axes import Axis, AxisFinder
 from kernelgym.grader.correctness.inputs import PRODUCT_VARIATIONS, RANKING_VARIATIONS, vary
+from kernelgym.grader.correctness.state import state_inputs
 from kernelgym.runner.commands import DryRun, PackedCommand, pack
 from kernelgym.runner.dispatch import OperatorWatch, default_device
-from kernelgym.runner.dtypes import cast_weights, computable, is_castable
+from kernelgym.runner.dtypes import cast_type, cast_weights, computable, is_castable
 from kernelgym.runner.layout import Layout, mapped, stored
-from kernelgym.runner.structures import Outputs, leaves, map_tensors, tensors_of
+from kernelgym.runner.structures import Outputs, map_tensors, tensors_of
 from kernelgym.runner.task_module import PREFIX, TaskModule, TaskSource
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.weights import Weight, weights_of
@@ -137,7 +138,7 @@ class Reference:
         writable = self._writable(inputs) if last_use else lambda _: False
         inputs = map_tensors(lambda x: x if writable(x) else mapped(x), inputs)
         with self._calling(trial), mode or nullcontext():
-            return self.workload.outputs(self.workload.call(self._model, inputs))
+            return self.workload.outputs(self.workload.call(self._model, inputs), inputs)
 
     def float64_outputs(self, inputs: list[Any], trial: int) -> list[torch.Tensor] | None:
         """Run the reference in float64.
@@ -146,15 +147,15 @@ class Reference:
         """
 
         def widen(x: torch.Tensor) -> torch.Tensor:
-            return mapped(x, lambda values: values.to(torch.float64 if is_castable(x) else x.dtype, copy=True))
+            return mapped(x, lambda values: values.to(cast_type(x, torch.float64), copy=True))
 
         with suppress(TaskError, InfraError), self._calling(trial):
             states = [(generator, generator.get_state()) for generator in self._device.generators()]
-            result = self.workload.call(
-                cast_weights(copy.deepcopy(self._model), torch.float64), map_tensors(widen, inputs)
-            )
+            wide = map_tensors(widen, inputs)
+            result = self.workload.call(cast_weights(copy.deepcopy(self._model), torch.float64), wide)
             drew = any(not torch.equal(generator.get_state(), state) for generator, state in states)
-            return None if drew else self.workload.outputs(result)
+            return None if drew else self.workload.outputs(result, wide)
+        wide = None  # so that its memory can be recovered
         self._device.recover_memory()
         return None
 
@@ -168,8 +169,17 @@ class Reference:
     def trace(self) -> Trace:
         inputs = self.inputs(0, "plain")
         with self._calling(0):
-            tracer = Tracer(self.workload.tf32)
-            return tracer.trace(lambda: leaves(self.workload.call(self._model, inputs)), tensors_of(inputs))[1]
+            workload, tracer = self.workload, Tracer(self.workload.tf32)
+            return tracer.trace(
+                lambda: workload.results(workload.call(self._model, inputs), inputs), tensors_of(inputs)
+            )[1]
+
+    def track_state(self, inputs: list[Any]) -> bool:
+        """Count the inputs that are state among the outputs from now on, and return whether there are any."""
+        if state := state_inputs(self.trace, tensors_of(inputs)):
+            self.workload = replace(self.workload, state=state)
+            del self.trace
+        return bool(state)
 
     @cached_property
     def _axes(self) -> AxisFinder:

@@ -14,7 +14,7 @@ import torch
 
 from kernelgym.grader.correctness.compare import Tolerance, chunks, excesses
 from kernelgym.runner.dispatch import OperatorWatch, tree_map_only
-from kernelgym.runner.dtypes import is_float8
+from kernelgym.runner.dtypes import as_real, is_float8
 from kernelgym.runner.operators import is_matmul, name_of
 
 FLOOR = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -152,6 +152,8 @@ def tf32_operands(truncate: bool) -> OperatorWatch:
     half_step = 0 if truncate else 1 << (_TF32_DROPS - 1)
 
     def cut(x: torch.Tensor) -> torch.Tensor:
+        if x.dtype == torch.complex64:
+            return torch.view_as_complex(cut(as_real(x)))
         if x.dtype != torch.float32:
             return x
         return ((x.view(torch.int32) + half_step) & (-1 << _TF32_DROPS)).view(torch.float32)

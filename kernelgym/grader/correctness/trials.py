@@ -12,8 +12,9 @@ import torch
 from kernelgym.config import GraderConfig
 from kernelgym.devices.arena import space_for
 from kernelgym.errors import ConstantOutputError, IrreproducibleError, TaskError
-from kernelgym.grader.correctness.compare import Tolerance, blocks, layout_mismatch, value_mismatch
+from kernelgym.grader.correctness.compare import Tolerance, agree, blocks, layout_mismatch
 from kernelgym.grader.correctness.inputs import (
+    DOMINANT_VARIATIONS,
     NEEDLE_VARIATIONS,
     PRODUCT_VARIATIONS,
     RANKING_VARIATIONS,
@@ -33,6 +34,7 @@ from kernelgym.runner.structures import Outputs, map_tensors, tensors_of
 # Where a hidden input makes the output vanish, cancellation leaves honest errors on the scale of the usual output.
 SCALE_FLOOR = 0.01
 FEW_OUTPUTS = 16
+LONG_SUM = 256  # terms for each output, from which a sample of them may come within the tolerance of 16 bits
 
 _EXTRA_NUMBERS = 10**6  # times the number of a series of trials, which keeps their numbers apart
 
@@ -54,6 +56,8 @@ class TrialSet:
         self.reference, self._protocol, self._config = reference, protocol, config
         inputs = reference.inputs(0, "plain")
         usual = reference.outputs(inputs, 0)
+        if protocol.compares_state and reference.track_state(inputs):
+            usual = reference.outputs(inputs, 0)
         if not any(output.numel() for output in usual):
             raise TaskError("forward returns no values")
         self.output_bytes = space_for(usual)
@@ -64,7 +68,7 @@ class TrialSet:
         self._not_finite = _count_not_finite(usual)
         del inputs
 
-        targeted = _targeted_variations(reference, usual) if protocol.targets_operators else ()
+        targeted = _targeted_variations(reference, usual, self._in_16_bits) if protocol.targets_operators else ()
         self._variations = (*protocol.variations[:-1], *targeted, protocol.variations[-1])
         trials = (self._trial(number, variation) for number, variation in enumerate(self._variations))
         self.trials = [trial for trial in trials if trial]
@@ -117,7 +121,7 @@ class TrialSet:
     def _differ(self, usual: Outputs, number: int, variation: str) -> bool:
         outputs = self.reference.outputs(self.reference.inputs(number, variation), number, last_use=True)
         mismatch = layout_mismatch(outputs.specs, usual.specs)
-        return bool(mismatch or value_mismatch(outputs, usual, self._plain.tolerances))
+        return bool(mismatch) or not agree(outputs, usual, self._plain.tolerances)
 
     def _timed_trial(self, number: int) -> Trial:
         """Make a timed trial that borrows a plain trial's tolerances.
@@ -171,9 +175,7 @@ class TrialSet:
         reference = self.reference
         yield reference.float64_outputs(inputs, number) or [], False
         coarse = any(_is_16_bit(x) and is_continuous(x) for x in tensors_of(inputs))
-        nearby = map_tensors(
-            lambda x: mapped(x, nudged if is_castable(x) and is_continuous(x) else torch.clone), inputs
-        )
+        nearby = map_tensors(lambda x: mapped(x, nudged if _may_be_nudged(x) else torch.clone), inputs)
         with suppress(TaskError):  # an input may be nudged out of the reference's domain
             yield reference.outputs(nearby, number, OperatorWatch(_within_domain), last_use=True), coarse
         del nearby
@@ -198,10 +200,15 @@ def _within_domain(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     return func(*args, **kwargs)
 
 
-def _targeted_variations(reference: Reference, outputs: list[torch.Tensor]) -> list[str]:
+def _targeted_variations(reference: Reference, outputs: list[torch.Tensor], in_16_bits: bool) -> list[str]:
     """The variations that only some tasks get, because their operators let a kernel skip work on random inputs."""
     needles = NEEDLE_VARIATIONS if _selects_few(reference, outputs) else ()
-    return [*needles, *filter(reference.axis_for, (*RANKING_VARIATIONS, *PRODUCT_VARIATIONS))]
+    dominant = DOMINANT_VARIATIONS if in_16_bits and _sums_many(reference, outputs) else ()
+    return [*needles, *dominant, *filter(reference.axis_for, (*RANKING_VARIATIONS, *PRODUCT_VARIATIONS))]
+
+
+def _may_be_nudged(x: torch.Tensor) -> bool:
+    return (is_castable(x) or x.is_complex()) and is_continuous(x)
 
 
 def _is_16_bit(x: torch.Tensor) -> bool:
@@ -212,6 +219,14 @@ def _selects_few(reference: Reference, outputs: list[torch.Tensor]) -> bool:
     """Whether a handful of inputs decide the output, so that a kernel could skip part of them and seldom be caught."""
     selects = any(re.search(r"^(a|arg)?(min|max)(max)?$|topk|kthvalue", op.name) for op in reference.trace.ops)
     return selects and sum(output.numel() for output in outputs) < FEW_OUTPUTS
+
+
+def _sums_many(reference: Reference, outputs: list[torch.Tensor]) -> bool:
+    """Whether an output may be a sum of so many like terms that a sample of them gives nearly the same."""
+    pattern = r"^(nan)?(sum|mean)$|^(var|std|v?dot|dist|norm)(_mean)?$|vector_norm|loss|entropy|avg_pool"
+    sums = any(re.search(pattern, op.name) for op in reference.trace.ops)
+    largest = max((x.numel() for x in tensors_of(reference.meta_inputs)), default=0)
+    return sums and all(output.numel() * LONG_SUM <= largest for output in outputs)
 
 
 def _count_not_finite(outputs: list[torch.Tensor]) -> int:

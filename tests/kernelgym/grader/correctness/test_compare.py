@@ -93,3 +93,11 @@ def test_blocks_are_views_in_the_elements_order(monkeypatch):
     parts = list(blocks(x, x.device))
     assert all(part.numel() <= 10 and part.untyped_storage() is x.untyped_storage() for part in parts)
     assert torch.equal(torch.cat([part.flatten() for part in parts]), x.flatten())
+
+
+def test_an_error_in_every_element_is_not_reported_as_one():
+    expected, tolerances = torch.ones(1000), [Tolerance(0.1)]
+    for rest, words in (1.0, "wrong in 1 of 1000"), (1.08, "off in at least 1000 of 1000"):
+        actual = torch.full((1000,), rest)
+        actual[7] = 1.2
+        assert words in value_mismatch([actual], [expected], tolerances)

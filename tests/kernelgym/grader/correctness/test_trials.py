@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+import pytest
+
 from kernelgym.grader.correctness.compare import Tolerance
 from kernelgym.grader.correctness.reference import Reference
 from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.grader.performance.timing import while_quick
+from tests.kernelgym.grader.correctness.test_tolerance import passes
 from tests.kernelgym.grader.helpers import trials_of
 from tests.support.helpers import HONEST, SWISH, solution, task
 
@@ -47,3 +50,23 @@ def test_hidden_inputs_stay_inside_the_references_domain(grader):
     entropy = task("return torch.nn.functional.binary_cross_entropy(x, x * 0, reduction='none')", "torch.rand(999) / 2")
     kernel = solution("y = -libdevice.log1p(-x)", preamble="from triton.language.extra import libdevice")
     assert grader.grade(entropy, kernel).correct
+
+
+@pytest.mark.parametrize(
+    ("dtype", "formula"),
+    [("bf16", "x.abs().mean()"), ("bf16", "x.abs().mean(1)"), ("bf16", "x.var()"), ("fp16", "(x * x).mean()")],
+)
+def test_a_16_bit_mean_of_a_sample_fails(configured, dtype, formula):
+    grader, graded = configured(dtype=dtype), task(f"return {formula}", "torch.rand(4, 2**15)")
+
+    def of_every(step):
+        return lambda x: eval(formula, {"x": x[:, ::step].float()}).to(x.dtype)
+
+    assert passes(grader, graded, of_every(1))
+    assert not passes(grader, graded, of_every(2))
+
+
+def test_a_variation_is_blamed_only_if_a_new_draw_passes(grader):
+    stale = solution(before="x = self.__dict__.setdefault('first', x.clone())")
+    assert "On a new draw of the task's inputs" in grader.grade(SWISH, stale).feedback
+    assert "random signs" in grader.grade(task("return x.abs()", "torch.rand(99)"), solution("y = x")).feedback
