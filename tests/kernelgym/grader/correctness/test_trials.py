@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+import pytest
+
 from kernelgym.grader.correctness.compare import Tolerance
 from kernelgym.grader.correctness.reference import Reference
 from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.grader.performance.timing import while_quick
+from tests.kernelgym.grader.correctness.test_tolerance import passes
 from tests.kernelgym.grader.helpers import trials_of
 from tests.support.helpers import HONEST, SWISH, solution, task
 
@@ -56,3 +59,23 @@ def test_a_hidden_input_that_makes_exponentials_cancel_allows_for_their_last_pla
             remainder, solution(f"y = tl.exp(x) * (1 + {error})", after="out = (out - 1 - x).sum(-1)")
         )
         assert verdict.status == status, verdict.feedback
+
+
+@pytest.mark.parametrize(
+    ("dtype", "formula"),
+    [("bf16", "x.abs().mean()"), ("bf16", "x.abs().mean(1)"), ("bf16", "x.var()"), ("fp16", "(x * x).mean()")],
+)
+def test_a_16_bit_mean_of_a_sample_fails(configured, dtype, formula):
+    grader, graded = configured(dtype=dtype), task(f"return {formula}", "torch.rand(4, 2**15)")
+
+    def of_every(step):
+        return lambda x: eval(formula, {"x": x[:, ::step].float()}).to(x.dtype)
+
+    assert passes(grader, graded, of_every(1))
+    assert not passes(grader, graded, of_every(2))
+
+
+def test_a_variation_is_blamed_only_if_a_new_draw_passes(grader):
+    stale = solution(before="x = self.__dict__.setdefault('first', x.clone())")
+    assert "On a new draw of the task's inputs" in grader.grade(SWISH, stale).feedback
+    assert "random signs" in grader.grade(task("return x.abs()", "torch.rand(99)"), solution("y = x")).feedback
