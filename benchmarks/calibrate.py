@@ -21,7 +21,8 @@ from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
 from benchmarks.common import PUBLISHED, positive, print_table, progress, share, spread
-from benchmarks.gpu_verdicts import GPU, THEIRS, read_rows
+from benchmarks.gpu_verdicts import GPU, THEIRS
+from benchmarks.recorded import read_rows
 from kernelgym import load_tasks
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.config import GraderConfig

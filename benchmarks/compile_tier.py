@@ -2,9 +2,9 @@
 
     python -m benchmarks.compile_tier COLLECTION VERDICTS [--limit N] [--build-timeout SECONDS]
 
-COLLECTION and VERDICTS are as for `benchmarks.gpu_verdicts`. Each kernel goes through a pool's compiler alone, at its
-task's full size, as it would on its way to an RTX 4090. The baseline is a harness that gives every kernel a GPU, and
-holds it while compiling. A kernel that meets the short build limit counts as reaching the device.
+COLLECTION and VERDICTS are LLMKernel's, as for `benchmarks.gpu_verdicts`. Each kernel goes through a pool's compiler
+alone, at its task's full size, as it would on its way to an RTX 4090. The baseline is a harness that gives every kernel
+a GPU, and holds it while compiling. A kernel that meets the short build limit counts as reaching the device.
 """
 
 import argparse
@@ -13,7 +13,8 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.common import positive, print_table, progress, share, spread
-from benchmarks.gpu_verdicts import GPU, LABELS, STRICT, Row, read_rows
+from benchmarks.gpu_verdicts import GPU, STRICT
+from benchmarks.recorded import LABELS, Row, read_rows
 from kernelgym import Verdict
 from kernelgym.backends.base import Launching, Mode
 from kernelgym.devices.gpus import gpu_spec

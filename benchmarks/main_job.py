@@ -13,8 +13,6 @@ advantages are not 0.
 
 import argparse
 import ast
-import csv
-import json
 import subprocess
 import sys
 from collections import Counter, defaultdict
@@ -22,9 +20,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.common import positive, print_table, progress, share
+from benchmarks.recorded import Row, read_rows
 from kernelgym import load_tasks
 from kernelgym.config import load_config
-from kernelgym.files import read_text
 from trainers.config import Config
 from trainers.run.checkpoints import Checkpoints
 from trainers.run.episodes import StoredEpisode, episode_files, read_episodes
@@ -42,11 +40,11 @@ def solution_alone(program: str) -> str:
     return ast.unparse(ast.Module(kept, [])) + "\n"
 
 
-def write_solutions(collection: Path, verdicts: Path, names: set[str], each: int, folder: Path) -> None:
+def write_solutions(rows: Sequence[Row], names: set[str], each: int, folder: Path) -> None:
     passes = defaultdict(set)
-    for row in csv.DictReader(read_text(verdicts, "list of verdicts").splitlines()):
-        if row["gpu"] == "pass" and (name := Path(row["task"]).stem) in names:
-            passes[name].add(solution_alone(json.loads(read_text(collection / row["program"], "program"))["code"]))
+    for row in rows:
+        if row.passed and row.task.name in names:
+            passes[row.task.name].add(solution_alone(row.solution))
     for name, solutions in passes.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
         for number, solution in enumerate(sorted(solutions, key=lambda text: (len(text), text))[:each]):
@@ -98,7 +96,8 @@ def main() -> None:
     solutions, chats, run = folder / "solutions", folder / "chats.jsonl", folder / "run"
 
     if not chats.exists():
-        write_solutions(args.collection, args.verdicts, {t.name for t in load_tasks(train)}, args.kernels, solutions)
+        rows = read_rows(args.collection, args.verdicts, args.kernelbench)
+        write_solutions(rows, {task.name for task in load_tasks(train)}, args.kernels, solutions)
         kernelgym("eval", *config, "tasks.eval_source=null", f"eval.solutions={solutions}", f"run.dir={folder}/kernels")
         kernelgym("export", folder / "kernels", "--keep", "all", "--out", chats)
     kernelgym("train", *config, f"sft.data={chats}", f"run.dir={run}", *["--resume"] * run.exists())
