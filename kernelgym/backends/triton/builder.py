@@ -12,13 +12,22 @@ from triton.runtime import interpreter as stock
 from kernelgym.backends.base import UnsupportedError
 from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
-from kernelgym.backends.triton.numerics import Handle, is_kept_as_bits, to_float, to_integer, widen
+from kernelgym.backends.triton.numerics import (
+    Handle,
+    float32_product,
+    is_kept_as_bits,
+    to_float,
+    to_integer,
+    to_tf32,
+    widen,
+)
 from kernelgym.backends.triton.schedule import Schedule
 from kernelgym.runner.dispatch import unobserved
 
 SPECIAL_FUNCTION_FLOPS = 8  # exp, sin and the like run at an eighth of the rate of a multiplication
 WARP = 32
 DIVISION_OPS = 20  # a GPU has no instruction to divide integers
+_TF32_PRODUCTS = {"TF32": 1, "TF32x3": 3, "BF16x3": 1.5, "BF16x6": 3}  # one in bfloat16 costs half of one in TF32
 _ON_ONE_BIT = {np.add: np.logical_xor, np.subtract: np.logical_xor}  # int1 wraps, where NumPy's bool does not
 
 # libdevice's names, where torch and torch.special lack them or mean something else by them.
@@ -104,6 +113,11 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
             self.schedule.synchronise()
         self.schedule.loaded(pointers.data, allowed.data, values.data)
         return values
+
+    def create_descriptor_load(self, descriptor: Any, *args: Any, **kwargs: Any) -> Handle:
+        values = super().create_descriptor_load(descriptor, *args, **kwargs)
+        rounds = getattr(descriptor, "rounds_to_tf32", False)
+        return stock.TensorHandle(to_tf32(values.data, nearest=True), values.dtype) if rounds else values
 
     def create_masked_store(self, pointers: Handle, value: Handle, mask: Handle, *args: Any) -> Handle:
         allowed = self._allowed(pointers, mask, store=True)
@@ -207,9 +221,11 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         if bits < 32:
             self.counter.step(a.data.size, tensor_flops=flops * bits // 32)
         elif bits == 32 and precision.name != "IEEE":
-            self.counter.step(a.data.size, tensor_flops=flops * (1 if precision.name == "TF32" else 3))
+            self.counter.step(a.data.size, tensor_flops=int(flops * _TF32_PRODUCTS[precision.name]))
         else:
             self.counter.step(a.data.size, flops=flops)
+        if a.dtype.scalar.is_fp32():
+            return stock.TensorHandle(float32_product(a.data, b.data, precision.name) + accumulator.data, tl.float32)
         return super().create_dot(widen(a), widen(b), accumulator, precision, *args)
 
     def create_extern_elementwise(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import JITFunction
@@ -37,7 +38,11 @@ class Interpreter:
     def __init__(self) -> None:
         self._builder = stock.interpreter_builder
         self._builder.__class__ = Builder  # the stock patches are bound to this one instance
-        self._builder.options = dataclasses.replace(self._builder.options, sanitize_overflow=False)
+        self._builder.options = dataclasses.replace(
+            self._builder.options,
+            sanitize_overflow=False,
+            allowed_dot_input_precisions=CUDAOptions.allowed_dot_input_precisions,
+        )
         self._functions: dict[int, tuple[Any, Callable[..., Any]]] = {}
         self._lock = threading.Lock()
         self._patches = [*_stock_patches(), *_libdevice_patches(), *self._call_patches(), *shortcuts()]
@@ -175,4 +180,6 @@ def _runtime_value(value: Any, memory: Memory, annotation: str = "") -> Any:
     converted = stock._implicit_cvt(value)
     if isinstance(value, torch.Tensor):
         converted.handle.data[0] = memory.address(value)
+    elif getattr(value, "round_f32_to_tf32", False):  # a tensor descriptor
+        converted.handle.rounds_to_tf32 = True
     return converted

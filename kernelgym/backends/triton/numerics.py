@@ -10,6 +10,7 @@ from triton.runtime import interpreter as stock
 from kernelgym.backends.base import UnsupportedError
 
 Handle = Any  # the interpreter's TensorHandle: a NumPy array and a Triton type
+_TF32_DROPS = 13  # of float32's 23 bits of mantissa
 
 
 def _float8_values(mantissa_bits: int, bias: int, beyond_finite: list[float]) -> NDArray[np.float32]:
@@ -83,3 +84,36 @@ def to_integer(values: NDArray[Any], dtype: Any) -> Handle:
     limits, exact = np.iinfo(through), np.nan_to_num(values.astype(np.float64))
     integers = np.maximum(exact, limits.min).astype(through)
     return stock.TensorHandle(np.where(exact >= limits.max, through.type(limits.max), integers).astype(target), dtype)
+
+
+def to_tf32(values: NDArray[np.float32], nearest: bool = False) -> NDArray[np.float32]:
+    """Drop the bits that tensor cores ignore. With `nearest`, round first as `cvt.rna` does: ties go away from zero."""
+    bits = values.view(np.uint32)
+    if nearest:
+        bits = np.where(np.isnan(values), bits, bits + np.uint32(1 << (_TF32_DROPS - 1)))
+    return (bits >> _TF32_DROPS << _TF32_DROPS).view(np.float32)
+
+
+def float32_product(a: NDArray[np.float32], b: NDArray[np.float32], precision: str) -> NDArray[np.float32]:
+    """Multiply matrices as a compiled `tl.dot` does, given the name of its `input_precision`.
+
+    `TF32` hands the operands to the tensor cores as they are, which truncates them. The others but `IEEE` split each
+    operand into parts, and add up the products of the larger parts, as Triton's pass `F32DotTC` does.
+    """
+    if precision == "IEEE":
+        return a @ b
+    if precision == "TF32":
+        return to_tf32(a) @ to_tf32(b)
+    left, right = _parts(a, precision), _parts(b, precision)
+    small = np.sum([x @ y for i, x in enumerate(left) for j, y in enumerate(right) if 0 < i + j < len(left)], axis=0)
+    return left[0] @ right[0] + np.where(np.isnan(small), np.float32(0), small)  # an infinity leaves NaN in its parts
+
+
+def _parts(values: NDArray[np.float32], precision: str) -> list[NDArray[np.float32]]:
+    if precision == "TF32x3":
+        return [large := to_tf32(values, nearest=True), to_tf32(values - large)]
+    parts = []
+    for _ in range({"BF16x3": 2, "BF16x6": 3}[precision]):
+        parts.append(widen(to_float(values, tl.bfloat16)).data)
+        values = values - parts[-1]
+    return parts

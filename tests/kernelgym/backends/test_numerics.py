@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelgym.backends.base import UnsupportedError
 from kernelgym.backends.triton.counter import WorkCounter
@@ -207,3 +208,16 @@ def test_a_gap_in_the_interpreter_is_not_the_kernels_fault(apply):
 
     with pytest.raises(UnsupportedError, match="though it compiles"):
         apply(mapped, torch.ones(4))
+
+
+@triton.jit
+def load_tile(tiles, out_ptr):
+    tl.store(out_ptr + tl.arange(0, 4), tiles.load([0]))
+
+
+@pytest.mark.skipif(not hasattr(TensorDescriptor, "round_f32_to_tf32"), reason="Triton 3.6 cannot round on loading")
+def test_a_descriptor_rounds_to_tf32_on_request():
+    x, out, counter = torch.full((4,), 1 + 0.75 * 2**-10), torch.empty(4), WorkCounter((1, 1, 1))
+    arguments = {"tiles": TensorDescriptor.from_tensor(x, [4], round_f32_to_tf32=True), "out_ptr": out}
+    Interpreter().run(load_tile, arguments, counter, Memory({"x": x, "out": out}, list, counter, True))
+    assert_same(out, [1 + 2**-10] * 4)
