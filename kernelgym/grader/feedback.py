@@ -19,7 +19,7 @@ _HEADINGS = {
     Status.INCORRECT: "Incorrect",
     Status.TIMEOUT: "Timeout",
     Status.NO_CODE: "No code",
-    Status.UNVERIFIED: "Unverified (a GPU is needed)",
+    Status.UNVERIFIED: "Unverified (this machine cannot judge it)",
 }
 _FOLDERS = re.compile(r"(?<![\w./)\]])/(?:[\w.+@~-]+/)+")
 _QUOTED = re.compile(rf"\A({'|'.join(map(re.escape, _HEADINGS.values()))}) at line (\d+):.*")

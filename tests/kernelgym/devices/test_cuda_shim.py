@@ -83,6 +83,7 @@ def test_wrap_triton_changes_nothing(grader):
 def test_only_a_known_language_may_be_missing(grader):
     verdict = grader.grade(SWISH, solution(before="import taichi.math"))
     assert (verdict.status, "Taichi is not installed" in verdict.feedback) == ("unverified", True)
+    assert "GPU" not in verdict.feedback
     assert grader.grade(SWISH, solution(preamble="import fast_kernels")).status == "compile_error"
 
 

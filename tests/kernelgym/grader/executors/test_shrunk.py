@@ -77,8 +77,8 @@ def test_a_small_task_keeps_its_size(grader):
         (solution(after="out = out[:, :9000]"), "incorrect", "(4096, 9000)"),
         (solution(before="assert x.shape[1] <= 8192, 'too wide'"), "runtime_error", "too wide"),
         (HONEST.replace("[(triton", "[(1, triton").replace("id(0)", "id(1)"), "runtime_error", "limits"),
-        (solution(before="assert x.shape == (4096, 65536)"), "unverified", "a GPU is needed"),
-        (solution(after="out = out.view(4096, 65536)"), "unverified", "a GPU is needed"),
+        (solution(before="assert x.shape == (4096, 65536)"), "unverified", "must shrink this task"),
+        (solution(after="out = out.view(4096, 65536)"), "unverified", "must shrink this task"),
         (solution(before="if x.numel() > 10**7: return out"), "unverified", "at one size and not at the other"),
         (
             HONEST.replace("triton.cdiv(x.numel(), 1024)", "min(x.numel() // 1024, 4096)"),
