@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelgym.devices import host_tensors
+from kernelgym.devices import autocast, host_tensors
 from kernelgym.devices.gpus import Gpu
 from kernelgym.devices.torch_errors import lacks_cuda
 from kernelgym.runner.dispatch import default_device, is_factory
@@ -35,6 +35,7 @@ class CudaShim(TorchFunctionMode):
     def __init__(self, place: torch.device, keeps_host: bool = False) -> None:
         super().__init__()
         self._place, self._keeps_host = place, keeps_host
+        autocast.allow_inside(CudaShim)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -54,9 +55,10 @@ class CudaShim(TorchFunctionMode):
             args = [args[0], *map(self._redirect, args[1:2]), *args[2:]]
         if "device" in kwargs:
             kwargs["device"] = self._redirect(kwargs["device"])
-        if self._keeps_host:
-            return host_tensors.call(func, args, kwargs, self._goes_to_host(func, args, kwargs))
-        return func(*args, **kwargs)
+        with autocast.casting((args, kwargs)):
+            if self._keeps_host:
+                return host_tensors.call(func, args, kwargs, self._goes_to_host(func, args, kwargs))
+            return func(*args, **kwargs)
 
     def _redirect(self, device: object) -> object:
         names_gpu = type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))

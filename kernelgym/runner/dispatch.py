@@ -15,9 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
+    "CastingLayer",
     "HostWatch",
     "OperatorWatch",
     "default_device",
+    "in_function_mode",
     "is_factory",
     "is_registered_operator",
     "launch_wrapped_kernels_directly",
@@ -82,6 +84,43 @@ class HostWatch(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class CastingLayer:
+    """A layer of the dispatcher at autocast's level. It borrows the key of a device that the grader never uses."""
+
+    _KEY = "AutocastIPU"
+
+    def __init__(self) -> None:
+        self._key = getattr(torch._C.DispatchKey, self._KEY)
+        self._kernels, self._others = (torch.library.Library(name, "IMPL", self._KEY) for name in ("aten", "_"))
+        self._others.fallback(torch.library.fallthrough_kernel)  # type: ignore[no-untyped-call]
+
+    def add(
+        self, names: Sequence[str], run: Callable[[Any, Sequence[Any], dict[str, Any]], Any], only_cast_on_cuda: bool
+    ) -> None:
+        """Call `run(operator, args, kwargs)` in place of these operators, or of the overloads that CUDA's layer has."""
+
+        def kernel(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(self._key)):
+                return run(func, args, kwargs)
+
+        has = torch._C._dispatch_has_kernel_for_dispatch_key
+        for packet in (getattr(torch.ops.aten, name) for name in names):
+            for func in (getattr(packet, overload) for overload in packet.overloads()):
+                if torch._C._dispatch_has_kernel(func.name()) and (
+                    has(func.name(), "AutocastCUDA") or not only_cast_on_cuda
+                ):
+                    self._kernels.impl(func, partial(kernel, func))  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch._C._IncludeDispatchKeyGuard(self._key), torch._C._SetExcludeDispatchKeyGuard(self._key, False):
+            yield
+
+    @staticmethod
+    def without_cpu_casts() -> AbstractContextManager[object]:
+        return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
 def look_inside(
     func: Any, args: Sequence[Any], kwargs: dict[str, Any], enter: Callable[[], AbstractContextManager[None]]
 ) -> Any:
@@ -106,6 +145,11 @@ def default_device() -> torch.device | None:
     """The device that `torch.set_default_device` or `with torch.device(...)` has chosen for this thread, if any."""
     modes = _get_current_function_mode_stack()
     return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
+
+
+def in_function_mode(kind: type) -> bool:
+    """Whether this thread is in a `TorchFunctionMode` of that class."""
+    return any(isinstance(mode, kind) for mode in _get_current_function_mode_stack())
 
 
 def launch_wrapped_kernels_directly() -> None:
