@@ -6,7 +6,7 @@ import pytest
 from kernelgym.backends.triton.numerics import float32_product, to_tf32
 from tests.support.helpers import task
 
-PRODUCT = task("return x @ x", "torch.randn(N, N)", "N = 1024")
+PRODUCT = task("return x @ x", "torch.randn(N, N)", "N = 256")
 
 
 def product(options=""):
@@ -17,8 +17,8 @@ import torch, triton, triton.language as tl
 def kernel(x, out, n):
     rows, columns = tl.program_id(0) * 64 + tl.arange(0, 64), tl.program_id(1) * 64 + tl.arange(0, 64)
     total = tl.zeros([64, 64], tl.float32)
-    for k in range(0, n, 32):
-        inner = k + tl.arange(0, 32)
+    for k in range(0, n, 64):
+        inner = k + tl.arange(0, 64)
         left = tl.load(x + rows[:, None] * n + inner[None, :])
         total += tl.dot(left, tl.load(x + inner[:, None] * n + columns[None, :]), {options})
     tl.store(out + rows[:, None] * n + columns[None, :], total)

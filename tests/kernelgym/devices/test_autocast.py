@@ -32,6 +32,7 @@ CALLS = {
 
 
 @DEVICES
+@pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
 @pytest.mark.parametrize("name", CALLS)
 def test_each_kind_of_operator_gets_its_type(device, name):
     call, dtype = CALLS[name]
@@ -57,7 +58,7 @@ def test_the_tables_have_all_that_pytorch_casts():
     operators = (name for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
     theirs = {name.removeprefix("aten::").partition(".")[0] for name in operators if name.startswith("aten::")}
     tables = autocast.IN_16_BITS, autocast.IN_FLOAT32, autocast.GIVING_FLOAT32, autocast.IN_WIDEST
-    assert theirs - {"binary_cross_entropy", "_cudnn_rnn"} <= set(" ".join(tables).split())
+    assert {name for name in theirs if "cudnn" not in name} - set(" ".join(tables).split()) == {"binary_cross_entropy"}
 
 
 def test_a_solution_s_host_tensors_are_not_cast(grader):
