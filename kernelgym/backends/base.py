@@ -34,6 +34,7 @@ class Mode:
     # they need no compiler, and that config is the one to check.
     precompiled: Mapping[str, str] = field(default_factory=dict)
     for_gpu: bool = False  # a GPU will launch what is compiled, so each kernel's launcher is built too
+    thorough: bool = False  # a sample of a launch has more programs
 
 
 class OutOfBoundsError(Exception):

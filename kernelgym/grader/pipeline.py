@@ -26,12 +26,19 @@ from rewards.verdict import Status, Verdict
 
 def grade(executor: Executor, request: GradeRequest, original: MetaTask | None = None) -> Graded:
     """Grade one solution. If the request's task was resized, `original` is the task as it was written."""
-    task, suspect = executor.prepare(request.task, original), False
+    task = executor.prepare(request.task, original)
     if request.refusal:
         return Graded(replace(request.refusal, checked_size=task.checked_size))
+    return _grade_on(executor, task, request, original)
+
+
+def _grade_on(executor: Executor, task: PreparedTask, request: GradeRequest, original: MetaTask | None) -> Graded:
+    suspect = False
     try:
         verdict = again_if_killed(lambda: executor.attempt(task, lambda: run_stages(executor, task, request)))
     except SolutionError as error:
+        if smaller := executor.smaller_after(error, task, original):
+            return _grade_on(executor, smaller, request, original)
         verdict, suspect = feedback.failure_verdict(error, request.code), executor.may_be_broken_after(error)
     trials = request.trials if verdict.checked_shapes else None
     verdict = replace(verdict, checked_size=task.checked_size, max_trials=trials)

@@ -106,7 +106,7 @@ class TritonBackend(Backend):
         self, mode: Mode, gpu: Gpu, observer: Observer, building: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self._launching, self._precompiled = mode.launching, mode.precompiled
-        self._interpreter_seconds = mode.interpreter_seconds
+        self._interpreter_seconds, self._thorough = mode.interpreter_seconds, mode.thorough
         self._gpu, self._observer = gpu, observer
         only_compiles = mode.launching is Launching.COMPILE_ONLY
 
@@ -228,7 +228,7 @@ class TritonBackend(Backend):
                 if schedule.may_wait:
                     self._waiting.add(kernel.__name__)
                 return counter.work(replace(launch, races=schedule.races))
-            counter = SamplingCounter(grid, started + self._interpreter_seconds, roughly=self._tuning)
+            counter = SamplingCounter(grid, started + self._interpreter_seconds, self._tuning, self._thorough)
             if any(tensor is not arguments[name] for name, tensor in tensors.items()):
                 return Work()  # pointers in tuples and descriptors have no made-up addresses
             try:

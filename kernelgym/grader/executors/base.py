@@ -87,6 +87,10 @@ class Executor(ABC):
         """Measure a surprising speedup again. An estimated one is returned as it is."""
         return times
 
+    def smaller_after(self, error: SolutionError, task: PreparedTask, original: MetaTask | None) -> PreparedTask | None:
+        """A smaller form of the task on which to grade again, if the device's own slowness may have caused `error`."""
+        return None
+
     # What a referee needs in order to tell whose fault a failure is.
 
     def attempt(self, task: PreparedTask, stages: Callable[[], Verdict]) -> Verdict:

@@ -23,6 +23,14 @@ def other_path(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> st
         return f"this solution runs {min(only)} at one size and not at the other"
     if _heavy(full) != _heavy(small):
         return "PyTorch does other work for this solution at that size"
+    return does_less(task, runs)
+
+
+def does_less(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
+    """Say so if the samples show a far smaller share of the work being done at the full size, or return None."""
+    if any(run.dry_run_error for run in runs):
+        return None
+    full, small = (run.trace for run in runs)
     if name := _neglects(full, small):
         return f"{name} covers its tensors there, but less than half of them at the full size: a loop may be missing"
     if is_sampled(full) and is_sampled(small):

@@ -81,7 +81,13 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
             _check_layout(task.full, full)
             raise SolutionError(Status.UNVERIFIED, "The task is too large for the simulator, even when shrunk.")
         max_steps = STEPS_PER_SECOND * seconds / (len(task.trial_sets[0].trials) + 1)
-        dry_run = cache(lambda size: _candidate(task.full, full, size, runner.send(task.dry_run(size))))
+        run_at = cache(lambda size: runner.send(task.dry_run(size)))
+
+        def dry_run(size: MetaTask) -> Candidate:
+            return _candidate(task.full, full, size, run_at(size))
+
+        if validity.does_less((task.full, task.usual), (full, run_at(task.usual))):
+            full = _sampled_again(executor, task, bundle, full)
         main = _choose(task, dry_run, max_steps)
         _refuse_unjudgeable(main, full, max_steps)
         loops, stretch_steps = validity.loops(full.trace), STEPS_PER_SECOND * seconds / 2
@@ -131,6 +137,15 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
         missed = [trace for trace in traces[1:] if not sampled or validity.undercounts(main.run.trace, trace)]
         at_full_size = (*[full.trace] * sampled, *(task.scaled(trace, main.size) for trace in missed))
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
+
+
+def _sampled_again(executor: Executor, task: ShrunkTask, bundle: SourceBundle, full: Reply) -> Reply:
+    """Count the work at the full size from more programs. A few may all be on the edge, where tiles are part empty."""
+    mode = Mode(Launching.SAMPLE, interpreter_seconds(executor.config), thorough=True)
+    with executor.runners.dry(executor.device.gpu, bundle, mode, executor.runners.budget()) as runner:
+        again = runner.send(task.dry_run(task.full))
+    counted = not again.dry_run_error and validity.is_sampled(again.trace)
+    return again if counted and again.precompiled == full.precompiled else full
 
 
 def _check_stretches(

@@ -34,13 +34,29 @@ class ShrinkingPreparer(Preparer):
                 return ShrunkTask(self, full, original, sizes, fits)
         return super().prepare(task, original)
 
+    def shrink_anyway(self, task: Task, original: MetaTask | None) -> "ShrunkTask | None":
+        """Shrink a task that is small enough for most kernels. Return None if it is tiny already, or cannot shrink."""
+        if (full := self.meta_task(task)) and (limit := next(filter(full.excess, SMALLER[:-1]), None)):
+            with suppress(TaskError):
+                if (sizes := Sizes(full, self.config, self.seed)).shrunk(limit) is not full:
+                    return ShrunkTask(self, full, original, sizes, True, limit)
+        return None
+
 
 class ShrunkTask(PreparedTask):
     """A task that has values only at smaller sizes. Each size is prepared when a solution first needs it."""
 
-    def __init__(self, preparer: Preparer, full: MetaTask, original: MetaTask | None, sizes: Sizes, fits: bool) -> None:
+    def __init__(
+        self,
+        preparer: Preparer,
+        full: MetaTask,
+        original: MetaTask | None,
+        sizes: Sizes,
+        fits: bool,
+        limit: int = SMALL,
+    ) -> None:
         super().__init__(full.reference, [], "shrunk" if fits else None, bool(original))
-        self.full, self.sizes, self.usual = full, sizes, sizes.shrunk(SMALL)
+        self.full, self.sizes, self.usual = full, sizes, sizes.shrunk(limit)
         self._original, self._preparer = original or full, preparer
         self._by_size: dict[MetaTask, TrialSet | None] = {}
         try:

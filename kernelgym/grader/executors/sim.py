@@ -11,6 +11,7 @@ from kernelgym.grader.executors import shrunk_check
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.executors.shrunk_task import ShrinkingPreparer, ShrunkTask
 from kernelgym.grader.messages import GradeRequest
+from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.performance.profile import estimated_baseline_ms
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.stages import Baseline, Build, Check, Times
@@ -49,6 +50,12 @@ class SimExecutor(Executor):
 
     def time(self, check: Check, baseline: Baseline) -> Times:
         return Times(baseline, sum(row.ms for row in self.profile(check).rows))
+
+    def smaller_after(self, error: SolutionError, task: PreparedTask, original: MetaTask | None) -> PreparedTask | None:
+        if error.status is not Status.TIMEOUT or not error.checked_shapes or isinstance(task, ShrunkTask):
+            return None
+        assert isinstance(self.preparer, ShrinkingPreparer)
+        return self.preparer.shrink_anyway(task.reference.task, original)
 
     def run_task(self, task: PreparedTask) -> None:
         if isinstance(task, ShrunkTask):

@@ -285,3 +285,40 @@ def test_atomics_on_one_address_take_turns(grader):
     by_lane = by_lane.replace("+= x", "+= tl.abs(x)").replace("new_zeros(len(x))", "new_zeros(1, dtype=torch.float64)")
     verdict = grader.grade(whole, by_lane.replace("return out", "return out.float()"))
     assert verdict.solution_ms > 32768 * 1024 / 2e6, verdict.feedback
+
+
+TILED = """\
+import torch, triton, triton.language as tl
+
+@triton.jit
+def kernel(x_ptr, out_ptr, height, width):
+    rows, columns = tl.program_id(1) * 16 + tl.arange(0, 16), tl.program_id(2) * 16 + tl.arange(0, 16)
+    at = (tl.program_id(0) * height + rows[:, None]) * width + columns[None, :]
+    inside = (rows[:, None] < height) & (columns[None, :] < width)
+    x = tl.load(x_ptr + at, mask=inside)
+    y = x * tl.sigmoid(x)
+    {}
+    tl.store(out_ptr + at, y, mask=inside)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        out = torch.empty_like(x)
+        kernel[len(x), triton.cdiv(x.shape[1], 16), triton.cdiv(x.shape[2], 16)](x, out, *x.shape[1:])
+        return out
+"""
+
+
+def test_a_sample_of_edge_tiles_alone_is_taken_again(configured):
+    long_programs = TILED.format("y = y" + " * 1.0" * 130 + "\n    y = y" + " * 1.0" * 130)
+    edges = task(inputs="torch.randn(batch, 18, 36)", preamble="batch = 4096")
+    verdict = configured(protocol="kernelbench", timeout=60).grade(edges, long_programs)
+    assert verdict.correct, verdict.feedback
+
+
+@pytest.mark.slow
+def test_a_small_task_is_shrunk_for_a_kernel_that_is_too_slow_to_interpret(configured):
+    grader, small = configured(protocol="kernelbench", timeout=15), task(inputs="torch.randn(512, 512)")
+    one_each = HONEST.replace("1024", "2")
+    verdict = grader.grade(small, one_each)
+    assert (verdict.status, verdict.checked_size) == ("correct", "shrunk"), verdict.feedback
+    assert grader.grade(small, one_each.replace("x * tl", "tl")).status == "incorrect"
