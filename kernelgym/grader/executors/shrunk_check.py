@@ -86,9 +86,10 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
         def dry_run(size: MetaTask) -> Candidate:
             return _candidate(task.full, full, size, run_at(size))
 
-        if validity.does_less((task.full, task.usual), (full, run_at(task.usual))):
-            full = _sampled_again(executor, task, bundle, full)
         main = _choose(task, dry_run, max_steps)
+        if any(validity.does_less((task.full, size), (full, run_at(size))) for size in (task.usual, main.size)):
+            full = _sampled_again(executor, task, bundle, full)
+            main = _choose(task, dry_run, max_steps)
         _refuse_unjudgeable(main, full, max_steps)
         loops, stretch_steps = validity.loops(full.trace), STEPS_PER_SECOND * seconds / 2
         stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
