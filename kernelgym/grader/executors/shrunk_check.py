@@ -83,8 +83,15 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
             _check_layout(task.full, full)
             raise SolutionError(Status.UNVERIFIED, "The task is too large for the simulator, even when shrunk.")
         max_steps = STEPS_PER_SECOND * seconds / (len(task.trial_sets[0].trials) + 1)
-        dry_run = cache(lambda size: _candidate(task.full, full, size, runner.send(task.dry_run(size))))
+        run_at = cache(lambda size: runner.send(task.dry_run(size)))
+
+        def dry_run(size: MetaTask) -> Candidate:
+            return _candidate(task.full, full, size, run_at(size))
+
         main = _choose(task, dry_run, max_steps)
+        if any(validity.does_less((task.full, size), (full, run_at(size))) for size in (task.usual, main.size)):
+            full = _sampled_again(executor, task, bundle, full)
+            main = _choose(task, dry_run, max_steps)
         _refuse_unjudgeable(main, full, max_steps)
         loops, stretch_steps = validity.loops(full.trace), STEPS_PER_SECOND * seconds / 2
         stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
@@ -143,6 +150,15 @@ def _at_full_size(task: ShrunkTask, full: Reply, main: Candidate, traces: Sequen
     for trace in traces:
         if sampled and (skipped := validity.skipped(main.run, trace)):
             yield replace(full.trace, ops=full.trace.ops + task.scaled(Trace(skipped), main.size).ops)
+
+
+def _sampled_again(executor: Executor, task: ShrunkTask, bundle: SourceBundle, full: Reply) -> Reply:
+    """Count the work at the full size from more programs. A few may all be on the edge, where tiles are part empty."""
+    mode = Mode(Launching.SAMPLE, interpreter_seconds(executor.config), thorough=True)
+    with executor.runners.dry(executor.device.gpu, bundle, mode, executor.runners.budget()) as runner:
+        again = runner.send(task.dry_run(task.full))
+    counted = not again.dry_run_error and validity.is_sampled(again.trace)
+    return again if counted and again.precompiled == full.precompiled else full
 
 
 def _check_stretches(
