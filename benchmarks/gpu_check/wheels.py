@@ -29,7 +29,7 @@ MAX_BYTES = 50 * 10**6
 GATHERED = ("pydantic", "omegaconf", "py-landlock", "tenacity", "httpx-sse", "trl", "datasets")
 EXPECTED = (
     *("torch", "triton", "numpy", "scipy", "matplotlib", "transformers", "tokenizers", "accelerate", "peft", "pyarrow"),
-    *("einops", "httpx", "jinja2", "psutil", "pygments", "pyyaml", "rich", "typer"),
+    *("einops", "h11", "httpx", "jinja2", "psutil", "pygments", "pyyaml", "rich", "safetensors", "typer"),
 )
 # Those dependencies of the gathered packages that do not come with the expected ones, or may come too old.
 INDIRECT = (

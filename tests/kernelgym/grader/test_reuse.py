@@ -22,4 +22,5 @@ def test_inputs_and_answers_are_reused_within_the_budget(configured, monkeypatch
 @pytest.mark.parametrize(("seconds", "timings"), [(600, [1, 0]), (0, [1, 1])])
 def test_the_references_time_is_kept_until_it_is_old(configured, seconds, timings):
     grader = configured(device=HostClock(gpu_spec("h100")), timed_calls=3, reference_seconds=seconds)
-    assert [grader.worker.judge(GradeRequest(SWISH, WRONG)).counts["reference_timings"] for _ in range(2)] == timings
+    results = [grader.worker.judge(GradeRequest(SWISH, WRONG)) for _ in range(2)]
+    assert [result.counts.get("reference_timings", 0) for result in results] == timings

@@ -1,7 +1,9 @@
 """A real compiler and a real worker behind a pool."""
 
+import pickle
 from collections import Counter
 from contextlib import closing, suppress
+from functools import partialmethod
 from pathlib import Path
 
 import psutil
@@ -72,14 +74,15 @@ def test_training_may_run_fewer_trials_and_a_regrade_shows_what_that_misses(grad
 def test_one_kill_from_outside_is_not_the_solutions(grader, compiler, monkeypatch, stage, kills, status):
     send, left = Runner.send, iter(range(kills, 0, -1))
 
-    def killed(runner, command):
+    def killed(runner, sent):
+        command = pickle.loads(sent) if isinstance(sent, bytes) else sent
         knocked_out = command.kind is TracedCall and command.unpack([None]).knock_out
         now = "knockout" if knocked_out else {DryRun: "dry run", TracedCall: "check"}.get(command.kind)
         if stage == now and next(left, 0):
             family = psutil.Process().children(recursive=True)
             (process,) = (p for p in family if _folder(p) == runner.folder.name)
             process.kill()
-        return send(runner, command)
+        return send(runner, sent)
 
     monkeypatch.setattr(Runner, "send", killed)
     with Pool([Lent(grader.worker)], compilers=[Lent(compiler)]) as pool:
@@ -90,6 +93,22 @@ def test_one_kill_from_outside_is_not_the_solutions(grader, compiler, monkeypatc
 def _folder(process):
     with suppress(psutil.Error):
         return Path(process.cwd()).name
+
+
+class Death(BaseException):
+    """Stands in for the death of a worker's process, which nothing in the worker can catch."""
+
+
+class Mortal(Lent):
+    """A worker whose death reaches its pool as a Ray actor's does."""
+
+    def _call(self, method, *arguments):
+        try:
+            return getattr(self._target, method)(*arguments)
+        except Death:
+            raise WorkerLostError("a worker died", killed=True) from None
+
+    judge, run_task = partialmethod(_call, "judge"), partialmethod(_call, "run_task")
 
 
 @pytest.mark.parametrize(
@@ -112,9 +131,9 @@ def test_a_solution_is_blamed_only_if_the_worker_survives_without_it(configured,
             shapes.append(shape)
         timings[session.entry] += 1
         if is_deadly(session.entry, shapes[: shapes.index(shape) + 1], timings["Model"]):
-            raise WorkerLostError("a worker died", killed=True)
+            raise Death
         return profile(session, trial)
 
     monkeypatch.setattr(RunnerSession, "profile", deadly)
-    with Pool([Lent(grader.worker)]) as pool:
+    with Pool([Mortal(grader.worker)]) as pool:
         assert pool.submit(SWISH, HONEST).result().status == status
