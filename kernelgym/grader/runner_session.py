@@ -8,7 +8,7 @@ from typing import Any
 from kernelgym.errors import SolutionError
 from kernelgym.grader import feedback
 from kernelgym.grader.correctness.compare import layout_mismatch, value_mismatch
-from kernelgym.grader.correctness.inputs import VARIATIONS
+from kernelgym.grader.correctness.inputs import FAR_REACHING, VARIATIONS
 from kernelgym.grader.correctness.trials import Trial, TrialSet
 from kernelgym.grader.performance.timing import Call
 from kernelgym.grader.reuse import ValueCache
@@ -59,6 +59,11 @@ class RunnerSession:
             except SolutionError:
                 raise error from None
         return (trace, *map(self._trace_later, rest))
+
+    def check_reach(self, count: int) -> None:
+        """Compare the outputs on up to `count` of the trials that expose a kernel which skips part of a long axis."""
+        for trial in [trial for trial in self.trial_set.trials if trial.variation in FAR_REACHING][:count]:
+            self._trace_later(trial)
 
     def time(self, trial: Trial, verify: bool, core: int | None = None) -> Call:
         """Make one timed call."""

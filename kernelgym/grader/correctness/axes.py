@@ -67,12 +67,16 @@ class AxisFinder:
 
 
 def ordered_lengths(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[int]:
-    """The lengths of the axes along which an operator depends on position, as a scan or a step of a loop does."""
+    """The lengths of the axes along which an operator depends on position, as a scan, a loop or attention does."""
     name = name_of(func).rstrip("_")
     if not (args and isinstance(x := args[0], torch.Tensor) and x.dim()):
         return []
     if _RECURRENT.fullmatch(name):
         return list(x.shape[:2])
+    if name.endswith("softmax") and x.dim() > 2 and x.shape[-1] == x.shape[-2] and args[1] % x.dim() == x.dim() - 1:
+        return [x.shape[-1]]
+    if "scaled_dot_product" in name:
+        return [args[1].shape[-2]]
     if not (name == "select" or _ORDERED.fullmatch(name)) or (name == "slice" and result.shape == x.shape):
         return []
     for position, parameter in enumerate(func._schema.arguments):

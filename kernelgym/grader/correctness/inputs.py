@@ -150,6 +150,8 @@ VARIATIONS = {
     "spiked": Variation(f"inputs with a few values up to {SPIKE} times as large", _spiked),
     "huge": Variation(f"inputs {HUGE} times as large, with random signs", _huge, extreme=True),
 }
+# These make the far parts of a long axis matter, which they hardly do on random inputs.
+FAR_REACHING = frozenset({*DOMINANT_VARIATIONS, *RANKING_VARIATIONS, *PRODUCT_VARIATIONS, "spiked"})
 
 
 def is_continuous(x: torch.Tensor) -> bool:

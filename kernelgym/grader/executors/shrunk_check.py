@@ -67,11 +67,16 @@ class Plan(Build):
     task: ShrunkTask
     full_run: Reply
     main: Candidate  # for all the trials
-    stretches: list[Candidate]  # for one trial each. In each, one dimension stays long enough to span several tiles
+    stretches: list[Candidate]  # for a few trials each. In each, one dimension stays long enough to span several tiles
 
 
 def interpreter_seconds(config: GraderConfig) -> float:
     return INTERPRETER_SHARE * config.timeout
+
+
+def _stretch_steps(config: GraderConfig) -> float:
+    """The most that the interpreter may be asked to do at one stretched size, over all its trials."""
+    return STEPS_PER_SECOND * interpreter_seconds(config) / 2
 
 
 def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
@@ -93,7 +98,7 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
             full = _sampled_again(executor, task, bundle, full)
             main = _choose(task, dry_run, max_steps)
         _refuse_unjudgeable(main, full, max_steps)
-        loops, stretch_steps = validity.loops(full.trace), STEPS_PER_SECOND * seconds / 2
+        loops, stretch_steps = validity.loops(full.trace), _stretch_steps(executor.config)
         stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
         stretches += _reaching(task, dry_run, [main, *stretches], bundle.source, min(stretch_steps, REACH_STEPS))
         if unchecked := loops.difference(main.loops, *(long.loops for long in stretches)):
@@ -105,7 +110,7 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
 
 @contextmanager
 def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]:
-    """Run the trials at the plan's main size, and one trial at each of its stretched sizes."""
+    """Run the trials at the plan's main size, and a few at each of its stretched sizes."""
     task, full, tried = plan.task, plan.full_run, list[Shapes]()
     mode = Mode(Launching.INTERPRET, interpreter_seconds(executor.config), full.precompiled)
 
@@ -135,7 +140,8 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
                 stack.close()
         _check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
-        passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops)
+        max_steps = 0 if trials else _stretch_steps(executor.config)
+        passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops, max_steps)
         at_full_size = tuple(_at_full_size(task, full, main, traces[1:]))
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
 
@@ -162,9 +168,12 @@ def _sampled_again(executor: Executor, task: ShrunkTask, bundle: SourceBundle, f
 
 
 def _check_stretches(
-    start: Callable[[Candidate], AbstractContextManager[RunnerSession]], stretches: list[Candidate], loops: set[int]
+    start: Callable[[Candidate], AbstractContextManager[RunnerSession]],
+    stretches: list[Candidate],
+    loops: set[int],
+    max_steps: float,
 ) -> list[Shapes]:
-    """Run one trial at each stretched size, and return the sizes that passed.
+    """Run one trial at each stretched size, and more while they fit in `max_steps`. Return the sizes that passed.
 
     `loops` has the line of each loop that must repeat at one of these sizes. If one does not, the solution is
     `unverified`.
@@ -174,6 +183,8 @@ def _check_stretches(
         try:
             with start(long) as session:
                 session.check(1)
+                if long.steps:  # a dry run that failed has not counted them
+                    session.check_reach(max(int(max_steps // long.steps) - 1, 0))
             passed.append(session.trial_set.reference.input_shapes)
             loops = loops - long.loops
         except SolutionError as error:
@@ -193,7 +204,10 @@ def _check_layout(task: MetaTask, run: Reply) -> None:
 
 def _candidate(task: MetaTask, full: Reply, size: MetaTask, run: Reply) -> Candidate:
     pairs = (task, size), (full, run)
-    ragged = not full.dry_run_error and bool(validity.ragged(run.trace) - validity.ragged(full.trace))
+    # The sample at the full size may miss its one partial tile, but an odd length is never whole tiles.
+    lengths = zip(chain(*task.shapes), chain(*size.shapes), strict=False)
+    may_be_whole = not full.dry_run_error and any(long % 2 == 0 and long != short for long, short in lengths)
+    ragged = may_be_whole and bool(validity.ragged(run.trace) - validity.ragged(full.trace))
     return Candidate(size, run, validity.other_path(*pairs), validity.needs_full_size(*pairs), ragged)
 
 

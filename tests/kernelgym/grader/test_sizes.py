@@ -105,8 +105,15 @@ def longer(resized):
 
 
 def test_a_size_is_checked_beyond_a_window():
-    forward = "(x @ x.mT).triu(-256) @ x"
+    forward = "(x @ x.mT * (torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1]) < 256)) @ x"
     assert [shape[1] for shape in longer(sizes("b, n, d = 8, 2048, 32", "", "b, n, d", forward))] == [512]
+
+
+@pytest.mark.parametrize(
+    "forward", ["(x @ x.mT).softmax(-1) @ x", "torch.nn.functional.scaled_dot_product_attention(*[x[None]] * 3)"]
+)
+def test_attention_is_checked_on_a_long_sequence(forward):
+    assert [shape[1] for shape in longer(sizes("b, n, d = 64, 1024, 128", "", "b, n, d", forward))] == [1024]
 
 
 @pytest.mark.parametrize("shape", ["t, d", "t, 4, d"])

@@ -361,3 +361,39 @@ def test_a_small_task_is_shrunk_for_a_kernel_that_is_too_slow_to_interpret(confi
     verdict = grader.grade(small, one_each)
     assert (verdict.status, verdict.checked_size) == ("correct", "shrunk"), verdict.feedback
     assert grader.grade(small, one_each.replace("x * tl", "tl")).status == "incorrect"
+
+
+def test_a_long_row_gets_the_trials_that_show_a_skipped_end(grader):
+    squares = task(
+        "return x.float().square().mean(1).sqrt().to(x.dtype)",
+        "torch.randn(rows, columns, dtype=torch.bfloat16) + 8",
+        "rows, columns = 8192, 5120",
+    )
+    sampled = row_sum(
+        "for k in range(0, tl.minimum(n, 4096), 1024):",
+        "total += x.to(tl.float32) * x",
+        last="tl.sqrt(tl.sum(total) / tl.minimum(n, 4096))",
+    )
+    verdict = grader.grade(squares, sampled)
+    assert (verdict.status, verdict.checked_shapes[-1][0][1]) == ("incorrect", 5120), verdict.feedback
+    assert grader.grade(squares, sampled.replace("4096", "8192")).correct
+
+
+def test_an_odd_length_is_never_taken_for_whole_tiles(grader):
+    persistent = """\
+import torch, triton, triton.language as tl
+
+@triton.jit
+def kernel(x, out, n):
+    for block in range(tl.program_id(0), tl.cdiv(n, 2048), tl.num_programs(0)):
+        i = block * 2048 + tl.arange(0, 2048)
+        tl.store(out + i, tl.sigmoid(tl.load(x + i, i < n)), i < n)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        out = torch.empty_like(x)
+        programs = 8 * torch.cuda.get_device_properties(0).multi_processor_count
+        kernel[(min(programs, triton.cdiv(len(x), 2048)),)](x, out, len(x))
+        return out
+"""
+    assert grader.grade(task(inputs="torch.randn(n)", preamble="n = 25_000_003"), persistent).status == "incorrect"
