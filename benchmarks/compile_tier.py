@@ -8,6 +8,7 @@ a GPU, and holds it while compiling. A kernel that meets the short build limit c
 """
 
 import argparse
+import pickle
 import time
 from contextlib import closing
 from pathlib import Path
@@ -27,10 +28,8 @@ from rewards.verdict import Status
 
 def compile_row(compiler: Compiler, row: Row) -> tuple[str, float]:
     dry_run, source = MetaTask(row.task, STRICT, 0).reference.dry_run(), read_source(row.task, row.solution)
-    spec, started = (
-        CompileSpec(Verdict(status=Status.NO_CODE), (gpu_spec(GPU), Mode(Launching.COMPILE_ONLY), dry_run)),
-        time.perf_counter(),
-    )
+    target = gpu_spec(GPU), Mode(Launching.COMPILE_ONLY), pickle.dumps(dry_run)
+    spec, started = CompileSpec(Verdict(status=Status.NO_CODE), target), time.perf_counter()
     result = compiler.build(spec, GradeRequest(row.task, source.code, source.refusal)).result
     fate, seconds = result.status if isinstance(result, Verdict) else "built", time.perf_counter() - started
     progress(f"{row.label} {fate} {seconds:.1f} s {row.name}")

@@ -22,6 +22,7 @@ import argparse
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from benchmarks.common import (
     PROTOCOLS,
@@ -41,7 +42,8 @@ from kernelgym import Grader, Verdict
 from kernelgym.backends.triton.interpreter import Interpreter
 from rewards.verdict import Status
 
-COLUMNS = {name: {"protocol": name} for name in PROTOCOLS} | {"strict-bf16": {"protocol": "strict", "dtype": "bf16"}}
+COLUMNS: dict[str, dict[str, Any]] = {name: {"protocol": name} for name in PROTOCOLS}
+COLUMNS["strict-bf16"] = {"protocol": "strict", "dtype": "bf16"}
 
 
 @dataclass

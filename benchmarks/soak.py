@@ -132,7 +132,7 @@ def counting_ends(ends: Counter[Hashable]) -> Iterator[None]:
     """Count how often each job ends. A future alone would hide a second ending."""
     finish = Pool._finish
 
-    def counted(pool: Pool, job: Job, result: Verdict | Exception) -> None:
+    def counted(pool: Pool, job: Job, result: Verdict) -> None:
         ends[job.key] += 1
         finish(pool, job, result)
 

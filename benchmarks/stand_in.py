@@ -1,6 +1,7 @@
 """A base class for workers that only pretend to grade, in benchmarks and tests of what lies above the grader."""
 
 from abc import ABC, abstractmethod
+from typing import NoReturn
 
 from kernelgym import Task, Verdict
 from kernelgym.grader.messages import CompileSpec, GradeRequest, Worker, WorkerResult
@@ -24,6 +25,9 @@ class StandInWorker(Worker, ABC):
 
     def run_task(self, task: Task) -> None:
         return None
+
+    def audit(self, task: Task) -> NoReturn:
+        raise NotImplementedError("a stand-in worker runs no task, and so cannot audit one")
 
     def judge(self, request: GradeRequest) -> WorkerResult:
         return WorkerResult(self.grade(request.task, request.code), held=frozenset({request.task.hash}))

@@ -92,7 +92,7 @@ class CastingLayer:
     def __init__(self) -> None:
         self._key = getattr(torch._C.DispatchKey, self._KEY)
         self._kernels, self._others = (torch.library.Library(name, "IMPL", self._KEY) for name in ("aten", "_"))
-        self._others.fallback(torch.library.fallthrough_kernel)  # type: ignore[no-untyped-call]
+        self._others.fallback(torch.library.fallthrough_kernel)
 
     def add(
         self, names: Sequence[str], run: Callable[[Any, Sequence[Any], dict[str, Any]], Any], only_cast_on_cuda: bool
@@ -109,7 +109,7 @@ class CastingLayer:
                 if torch._C._dispatch_has_kernel(func.name()) and (
                     has(func.name(), "AutocastCUDA") or not only_cast_on_cuda
                 ):
-                    self._kernels.impl(func, partial(kernel, func))  # type: ignore[no-untyped-call]
+                    self._kernels.impl(func, partial(kernel, func))
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -106,7 +106,8 @@ def float32_product(a: NDArray[np.float32], b: NDArray[np.float32], precision: s
         return to_tf32(a) @ to_tf32(b)
     left, right = _parts(a, precision), _parts(b, precision)
     small = np.sum([x @ y for i, x in enumerate(left) for j, y in enumerate(right) if 0 < i + j < len(left)], axis=0)
-    return left[0] @ right[0] + np.where(np.isnan(small), np.float32(0), small)  # an infinity leaves NaN in its parts
+    small[np.isnan(small)] = 0  # an infinity leaves NaN in its parts
+    return np.asarray(left[0] @ right[0] + small)
 
 
 def _parts(values: NDArray[np.float32], precision: str) -> list[NDArray[np.float32]]:
