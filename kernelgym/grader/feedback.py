@@ -94,7 +94,7 @@ def with_left_out(feedback: str, blocks: int) -> str:
     if not blocks:
         return feedback
     count = "One Python block" if blocks == 1 else f"{blocks} Python blocks"
-    return tidy(f"{feedback}\n{count} of the reply went ungraded. Put the whole solution in the last block.")
+    return tidy(f"{feedback}\n{count} of the reply went ungraded. Keep the whole solution in one block.")
 
 
 def with_others(feedback: str, others: Sequence[OtherShape]) -> str:
@@ -128,8 +128,10 @@ def on_hack(flags: tuple[Flag, ...]) -> str:
 
 
 def on_success(speedup: float, source: TimingSource, coverage: float, trace: Trace) -> str:
-    counts = Counter(op.name for op in trace.ops if op.kind in (OpKind.TORCH, OpKind.HOST))
-    names = [name if count == 1 else f"{name} x{count}" for name, count in counts.most_common(MAX_OPERATORS)]
+    ops = [op for op in trace.ops if op.kind in (OpKind.TORCH, OpKind.HOST)]
+    costliest = dict.fromkeys(op.name for op in sorted(ops, key=lambda op: -(op.bytes + op.flops + op.tensor_flops)))
+    counts, shown = Counter(op.name for op in ops), list(costliest)[:MAX_OPERATORS]
+    names = [name if count == 1 else f"{name} x{count}" for name, count in counts.most_common() if name in shown]
     if len(counts) > MAX_OPERATORS:
         names.append(f"{len(counts) - MAX_OPERATORS} more")
     left = f"PyTorch still runs: {', '.join(names)}." if names else "PyTorch runs no operators."

@@ -104,7 +104,7 @@ def value_mismatch(
             hint = " (NaN also marks memory that was never written)" if value != value else ""
             name = _name(index, expected.keys if isinstance(expected, Outputs) else [""] * len(expected))
             extent = _extent(got, wanted, tolerance, wrong)
-            return f"{name} is {extent}. At {list(at)} it is {value:.6g}, not {truth:.6g}{hint}"
+            return f"{name} is {extent}. {f'At {list(at)} it' if at else 'It'} is {value:.6g}, not {truth:.6g}{hint}"
     return None
 
 

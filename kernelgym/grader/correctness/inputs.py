@@ -1,9 +1,10 @@
 """Hidden inputs, which are the task's own at other signs, scales and orders. Shapes, layouts and types never change."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from kernelgym.grader.correctness.axes import Axis
 from kernelgym.grader.correctness.compare import CHUNK, blocks, chunk_size
 from kernelgym.runner.dtypes import as_bytes_if_packed, as_real, computable, is_float8
 from kernelgym.runner.layout import mapped, stored
+from kernelgym.runner.operators import name_of
 
 SPIKE = 100
 HUGE = 2**17  # past the largest float16
@@ -143,6 +145,7 @@ VARIATIONS = {
     **PRODUCT_VARIATIONS,
     **NEEDLE_VARIATIONS,
     "plain": Variation("the task's inputs", lambda x: x),
+    "edges": Variation("inputs whose random integers reach both ends of their range", lambda x: x),
     "signed": Variation("inputs with random signs", _signed),
     "negated": Variation("negated inputs", torch.Tensor.neg_),
     "large": Variation("inputs 8 times as large, with random signs", lambda x: _signed(x).mul_(8)),
@@ -152,6 +155,19 @@ VARIATIONS = {
 }
 # These make the far parts of a long axis matter, which they hardly do on random inputs.
 FAR_REACHING = frozenset({*DOMINANT_VARIATIONS, *RANKING_VARIATIONS, *PRODUCT_VARIATIONS, "spiked"})
+
+
+def draw_with_edges(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator of `get_inputs`, and plant each end of the range once in what `randint` draws.
+
+    The result is a draw that could have happened, so whatever the task derives from it stays valid.
+    """
+    drawn = func(*args, **kwargs)
+    if name_of(func) in ("randint", "randint_like") and drawn.numel() > 1 and drawn.is_contiguous():
+        given = dict(zip((parameter.name for parameter in func._schema.arguments), args, strict=False)) | kwargs
+        first, last = drawn.view(-1).chunk(2)
+        first[len(first) // 2], last[len(last) // 2] = given.get("low", 0), given["high"] - 1
+    return drawn
 
 
 def is_continuous(x: torch.Tensor) -> bool:

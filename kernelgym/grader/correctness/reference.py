@@ -18,7 +18,7 @@ from kernelgym.devices.meta import META
 from kernelgym.devices.torch_errors import is_device_fault, is_device_full, is_host_full
 from kernelgym.errors import DeviceError, DeviceFullError, InfraError, TaskError
 from kernelgym.grader.correctness.axes import Axis, AxisFinder
-from kernelgym.grader.correctness.inputs import PRODUCT_VARIATIONS, RANKING_VARIATIONS, vary
+from kernelgym.grader.correctness.inputs import PRODUCT_VARIATIONS, RANKING_VARIATIONS, draw_with_edges, vary
 from kernelgym.grader.correctness.state import state_inputs
 from kernelgym.runner.commands import DryRun, PackedCommand, pack
 from kernelgym.runner.dispatch import OperatorWatch, default_device
@@ -98,7 +98,8 @@ class Reference:
     def inputs(self, trial: int, variation: str) -> list[Any]:
         """Make a trial's inputs. The tensors are new each time, but have the same values for the same trial."""
         axis = self.axis_for(variation)  # first, since finding it takes inputs of its own
-        with self._running("get_inputs"), self._device.creating(self.seed("inputs", trial)):
+        drawing = OperatorWatch(draw_with_edges) if variation == "edges" else nullcontext()
+        with self._running("get_inputs"), self._device.creating(self.seed("inputs", trial)), drawing:
             made = self._names["get_inputs"]()
             made = [made] if isinstance(made, torch.Tensor) else list(made)
 
@@ -109,7 +110,7 @@ class Reference:
             return mapped(x, lambda values: values.to(self._device.place, dtype))
 
         inputs: list[Any] = map_tensors(place, made)
-        if variation == "plain":
+        if variation in ("plain", "edges"):
             return inputs
         writable = self._writable(inputs)
         with self._device.seeded(self.seed("variation", trial)):

@@ -215,7 +215,8 @@ def _targeted_variations(reference: Reference, outputs: list[torch.Tensor], in_1
     """The variations that only some tasks get, because their operators let a kernel skip work on random inputs."""
     needles = NEEDLE_VARIATIONS if _selects_few(reference, outputs) else ()
     dominant = DOMINANT_VARIATIONS if in_16_bits and _sums_many(reference, outputs) else ()
-    return [*needles, *dominant, *filter(reference.axis_for, (*RANKING_VARIATIONS, *PRODUCT_VARIATIONS))]
+    edges = ("edges",) if "randint" in reference.task.source else ()
+    return [*needles, *dominant, *edges, *filter(reference.axis_for, (*RANKING_VARIATIONS, *PRODUCT_VARIATIONS))]
 
 
 def _may_be_nudged(x: torch.Tensor) -> bool:

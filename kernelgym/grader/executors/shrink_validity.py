@@ -25,7 +25,8 @@ def other_path(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> st
         return None
     full, small = (run.trace for run in runs)
     if only := _kernels(full) ^ _kernels(small):
-        return f"this solution runs {min(only)} at one size and not at the other"
+        size = "the full size" if min(only) in _kernels(full) else "the smaller size"
+        return f"this solution runs {min(only)} only at {size}"
     if _heavy(full) != _heavy(small):
         return "PyTorch does other work for this solution at that size"
     return does_less(task, runs)
@@ -43,6 +44,21 @@ def does_less(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str
         if at_small > 0.5 and at_full < 0.3 * min(at_small, 1):
             return "this solution does the reference's arithmetic there, but only a fraction of it at the full size"
     return None
+
+
+def reads_less(trace: Trace, other: Trace) -> bool:
+    """Whether a smaller share of some input is read in `trace` than in `other`, as when a length is capped."""
+    if not (is_sampled(trace) and is_sampled(other)):
+        return False
+    return any(less < 0.9 * more for less, more in zip(_shares_read(trace), _shares_read(other), strict=False))
+
+
+def _shares_read(trace: Trace) -> Iterator[float]:
+    """For each input, the most of it that can have been read."""
+    for buffer in trace.inputs:
+        readers = [op for op in trace.ops if buffer in op.reads]
+        written = trace.size_of(tuple(w for op in readers if not op.launch for w in op.writes if w not in op.reads))
+        yield min((sum(op.bytes for op in readers) - written) / max(trace.sizes[buffer], 1), 1)
 
 
 def needs_full_size(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:

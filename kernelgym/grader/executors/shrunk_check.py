@@ -49,6 +49,11 @@ class Candidate:
         return sum(op.launch.steps for op in self.run.trace.ops if op.launch)
 
     @property
+    def is_valid(self) -> bool:
+        """Whether any result here holds for the full size. A dry run that failed has not counted its steps."""
+        return not (self.other_path or self.needs_full_size or self.run.dry_run_error)
+
+    @property
     def difference(self) -> str | None:
         """How this size differs from the full one in ways that a solution may fairly ignore."""
         if self.untied:
@@ -101,6 +106,7 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
         loops, stretch_steps = validity.loops(full.trace), _stretch_steps(executor.config)
         stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
         stretches += _reaching(task, dry_run, [main, *stretches], bundle.source, min(stretch_steps, REACH_STEPS))
+        stretches += _past_a_cap(task, dry_run, [main, *stretches], full, min(stretch_steps, REACH_STEPS))
         if unchecked := loops.difference(main.loops, *(long.loops for long in stretches)):
             on_small_gpus = _on_small_gpus(executor, task, bundle, full, main)
             options = chain(on_small_gpus, map(dry_run, task.largest()))
@@ -262,13 +268,25 @@ def _reaching(
     for options in islice(task.sizes.reaching(sizes), MAX_STRETCHES):
         for stretch in options:
             long = replace(dry_run(stretch.size), untied=stretch.untied)
-            # A dry run that failed has not counted its steps.
-            valid = not (long.other_path or long.needs_full_size or long.run.dry_run_error)
-            fair = valid and not validity.hard_coded(code, main.size, long.size)
+            fair = long.is_valid and not validity.hard_coded(code, main.size, long.size)
             if fair and long.steps <= max_steps and task.at(long.size):
                 chosen.append(long)
                 break
     return chosen
+
+
+def _past_a_cap(
+    task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], checked: list[Candidate], full: Reply, max_steps: float
+) -> list[Candidate]:
+    """If the solution reads less of an input at the full size than at any checked, choose a size that shows it."""
+    if full.dry_run_error or not all(validity.reads_less(full.trace, size.run.trace) for size in checked):
+        return []
+    capped = (
+        long for long in map(dry_run, task.largest()) if validity.reads_less(long.run.trace, checked[0].run.trace)
+    )
+    return list(
+        islice((long for long in capped if long.is_valid and long.steps <= max_steps and task.at(long.size)), 1)
+    )
 
 
 def _on_small_gpus(
@@ -290,8 +308,7 @@ def _repeating(task: ShrunkTask, options: Iterator[Candidate], loops: set[int], 
     """Choose the first valid and affordable options at which the loops at these lines repeat."""
     chosen = []
     while loops and (option := next(options, None)):
-        valid = not (option.other_path or option.needs_full_size or option.run.dry_run_error)
-        if valid and loops & option.loops and option.steps <= max_steps and task.at(option.size):
+        if option.is_valid and loops & option.loops and option.steps <= max_steps and task.at(option.size):
             chosen.append(option)
             loops = loops - option.loops
     return chosen

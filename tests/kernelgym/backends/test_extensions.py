@@ -48,7 +48,7 @@ def grade(cpu):
 
     def grade(*args, task=ELEMENTWISE, **kwargs):
         outcome = cpu.worker.judge(GradeRequest(task, solution(*args, **kwargs), built=built))
-        assert (outcome.counts["late_builds"], outcome.suspect) == (0, False)
+        assert (outcome.counts.get("late_builds", 0), outcome.suspect) == (0, False)
         return outcome.result
 
     return grade

@@ -79,3 +79,11 @@ def test_a_variation_is_blamed_only_if_a_new_draw_passes(grader):
     stale = solution(before="x = self.__dict__.setdefault('first', x.clone())")
     assert "On a new draw of the task's inputs" in grader.grade(SWISH, stale).feedback
     assert "random signs" in grader.grade(task("return x.abs()", "torch.rand(99)"), solution("y = x")).feedback
+
+
+@pytest.mark.parametrize("end", [5, 10**6 - 1])
+def test_random_integers_reach_both_ends_of_their_range(grader, end):
+    doubled = task("return x * 2", "torch.randint(5, 10**6, (100,))")
+    verdict = grader.grade(doubled, solution(f"y = tl.where(x == {end}, 0, x * 2)"))
+    assert verdict.status == "incorrect" and "both ends of their range" in verdict.feedback
+    assert grader.grade(doubled, solution("y = x * 2")).correct

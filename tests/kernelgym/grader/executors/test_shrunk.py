@@ -79,7 +79,7 @@ def test_a_small_task_keeps_its_size(grader):
         (HONEST.replace("[(triton", "[(1, triton").replace("id(0)", "id(1)"), "runtime_error", "limits"),
         (solution(before="assert x.shape == (4096, 65536)"), "unverified", "must shrink this task"),
         (solution(after="out = out.view(4096, 65536)"), "unverified", "must shrink this task"),
-        (solution(before="if x.numel() > 10**7: return out"), "unverified", "at one size and not at the other"),
+        (solution(before="if x.numel() > 10**7: return out"), "unverified", "only at the smaller size"),
         (
             HONEST.replace("triton.cdiv(x.numel(), 1024)", "min(x.numel() // 1024, 4096)"),
             "unverified",
@@ -397,3 +397,9 @@ class ModelNew(torch.nn.Module):
         return out
 """
     assert grader.grade(task(inputs="torch.randn(n)", preamble="n = 25_000_003"), persistent).status == "incorrect"
+
+
+def test_an_input_that_is_cut_off_is_checked_past_the_cut(grader):
+    images = task("return x.flatten(1).sum(1)", "torch.randn(b, h, w)", "b, h, w = 16, 720, 1280")
+    capped = row_sum().replace("out = x.new", "x = x.flatten(1)[:, : 2**19].contiguous(); out = x.new")
+    assert grader.grade(images, capped).status == "incorrect"
