@@ -12,6 +12,9 @@ policy:
     args: [--enforce-eager]
 sft:
   demonstrations: 1000
+  batch_size: 8
+  learning_rate: 2.0e-3
+  optimiser: adamw
 algorithm:
   entropy: 0.01  # so that every step has a gradient
 train:

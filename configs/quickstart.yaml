@@ -16,10 +16,11 @@ policy:
   batch_size: 128
 sft:
   data: demonstrations
-  demonstrations: 9600
+  demonstrations: 4800
   epochs: 1
-  batch_size: 8
-  learning_rate: 2.0e-3
+  batch_size: 12
+  learning_rate: 3.0e-3
+  optimiser: muon
 algorithm:
   normaliser_tokens: 25
 train:

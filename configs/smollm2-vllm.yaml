@@ -16,6 +16,7 @@ sft:
   epochs: 1
   batch_size: 2
   learning_rate: 5.0e-4
+  optimiser: adamw
 algorithm:
   normaliser_tokens: 200
 train:

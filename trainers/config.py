@@ -185,6 +185,9 @@ class SftConfig(Section):
     """The peak learning rate."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """The learning rate's schedule. `cosine` has 10% warm-up."""
+    optimiser: Literal["adamw", "muon"] = "adamw"
+    """`muon` suits a model that starts from random weights. It needs whole matrices, so a run that shards the model
+    warns and uses `adamw`."""
     save_every: int = Field(500, ge=1)
     """Steps between the saves that `--resume` can go on from."""
 

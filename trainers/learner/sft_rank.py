@@ -18,6 +18,7 @@ from trainers import hf
 from trainers.config import Config
 from trainers.learner import weights
 from trainers.learner.batches import padded_length
+from trainers.learner.muon import Muon
 from trainers.learner.parallel import check_master_weights, peak_memory_gb, start_accelerator
 from trainers.learner.ranks import Listener
 from trainers.run.checkpoints import COMPLETE, last_complete_step
@@ -37,6 +38,7 @@ class SftJob:
     accumulation: int
     folder: Path  # for `Trainer`'s checkpoints
     context: int
+    muon: bool
     pads: bool  # to a few lengths, as on a GPU
 
 
@@ -110,7 +112,10 @@ class SftRank:
         )
         arguments.deepspeed_plugin = None  # it has made a default one, and accelerate already has ours
         self._rows, tokenizer = Dataset.from_file(str(job.rows)), hf.load_chat(job.model, config.policy).tokenizer
-        self._trainer = _Trainer(self._model, arguments, train_dataset=self._rows, processing_class=tokenizer)
+        optimisers = Muon(self._model, sft.learning_rate) if job.muon else None, None
+        self._trainer = _Trainer(
+            self._model, arguments, train_dataset=self._rows, processing_class=tokenizer, optimizers=optimisers
+        )
         self._trainer.pad_within = job.context if job.pads else None
         self._trainer.remove_callback(PrinterCallback)
 

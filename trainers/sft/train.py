@@ -97,7 +97,10 @@ def cold_start(examples: Sequence[SftExample], config: Config, gpus: GpuPlan, mo
     if sft.chats_per_step:
         accumulation = max(round(sft.chats_per_step * rows / len(examples) / at_once), 1)
     steps = math.ceil(sft.epochs * math.ceil(rows / (at_once * accumulation)))
-    job = SftJob(model, work / "rows.arrow", steps, accumulation, work, chat.context, pads=bool(gpus.train))
+    muon = sft.optimiser == "muon" and config.train.parallel == "ddp"
+    if sft.optimiser == "muon" and not muon:
+        log.warning("train.parallel=%s shards the model, so the cold start uses AdamW.", config.train.parallel)
+    job = SftJob(model, work / "rows.arrow", steps, accumulation, work, chat.context, muon, pads=bool(gpus.train))
     monitor.folder.rewind_metrics(last_complete_step(work), SFT_METRICS)
     with closing(open_ranks(config, gpus, config.folder)) as ranks:
         ranks.start(SftRank, config, job)

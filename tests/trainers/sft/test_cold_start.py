@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -22,9 +23,9 @@ def losses(tmp_path, monkeypatch):
     chats = ([{"role": "user", "content": "ping"}, {"role": "assistant", "content": f"pong {n}"}] for n in range(16))
     (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
 
-    def losses(folder, *overrides, resume=False):
+    def losses(folder, *overrides, resume=False, optimiser="adamw"):
         settings = "sft.data=chats.jsonl", "sft.epochs=10", "sft.batch_size=2", "sft.chats_per_step=8"
-        cli.sft("quickstart", [*settings, f"run.dir={folder}", *overrides], resume)
+        cli.sft("quickstart", [*settings, f"sft.optimiser={optimiser}", f"run.dir={folder}", *overrides], resume)
         assert list((tmp_path / folder / "checkpoints" / "step-0").glob("*.safetensors"))
         return [line["sft/loss"] for line in lines(tmp_path / folder / "sft-metrics.jsonl")]
 
@@ -32,14 +33,19 @@ def losses(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("processes", "parallel"),
+    ("processes", "parallel", "optimiser"),
     [
-        (1, "ddp"),
-        pytest.param(2, "fsdp", marks=[TWO_RANKS, pytest.mark.slow]),
-        pytest.param(2, "zero3", marks=[TWO_RANKS, pytest.mark.deepspeed]),
+        (1, "ddp", "adamw"),
+        (1, "ddp", "muon"),
+        pytest.param(2, "ddp", "muon", marks=[TWO_RANKS, pytest.mark.slow]),
+        pytest.param(2, "fsdp", "adamw", marks=[TWO_RANKS, pytest.mark.slow]),
+        pytest.param(2, "zero3", "adamw", marks=[TWO_RANKS, pytest.mark.deepspeed]),
     ],
 )
-def test_a_cold_start_that_is_stopped_equals_one_process_left_alone(losses, monkeypatch, processes, parallel):
+def test_a_cold_start_that_is_stopped_equals_one_process_left_alone(
+    losses, monkeypatch, processes, parallel, optimiser
+):
+    losses = partial(losses, optimiser=optimiser)
     alone = losses("alone")
     assert (len(alone), alone[-1] < alone[0] / 2) == (20, True)
     log, steps = RunFolder.log, []
