@@ -217,7 +217,10 @@ class TritonBackend(Backend):
             if self._launching is Launching.SAMPLE:
                 return Work()
             raise UnsupportedError(f"It compiles for {self._gpu.name}, but the simulator cannot run a Gluon kernel.")
-        tensors = {name: tensor for name, value in arguments.items() for tensor in tensors_behind(value)}
+        held = {name: list(tensors_behind(value)) for name, value in arguments.items()}
+        tensors = {
+            f"{name}[{at}]" if len(found) > 1 else name: x for name, found in held.items() for at, x in enumerate(found)
+        }
         started, checks_bounds = time.monotonic(), self._observer.checks_bounds
         try:
             if self._launching is Launching.INTERPRET:
@@ -230,8 +233,6 @@ class TritonBackend(Backend):
                     self._waiting.add(kernel.__name__)
                 return counter.work(replace(launch, races=schedule.races))
             counter = SamplingCounter(grid, started + self._interpreter_seconds, self._tuning, self._thorough)
-            if any(tensor is not arguments[name] for name, tensor in tensors.items()):
-                return Work()  # pointers in tuples and descriptors have no made-up addresses
             try:
                 self._interpreter.run(kernel, arguments, counter, MetaMemory(tensors, counter, checks_bounds))
             except (OutOfBoundsError, InterpreterLimitError):

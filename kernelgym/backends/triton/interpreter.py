@@ -166,8 +166,9 @@ def _libdevice_patches() -> Iterator[tuple[Any, str, Any]]:
 
 def _runtime_value(value: Any, memory: Memory, annotation: str = "") -> Any:
     """Convert an argument as a launch does. A number takes the type with which its parameter is annotated."""
-    if isinstance(value, tuple) and not hasattr(value, "_fields"):
-        return tuple(_runtime_value(item, memory) for item in value)
+    if isinstance(value, tuple):
+        items = (_runtime_value(item, memory) for item in value)
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if annotation and isinstance(value, int | float):
         dtype = tl.str_to_ty(annotation, None)
         if dtype.is_floating():
@@ -178,8 +179,9 @@ def _runtime_value(value: Any, memory: Memory, annotation: str = "") -> Any:
     if isinstance(value, bool):
         return tl.tensor(stock.interpreter_builder.get_int1(value), tl.int1)
     converted = stock._implicit_cvt(value)
-    if isinstance(value, torch.Tensor):
-        converted.handle.data[0] = memory.address(value)
-    elif getattr(value, "round_f32_to_tf32", False):  # a tensor descriptor
-        converted.handle.rounds_to_tf32 = True
+    if isinstance(converted, tl.core.tensor_descriptor_base):
+        converted.handle.base.data[0] = memory.address(value.base)
+        converted.handle.rounds_to_tf32 = getattr(value, "round_f32_to_tf32", False)
+    elif hasattr(value, "data_ptr"):
+        converted.handle.data[0] = memory.address(next(tensors_behind(value)))
     return converted

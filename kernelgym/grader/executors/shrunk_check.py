@@ -241,9 +241,10 @@ def _choose_stretches(
 ) -> list[Candidate]:
     """Choose sizes at which one dimension stays long, since some faults show only where it spans several tiles."""
     chosen, slow, unchecked = [], [], loops - main.loops
+    knows_loops = not main.run.dry_run_error and validity.is_sampled(main.run.trace)
     for options in islice(task.sizes.stretched(main.size), MAX_STRETCHES):
         for stretch in options:
-            if stretch.of_rows and not unchecked and not main.run.dry_run_error:
+            if stretch.of_rows and not unchecked and knows_loops:
                 break
             long = replace(dry_run(stretch.size), untied=stretch.untied)
             runs = not (long.other_path or (long.run.dry_run_error and not main.run.dry_run_error))

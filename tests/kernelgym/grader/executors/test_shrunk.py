@@ -403,3 +403,22 @@ def test_an_input_that_is_cut_off_is_checked_past_the_cut(grader):
     images = task("return x.flatten(1).sum(1)", "torch.randn(b, h, w)", "b, h, w = 16, 720, 1280")
     capped = row_sum().replace("out = x.new", "x = x.flatten(1)[:, : 2**19].contiguous(); out = x.new")
     assert grader.grade(images, capped).status == "incorrect"
+
+
+@pytest.mark.parametrize(
+    ("argument", "load"),
+    [
+        ("TensorDescriptor.from_tensor(x, [1, 1024])", "x_ptr.load([tl.program_id(0), k]).reshape(1024)"),
+        ("(x, out)", "tl.load(x_ptr[0] + tl.program_id(0) * n + i, i < n, 0)"),
+    ],
+    ids=["descriptor", "tuple"],
+)
+def test_a_tensor_inside_an_argument_is_sampled_at_the_full_size(grader, argument, load):
+    def wrapped(code):
+        code = code.replace("tl.load(x_ptr + tl.program_id(0) * n + i, mask=i < n, other=0.0)", load)
+        return "from triton.tools.tensor_descriptor import TensorDescriptor\n" + code.replace("](x,", f"]({argument},")
+
+    rows = task("return x.sum(1)", "torch.randn(rows, columns)", "rows, columns = 4096, 4096")
+    plain, verdict = grader.grade(rows, row_sum()), grader.grade(rows, wrapped(row_sum()))
+    assert verdict.solution_ms == pytest.approx(plain.solution_ms, rel=0.2), verdict.feedback
+    assert grader.grade(rows, wrapped(row_sum(step="total = x"))).status == "incorrect"
