@@ -16,7 +16,7 @@ from rewards.evidence import Launch
 Grid = tuple[int, int, int]
 LANES_PER_STEP = 8192  # NumPy takes as long for these as the interpreter takes to start an instruction
 FEWEST_BETWEEN, MOST_BETWEEN, STEPS_BETWEEN = 3, 16, 1500  # sampled programs between the first and the last
-MOST_IF_THOROUGH, STEPS_IF_THOROUGH = 32, 20_000
+FEWEST_IF_THOROUGH, MOST_IF_THOROUGH, STEPS_IF_THOROUGH = 12, 32, 20_000
 MOST_ITERATIONS, STEPS_IN_LOOP = 8, 200  # sampled between a loop's first and last, if they may differ
 MAX_REPETITIONS = 64  # of a `while` loop whose end cannot be foreseen
 MAX_SAMPLED_STEPS = 50_000
@@ -125,8 +125,10 @@ class SamplingCounter(WorkCounter):
 
     def __init__(self, grid: Grid, deadline: float, roughly: bool, thorough: bool = False) -> None:
         super().__init__(grid, deadline)
-        self._roughly, self._thorough = roughly, thorough
-        self._left = MAX_SAMPLED_STEPS
+        self._roughly = roughly
+        thorough_sample = FEWEST_IF_THOROUGH, MOST_IF_THOROUGH, STEPS_IF_THOROUGH
+        self._sample = thorough_sample if thorough else (FEWEST_BETWEEN, MOST_BETWEEN, STEPS_BETWEEN)
+        self._left = MAX_SAMPLED_STEPS * self._sample[0] // FEWEST_BETWEEN
         self._fractions = (number * _GOLDEN % 1 for number in count(1))
 
     def iterations(self, indices: range, line: int) -> Iterator[int]:
@@ -187,12 +189,11 @@ class SamplingCounter(WorkCounter):
         if programs <= 2:
             yield from super()._chosen(programs)
             return
+        left = self._left
         yield 0, 1.0
         # Short programs allow a larger sample, which a kernel that skips whole tiles needs.
-        inner = programs - 2
-        most, steps = (MOST_IF_THOROUGH, STEPS_IF_THOROUGH) if self._thorough else (MOST_BETWEEN, STEPS_BETWEEN)
-        affordable = steps // max(MAX_SAMPLED_STEPS - self._left, 1)
-        sampled = min(max(affordable, FEWEST_BETWEEN), most, inner)
+        inner, (fewest, most, steps) = programs - 2, self._sample
+        sampled = min(max(steps // max(left - self._left, 1), fewest), most, inner)
         for number in range(1, sampled + 1):
             yield number if sampled == inner else 1 + int(number * _GOLDEN % 1 * inner), inner / sampled
         yield programs - 1, 1.0
