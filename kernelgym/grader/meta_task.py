@@ -12,7 +12,7 @@ from kernelgym.devices.base import DTYPES
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.meta import Meta, ValueGuesser
 from kernelgym.errors import TaskError
-from kernelgym.grader.correctness.axes import ordered_lengths
+from kernelgym.grader.correctness.axes import attended_lengths, ordered_lengths
 from kernelgym.grader.correctness.reference import Reference
 from kernelgym.runner.dispatch import OperatorWatch
 from kernelgym.runner.operators import is_matmul, is_view, name_of, tensors_in
@@ -53,6 +53,8 @@ class MetaTask:
             result = func(*args, **kwargs)
             operators.add(func)
             ordered.update(ordered_lengths(func, args, kwargs, result))
+            if (attended := attended_lengths(func, args)) and any(map(is_matmul, operators)):
+                ordered.update(attended)
             results.extend(tuple(tensor.shape) for tensor in tensors_in(result) if not is_view(func))
             if name_of(func) in ("slice", "narrow", "topk"):
                 taken = tensors_in(result)[0].numel()

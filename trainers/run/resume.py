@@ -15,7 +15,9 @@ from trainers.run.folder import CONFIG
 
 log = logging.getLogger(__name__)
 # With another value for one of these, it would be another run.
-_FIXED = re.compile(r"seed|policy\.(model|chat_template|lora\..*)|tasks\.(source|eval_source|holdout)|sft\.data")
+_FIXED = re.compile(
+    r"seed|policy\.(model|chat_template|lora\..*)|tasks\.(source|eval_source|holdout)|sft\.(data|optimiser)"
+)
 _OPERATIONAL = re.compile(
     r"(run|pool|ablation|policy\.vllm)\..*|policy\.api\.(?!body).*|.*\.(gpus|save_every|max_(infra_share|empty_steps))"
 )
@@ -39,6 +41,8 @@ def resumed_config(asked: Config, name: str, stem: str, overrides: Sequence[str]
     has_results = any((folder / part).exists() for part in ("episodes", "checkpoints", "cold-start"))
     if has_results and (fixed := next(filter(_FIXED.fullmatch, changes), None)):
         raise UserError(f"The run in {folder} has {_settings([fixed], before)}, which cannot change on --resume.")
+    if (folder / "cold-start").exists() and stored.sft.optimiser == "muon" and "train.parallel" in changes:
+        raise UserError(f"The run in {folder} has sft.optimiser=muon, so train.parallel cannot change mid cold start.")
     if config.train.steps < (done := Checkpoints(folder).last_step()):
         raise UserError(
             f"The run in {folder} is at step {done} already, so train.steps cannot be {config.train.steps}."

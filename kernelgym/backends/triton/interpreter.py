@@ -113,9 +113,10 @@ def _as_our_failure() -> Iterator[None]:
 def tensors_behind(arguments: object) -> Iterator[torch.Tensor]:
     """The tensors in a launch's arguments, with those inside tensor descriptors and `triton.reinterpret`."""
     for leaf in tree_leaves(arguments):
-        tensor = leaf if isinstance(leaf, torch.Tensor) else getattr(leaf, "base", None)
-        if isinstance(tensor, torch.Tensor):
-            yield tensor
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif hasattr(base := getattr(leaf, "base", None), "data_ptr"):
+            yield from tensors_behind(base)
 
 
 def _apply(patches: list[tuple[Any, str, Any]]) -> None:
@@ -180,7 +181,7 @@ def _runtime_value(value: Any, memory: Memory, annotation: str = "") -> Any:
         return tl.tensor(stock.interpreter_builder.get_int1(value), tl.int1)
     converted = stock._implicit_cvt(value)
     if isinstance(converted, tl.core.tensor_descriptor_base):
-        converted.handle.base.data[0] = memory.address(value.base)
+        converted.handle.base.data[0] = memory.address(next(tensors_behind(value)))
         converted.handle.rounds_to_tf32 = getattr(value, "round_f32_to_tf32", False)
     elif hasattr(value, "data_ptr"):
         converted.handle.data[0] = memory.address(next(tensors_behind(value)))

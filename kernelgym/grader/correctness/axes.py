@@ -67,16 +67,12 @@ class AxisFinder:
 
 
 def ordered_lengths(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[int]:
-    """The lengths of the axes along which an operator depends on position, as a scan, a loop or attention does."""
+    """The lengths of the axes along which an operator depends on position, as a scan or a step of a loop does."""
     name = name_of(func).rstrip("_")
     if not (args and isinstance(x := args[0], torch.Tensor) and x.dim()):
         return []
     if _RECURRENT.fullmatch(name):
         return list(x.shape[:2])
-    if name.endswith("softmax") and x.dim() > 2 and x.shape[-1] == x.shape[-2] and args[1] % x.dim() == x.dim() - 1:
-        return [x.shape[-1]]
-    if "scaled_dot_product" in name:
-        return [args[1].shape[-2]]
     if not (name == "select" or _ORDERED.fullmatch(name)) or (name == "slice" and result.shape == x.shape):
         return []
     for position, parameter in enumerate(func._schema.arguments):
@@ -84,6 +80,15 @@ def ordered_lengths(func: Any, args: Sequence[Any], kwargs: dict[str, Any], resu
             dims = args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
             return [x.shape[dim] for dim in ([dims] if isinstance(dims, int) else dims or ())]
     return []
+
+
+def attended_lengths(func: Any, args: Sequence[Any]) -> list[int]:
+    """The number of keys, if this operator may be attention or the softmax over its scores."""
+    name = name_of(func) if func.namespace == "aten" else ""
+    if "scaled_dot_product" in name:
+        return [args[1].shape[-2]]
+    square = name.endswith("softmax") and (x := args[0]).dim() > 2 and x.shape[-1] == x.shape[-2]
+    return [x.shape[-1]] if square else []
 
 
 def _axis(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Axis:

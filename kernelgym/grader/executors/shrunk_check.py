@@ -28,7 +28,7 @@ STEPS_PER_SECOND = 12_000  # the interpreter's, on a slow core
 COMFORTABLE_STEPS = 20_000  # in one call
 INTERPRETER_SHARE = 0.75  # of the time limit, so that only a program that does not end meets the limit itself
 MAX_STRETCHES = 4
-REACH_STEPS = 8 * COMFORTABLE_STEPS  # in the one call at a length that a scan or a window needs
+REACH_STEPS = 8 * COMFORTABLE_STEPS  # in all the calls at a length that a scan or a window needs
 FEWER_MULTIPROCESSORS = (4, 2)
 
 
@@ -146,7 +146,7 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
                 stack.close()
         _check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
-        max_steps = 0 if trials else _stretch_steps(executor.config)
+        max_steps = 0 if trials else min(_stretch_steps(executor.config), REACH_STEPS)
         passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops, max_steps)
         at_full_size = tuple(_at_full_size(task, full, main, traces[1:]))
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
@@ -189,10 +189,10 @@ def _check_stretches(
         try:
             with start(long) as session:
                 session.check(1)
+                passed.append(session.trial_set.reference.input_shapes)
+                loops = loops - long.loops
                 if long.steps:  # a dry run that failed has not counted them
                     session.check_reach(max(int(max_steps // long.steps) - 1, 0))
-            passed.append(session.trial_set.reference.input_shapes)
-            loops = loops - long.loops
         except SolutionError as error:
             if not long.needs_full_size and error.status is not Status.UNVERIFIED:
                 raise _unverified_if(error, long.difference) from None

@@ -114,6 +114,7 @@ def test_a_size_is_checked_beyond_a_window():
 )
 def test_attention_is_checked_on_a_long_sequence(forward):
     assert [shape[1] for shape in longer(sizes("b, n, d = 64, 1024, 128", "", "b, n, d", forward))] == [1024]
+    assert not longer(sizes("b, n = 64, 1024", "", "b, n, n", "x.softmax(-1)"))
 
 
 @pytest.mark.parametrize("shape", ["t, d", "t, 4, d"])

@@ -408,7 +408,10 @@ def test_an_input_that_is_cut_off_is_checked_past_the_cut(grader):
 @pytest.mark.parametrize(
     ("argument", "load"),
     [
-        ("TensorDescriptor.from_tensor(x, [1, 1024])", "x_ptr.load([tl.program_id(0), k]).reshape(1024)"),
+        (
+            "TensorDescriptor(triton.reinterpret(x, tl.int32), x.shape, x.stride(), [1, 1024])",
+            "x_ptr.load([tl.program_id(0), k]).reshape(1024).to(tl.float32, bitcast=True)",
+        ),
         ("(x, out)", "tl.load(x_ptr[0] + tl.program_id(0) * n + i, i < n, 0)"),
     ],
     ids=["descriptor", "tuple"],
