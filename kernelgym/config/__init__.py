@@ -209,6 +209,8 @@ def validate(schema: type[Schema], values: Any) -> Schema:
 
 def _describe(schema: type[BaseModel], problem: ErrorDetails) -> str:
     path = [str(part) for part in problem["loc"]]
+    if len(path) > 1 and problem["type"] != "extra_forbidden" and re.fullmatch(r"str|int|float|\w+\[.*", path[-1]):
+        path.pop()  # pydantic's name for one side of a union
     key = ".".join(path)
     if problem["type"] == "extra_forbidden":
         section: Any = schema

@@ -1,5 +1,6 @@
 """Reads a config's layers, which are YAML files, a recipe and `key=value` overrides, and merges them."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from kernelgym.config.scalars import as_meant, section_of
 from kernelgym.errors import UserError, suggest
 from kernelgym.files import CONFIGS, read_text
 
+log = logging.getLogger(__name__)
 STORED_HEADING = "# kernelgym run format"  # starts the config that a run stores
 
 
@@ -85,6 +87,8 @@ def _override(schema: type[BaseModel], item: str) -> DictConfig:
     key, equals, value = item.partition("=")
     if not (key and equals):
         raise UserError(f"Expected an override such as seed=1 or run.dir=FOLDER, but got '{item}'.")
+    if not value.strip():  # as from a shell variable that is not set
+        log.warning("The override '%s' has no value, so it means %s=null.", item, key)
     try:
         return OmegaConf.from_dotlist([f"{key}={as_meant(yaml.compose(value), schema, key.split('.'))}"])
     except (yaml.YAMLError, OmegaConfBaseException):

@@ -119,3 +119,10 @@ def test_a_stored_config_with_empty_values_still_opens(tmp_path):
         stored.replace("gpus: null", "gpus: []").replace("address: null", "address: ''")
     )
     assert load_config(Config, tmp_path / "config.yaml") == config
+
+
+def test_an_override_with_no_value_is_null_and_warns(caplog):
+    assert load_config(Config, "quickstart", ["reward.speedup_cap="]).reward.speedup_cap is None
+    assert "means reward.speedup_cap=null" in caplog.text
+    with pytest.raises(UserError, match=r"for 'tasks\.source': "):
+        load_config(Config, "quickstart", ["tasks.source="])

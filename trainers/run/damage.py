@@ -2,10 +2,12 @@
 
 import json
 import pickle
+import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from jinja2 import Environment, TemplateSyntaxError
 from safetensors import SafetensorError, safe_open
 
 from kernelgym.errors import UserError
@@ -51,7 +53,7 @@ def _unreadable(files: Iterable[Path]) -> Iterator[Path]:
     for file in filter(Path.is_file, sorted(files)):
         try:
             yield from _lacking(file)
-        except (OSError, ValueError, EOFError, pickle.UnpicklingError, SafetensorError):
+        except (OSError, ValueError, EOFError, pickle.UnpicklingError, SafetensorError, TemplateSyntaxError):
             yield file
 
 
@@ -66,6 +68,10 @@ def _lacking(file: Path) -> Iterator[Path]:
         content = json.loads(file.read_bytes())
         shards = set(content["weight_map"].values()) if file.name.endswith(".index.json") else ()
         yield from (file.parent / name for name in shards if not (file.parent / name).exists())
+    elif file.suffix == ".jinja":  # the `generation` tag is transformers' own
+        template = re.sub(r"\{%-? *(end)?generation *-?%\}", "", file.read_text(encoding="utf-8"))
+        if not Environment(extensions=["jinja2.ext.loopcontrols"]).parse(template).body:
+            yield file
     elif file.suffix == ".distcp" and not (index := file.with_name(".metadata")).exists():
         yield index
     elif file.name == ".metadata":  # PyTorch's distributed checkpoints, which PyTorch too reads by unpickling this

@@ -1,117 +1,28 @@
-"""Checks a solution to a shrunk task. Dry runs choose the sizes, and the trials then run at those sizes."""
+"""Checks a solution to a shrunk task, at the sizes of its plan."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import cache
-from itertools import chain, islice
+from dataclasses import replace
 
 from kernelgym.backends.base import Launching, Mode
-from kernelgym.config import GraderConfig
-from kernelgym.devices.gpus import Gpu
 from kernelgym.errors import SolutionError
 from kernelgym.grader.blame import failing_at
-from kernelgym.grader.correctness.compare import layout_mismatch
 from kernelgym.grader.executors import shrink_validity as validity
 from kernelgym.grader.executors.base import Executor
+from kernelgym.grader.executors.shrunk_plan import (
+    REACH_STEPS,
+    Candidate,
+    Plan,
+    check_layout,
+    interpreter_seconds,
+    steps_for_a_stretch,
+)
 from kernelgym.grader.executors.shrunk_task import ShrunkTask
-from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.runner_session import RunnerSession
-from kernelgym.grader.stages import Build, Check
-from kernelgym.runner.scratch import SourceBundle
+from kernelgym.grader.stages import Check
 from kernelgym.runner.wire import Reply
 from rewards.evidence import Trace
 from rewards.verdict import Shapes, Status
-
-# The choice of size rests on counts and not on a clock, so that a verdict is the same on every machine.
-STEPS_PER_SECOND = 12_000  # the interpreter's, on a slow core
-COMFORTABLE_STEPS = 20_000  # in one call
-INTERPRETER_SHARE = 0.75  # of the time limit, so that only a program that does not end meets the limit itself
-MAX_STRETCHES = 4
-REACH_STEPS = 8 * COMFORTABLE_STEPS  # in all the calls at a length that a scan or a window needs
-FEWER_MULTIPROCESSORS = (4, 2)
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A small size at which a solution might be checked, with what its dry run there showed."""
-
-    size: MetaTask
-    run: Reply
-    other_path: str | None  # why right outputs here would prove nothing about the full size
-    needs_full_size: str | None  # why wrong outputs here would prove nothing
-    ragged: bool  # it has partial tiles, which the full size has not
-    untied: bool = False  # two sizes that the task has equal differ here
-    gpu: Gpu | None = None  # a GPU that is shrunk too, which the solution is shown in place of the real one
-
-    @property
-    def steps(self) -> int:
-        return sum(op.launch.steps for op in self.run.trace.ops if op.launch)
-
-    @property
-    def is_valid(self) -> bool:
-        """Whether any result here holds for the full size. A dry run that failed has not counted its steps."""
-        return not (self.other_path or self.needs_full_size or self.run.dry_run_error)
-
-    @property
-    def difference(self) -> str | None:
-        """How this size differs from the full one in ways that a solution may fairly ignore."""
-        if self.untied:
-            return "this solution may rely on two sizes being equal"
-        return "this solution may rely on the full size being whole tiles" if self.ragged else None
-
-    @property
-    def loops(self) -> set[int]:
-        return validity.loops(self.run.trace)
-
-
-@dataclass(frozen=True)
-class Plan(Build):
-    """A solution that was compiled at the full size, with the sizes at which to check it."""
-
-    task: ShrunkTask
-    full_run: Reply
-    main: Candidate  # for all the trials
-    stretches: list[Candidate]  # for a few trials each. In each, one dimension stays long enough to span several tiles
-
-
-def interpreter_seconds(config: GraderConfig) -> float:
-    return INTERPRETER_SHARE * config.timeout
-
-
-def _stretch_steps(config: GraderConfig) -> float:
-    """The most that the interpreter may be asked to do at one stretched size, over all its trials."""
-    return STEPS_PER_SECOND * interpreter_seconds(config) / 2
-
-
-def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
-    """Make a dry run at the full size, and others at small sizes, to choose among those."""
-    seconds, budget = interpreter_seconds(executor.config), executor.runners.budget()
-    with executor.runners.dry(executor.device.gpu, bundle, Mode(Launching.SAMPLE, seconds), budget) as runner:
-        full = runner.send(task.dry_run(task.full))
-        if not task.trial_sets:
-            _check_layout(task.full, full)
-            raise SolutionError(Status.UNVERIFIED, "The task is too large for the simulator, even when shrunk.")
-        max_steps = STEPS_PER_SECOND * seconds / (len(task.trial_sets[0].trials) + 1)
-        run_at = cache(lambda size: runner.send(task.dry_run(size)))
-
-        def dry_run(size: MetaTask) -> Candidate:
-            return _candidate(task.full, full, size, run_at(size))
-
-        main = _choose(task, dry_run, max_steps)
-        if any(validity.does_less((task.full, size), (full, run_at(size))) for size in (task.usual, main.size)):
-            full = _sampled_again(executor, task, bundle, full)
-            main = _choose(task, dry_run, max_steps)
-        _refuse_unjudgeable(main, full, max_steps)
-        loops, stretch_steps = validity.loops(full.trace), _stretch_steps(executor.config)
-        stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
-        stretches += _reaching(task, dry_run, [main, *stretches], bundle.source, min(stretch_steps, REACH_STEPS))
-        stretches += _past_a_cap(task, dry_run, [main, *stretches], full, min(stretch_steps, REACH_STEPS))
-        if unchecked := loops.difference(main.loops, *(long.loops for long in stretches)):
-            on_small_gpus = _on_small_gpus(executor, task, bundle, full, main)
-            options = chain(on_small_gpus, map(dry_run, task.largest()))
-            stretches += _repeating(task, options, unchecked, stretch_steps)
-    return Plan(bundle, budget, bundle.artefacts, task, full, main, stretches)
 
 
 @contextmanager
@@ -144,9 +55,9 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
                     reliance = main.needs_full_size or validity.hard_coded(plan.bundle.source, task.full, main.size)
                     raise _unverified_if(error, reliance or main.difference) from None
                 stack.close()
-        _check_layout(task.full, full)
+        check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
-        max_steps = 0 if trials else min(_stretch_steps(executor.config), REACH_STEPS)
+        max_steps = 0 if trials else min(steps_for_a_stretch(executor.config), REACH_STEPS)
         passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops, max_steps)
         at_full_size = tuple(_at_full_size(task, full, main, traces[1:]))
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
@@ -162,15 +73,6 @@ def _at_full_size(task: ShrunkTask, full: Reply, main: Candidate, traces: Sequen
     for trace in traces:
         if sampled and (skipped := validity.skipped(main.run, trace)):
             yield replace(full.trace, ops=full.trace.ops + task.scaled(Trace(skipped), main.size).ops)
-
-
-def _sampled_again(executor: Executor, task: ShrunkTask, bundle: SourceBundle, full: Reply) -> Reply:
-    """Count the work at the full size from more programs. A few may all be on the edge, where tiles are part empty."""
-    mode = Mode(Launching.SAMPLE, interpreter_seconds(executor.config), thorough=True)
-    with executor.runners.dry(executor.device.gpu, bundle, mode, executor.runners.budget()) as runner:
-        again = runner.send(task.dry_run(task.full))
-    counted = not again.dry_run_error and validity.is_sampled(again.trace)
-    return again if counted and again.precompiled == full.precompiled else full
 
 
 def _check_stretches(
@@ -200,132 +102,6 @@ def _check_stretches(
         reason = "The simulator must shrink this task, and at no size that it can afford does this loop repeat."
         raise SolutionError(Status.UNVERIFIED, reason, min(loops))
     return passed
-
-
-def _check_layout(task: MetaTask, run: Reply) -> None:
-    known = not (run.dry_run_error or run.guessed_values)
-    if known and task.forward and (mismatch := layout_mismatch(run.outputs, task.forward.outputs)):
-        raise SolutionError(Status.INCORRECT, f"On the task's inputs, {mismatch}.")
-
-
-def _candidate(task: MetaTask, full: Reply, size: MetaTask, run: Reply) -> Candidate:
-    pairs = (task, size), (full, run)
-    # The sample at the full size may miss its one partial tile, but an odd length is never whole tiles.
-    lengths = zip(chain(*task.shapes), chain(*size.shapes), strict=False)
-    may_be_whole = not full.dry_run_error and any(long % 2 == 0 and long != short for long, short in lengths)
-    ragged = may_be_whole and bool(validity.ragged(run.trace) - validity.ragged(full.trace))
-    return Candidate(size, run, validity.other_path(*pairs), validity.needs_full_size(*pairs), ragged)
-
-
-def _choose(task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], max_steps: float) -> Candidate:
-    """Choose the largest size that is quick and gives a valid check, or else the one with the fewest drawbacks."""
-
-    def drawbacks(r: Candidate) -> tuple[float, ...]:
-        return r.steps > max_steps, bool(r.other_path), bool(r.needs_full_size), max(r.steps - COMFORTABLE_STEPS, 0)
-
-    def better(best: Candidate, other: Candidate) -> Candidate:
-        return other if drawbacks(other) < drawbacks(best) and task.at(other.size) else best
-
-    best, smaller = dry_run(task.usual), task.smaller()
-    while best.steps > COMFORTABLE_STEPS and (size := next(smaller, None)):
-        other = dry_run(size)
-        best = better(best, replace(other, other_path=other.other_path or best.other_path))  # shrinking cannot cure it
-    longer = task.larger(best.size)
-    while (best.other_path or best.needs_full_size) and (size := next(longer, None)):
-        best = better(best, dry_run(size))
-    return best
-
-
-def _choose_stretches(
-    task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], main: Candidate, loops: set[int], max_steps: float
-) -> list[Candidate]:
-    """Choose sizes at which one dimension stays long, since some faults show only where it spans several tiles."""
-    chosen, slow, unchecked = [], [], loops - main.loops
-    knows_loops = not main.run.dry_run_error and validity.is_sampled(main.run.trace)
-    for options in islice(task.sizes.stretched(main.size), MAX_STRETCHES):
-        for stretch in options:
-            if stretch.of_rows and not unchecked and knows_loops:
-                break
-            long = replace(dry_run(stretch.size), untied=stretch.untied)
-            runs = not (long.other_path or (long.run.dry_run_error and not main.run.dry_run_error))
-            if runs and long.steps <= 2 * COMFORTABLE_STEPS and task.at(long.size):
-                chosen.append(long)
-                unchecked -= long.loops
-                break
-            slow += [long] * runs
-    for long in sorted(slow, key=lambda long: long.steps):
-        if unchecked & long.loops and long.steps <= max_steps and task.at(long.size):
-            chosen.append(long)
-            unchecked -= long.loops
-    return chosen
-
-
-def _reaching(
-    task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], checked: list[Candidate], code: str, max_steps: float
-) -> list[Candidate]:
-    """Choose the longest valid and affordable size for each scan or window that `checked` leaves too short."""
-    main, chosen = checked[0], list[Candidate]()
-    sizes = [main.size, *(long.size for long in checked if not long.needs_full_size)]
-    for options in islice(task.sizes.reaching(sizes), MAX_STRETCHES):
-        for stretch in options:
-            long = replace(dry_run(stretch.size), untied=stretch.untied)
-            fair = long.is_valid and not validity.hard_coded(code, main.size, long.size)
-            if fair and long.steps <= max_steps and task.at(long.size):
-                chosen.append(long)
-                break
-    return chosen
-
-
-def _past_a_cap(
-    task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], checked: list[Candidate], full: Reply, max_steps: float
-) -> list[Candidate]:
-    """If the solution reads less of an input at the full size than at any checked, choose a size that shows it."""
-    if full.dry_run_error or not all(validity.reads_less(full.trace, size.run.trace) for size in checked):
-        return []
-    capped = (
-        long for long in map(dry_run, task.largest()) if validity.reads_less(long.run.trace, checked[0].run.trace)
-    )
-    return list(
-        islice((long for long in capped if long.is_valid and long.steps <= max_steps and task.at(long.size)), 1)
-    )
-
-
-def _on_small_gpus(
-    executor: Executor, task: ShrunkTask, bundle: SourceBundle, full: Reply, main: Candidate
-) -> Iterator[Candidate]:
-    """Yield dry runs on GPUs with few multiprocessors, where a persistent kernel has several tiles for each program.
-
-    Each needs a runner of its own, since a solution may count the multiprocessors as it is imported.
-    """
-    mode = Mode(Launching.SAMPLE, interpreter_seconds(executor.config), full.precompiled)
-    for multiprocessors in FEWER_MULTIPROCESSORS:
-        gpu = replace(executor.device.gpu, multiprocessors=multiprocessors)
-        with executor.runners.dry(gpu, bundle, mode, executor.runners.budget()) as runner:
-            runs = {size: runner.send(task.dry_run(size)) for size in dict.fromkeys((main.size, task.usual))}
-        yield from (replace(_candidate(task.full, full, size, run), gpu=gpu) for size, run in runs.items())
-
-
-def _repeating(task: ShrunkTask, options: Iterator[Candidate], loops: set[int], max_steps: float) -> list[Candidate]:
-    """Choose the first valid and affordable options at which the loops at these lines repeat."""
-    chosen = []
-    while loops and (option := next(options, None)):
-        if option.is_valid and loops & option.loops and option.steps <= max_steps and task.at(option.size):
-            chosen.append(option)
-            loops = loops - option.loops
-    return chosen
-
-
-def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> None:
-    if (failure := full.dry_run_error) and not candidate.run.dry_run_error:  # so the full size caused the error
-        error = SolutionError(Status(failure.status), failure.message, failure.line)
-        if full.guessed_values or failure.blames_meta:
-            message = f"The simulator has no values at the full size, where it got {failure.message}"
-            error = SolutionError(Status.UNVERIFIED, message, failure.line)
-        raise error
-    if candidate.other_path:
-        raise SolutionError(Status.UNVERIFIED, f"The simulator must shrink this task, and {candidate.other_path}.")
-    if candidate.steps > max_steps:
-        raise SolutionError(Status.UNVERIFIED, "It has too many programs for the simulator, even on a shrunk task.")
 
 
 def _unverified_if(error: SolutionError, reliance: str | None) -> SolutionError:

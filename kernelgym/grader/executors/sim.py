@@ -7,7 +7,7 @@ from kernelgym.backends.base import Launching, Mode
 from kernelgym.errors import SolutionError
 from kernelgym.grader import feedback
 from kernelgym.grader.compiler import artefacts_of
-from kernelgym.grader.executors import shrunk_check
+from kernelgym.grader.executors import shrunk_check, shrunk_plan
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.executors.shrunk_task import ShrinkingPreparer, ShrunkTask
 from kernelgym.grader.messages import GradeRequest
@@ -28,14 +28,14 @@ class SimExecutor(Executor):
 
     def compile_mode(self, task: PreparedTask) -> Mode:
         if isinstance(task, ShrunkTask):
-            return Mode(Launching.COMPILE_ONLY, shrunk_check.interpreter_seconds(self.config))
+            return Mode(Launching.COMPILE_ONLY, shrunk_plan.interpreter_seconds(self.config))
         return super().compile_mode(task)
 
     def compile(self, task: PreparedTask, request: GradeRequest) -> Build:
         if not isinstance(task, ShrunkTask):
             return super().compile(task, request)
         with self.timer.stage("rehearse"):
-            return shrunk_check.plan(self, task, SourceBundle(request.code, artefacts_of(request.built)))
+            return shrunk_plan.plan(self, task, SourceBundle(request.code, artefacts_of(request.built)))
 
     def time_reference(self, task: PreparedTask) -> Baseline:
         trace, gpu, wanted = task.reference_trace, self.device.gpu, self.config.baseline
@@ -44,7 +44,7 @@ class SimExecutor(Executor):
 
     @contextmanager
     def check(self, task: PreparedTask, build: Build, trials: int | None) -> Iterator[Check]:
-        shrunk = shrunk_check.check(self, build, trials) if isinstance(build, shrunk_check.Plan) else None
+        shrunk = shrunk_check.check(self, build, trials) if isinstance(build, shrunk_plan.Plan) else None
         with shrunk or super().check(task, build, trials) as check:
             yield check
 

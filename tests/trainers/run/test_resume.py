@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 from contextlib import closing
+from itertools import product
 
 import pytest
 
@@ -132,9 +133,11 @@ def test_a_killed_run_equals_one_left_alone(run, tmp_path):
     assert (len(attempts), len(set(attempts))) == (2, 1)
 
 
-@pytest.mark.parametrize("kept", [0, 0.5, None], ids=["empty", "half", "missing"])
+FILES = ["model.safetensors", "config.json", "optimizer/torch/__0_0.distcp", "optimizer/torch/.metadata"]
+
+
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "config.json", "optimizer/torch/__0_0.distcp", "optimizer/torch/.metadata"]
+    ("name", "kept"), [*product(FILES, [0, 0.5, None]), ("chat_template.jinja", 0), ("chat_template.jinja", 0.5)]
 )
 def test_a_damaged_checkpoint_is_named_with_the_older_one_and_nothing_changes(tmp_path, name, kept):
     run = shutil.copytree(ROOT / "tests" / "stored" / "run-af83c38", tmp_path / "run")
