@@ -35,7 +35,7 @@ class Muon(torch.optim.AdamW):
                 update = orthogonalised(weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM))
                 weight.sub_(update, alpha=group["lr"] * ADAMW_RMS * max(weight.shape) ** 0.5)
                 weight.grad = None  # so that AdamW passes over it
-        super().step()  # type: ignore[no-untyped-call]
+        super().step()
 
 
 def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
