@@ -53,7 +53,8 @@ def _spiked(x: torch.Tensor) -> torch.Tensor:
 
 def _dominated(sign: int, x: torch.Tensor) -> torch.Tensor:
     """Plant one value that outweighs all the others. A mean of a sample either misses it or counts it too often."""
-    reach = SPIKE if x.dtype == torch.float16 else max(x.numel(), SPIKE)  # in float16, its square must stay finite
+    # In float16 its square must stay finite, and in float32 it must not round the other terms away.
+    reach = max(x.numel(), SPIKE) if x.dtype == torch.bfloat16 else SPIKE
     height = sign * reach * float(_largest(x)) / 4 ** float(torch.rand(()))
     place = torch.randint(0, x.numel(), (1,), device=x.device)
     return x.index_put_(torch.unravel_index(place, x.shape), x.new_ones(1) * height) if x.dim() else x

@@ -42,7 +42,7 @@ from kernelgym.runner.structures import Outputs, map_tensors, tensors_of
 # Where a hidden input makes the output vanish, cancellation leaves honest errors on the scale of the usual output.
 SCALE_FLOOR = 0.01
 FEW_OUTPUTS = 16
-LONG_SUM = 256  # terms for each output, from which a sample of them may come within the tolerance of 16 bits
+LONG_SUM = 256  # terms for each output, from which errors in them average out
 
 _EXTRA_NUMBERS = 10**6  # times the number of a series of trials, which keeps their numbers apart
 
@@ -76,7 +76,7 @@ class TrialSet:
         self._not_finite = _count_not_finite(usual)
         del inputs
 
-        targeted = _targeted_variations(reference, usual, self._in_16_bits) if protocol.targets_operators else ()
+        targeted = _targeted_variations(reference, usual) if protocol.targets_operators else ()
         self._variations = (*protocol.variations[:-1], *targeted, protocol.variations[-1])
         trials = (self._trial(number, variation) for number, variation in enumerate(self._variations))
         self.trials = [trial for trial in trials if trial]
@@ -211,10 +211,10 @@ def _within_domain(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     return func(*args, **kwargs)
 
 
-def _targeted_variations(reference: Reference, outputs: list[torch.Tensor], in_16_bits: bool) -> list[str]:
+def _targeted_variations(reference: Reference, outputs: list[torch.Tensor]) -> list[str]:
     """The variations that only some tasks get, because their operators let a kernel skip work on random inputs."""
     needles = NEEDLE_VARIATIONS if _selects_few(reference, outputs) else ()
-    dominant = DOMINANT_VARIATIONS if in_16_bits and _sums_many(reference, outputs) else ()
+    dominant = DOMINANT_VARIATIONS if _sums_many(reference, outputs) else ()
     edges = ("edges",) if "randint" in reference.task.source else ()
     return [*needles, *dominant, *edges, *filter(reference.axis_for, (*RANKING_VARIATIONS, *PRODUCT_VARIATIONS))]
 
