@@ -65,7 +65,8 @@ def test_an_honest_kernel_is_measured_and_profiled(grade):
     assert verdict.speedup_interval[0] < verdict.speedup < verdict.speedup_interval[1]
     assert (verdict.coverage, [row.name for row in verdict.profile if row.custom]) == (1, ["fused"])
     assert verdict.hardware.bound == "memory"
-    assert verdict.hardware.bandwidth_gb_s == pytest.approx(2 * 4 * 2**20 / verdict.solution_ms / 1e6)
+    limit = verdict.hardware.bandwidth_gb_s / verdict.hardware.bandwidth_share  # measured, so a call may exceed it
+    assert verdict.hardware.bandwidth_gb_s == pytest.approx(min(2 * 4 * 2**20 / verdict.solution_ms / 1e6, limit))
 
 
 @pytest.mark.parametrize(
