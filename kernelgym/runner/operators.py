@@ -69,6 +69,14 @@ def is_view(func: Any) -> bool:
     return bool(func.is_view) and kind_of(func) is OpKind.TORCH
 
 
+def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by their names in its schema, with the defaults of those that were left out."""
+    return {
+        parameter.name: args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        for position, parameter in enumerate(func._schema.arguments)
+    }
+
+
 def operands(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The tensors whose values an operator reads, and those that it changes."""
     read, changed = [], []

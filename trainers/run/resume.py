@@ -10,7 +10,7 @@ from typing import Any
 from kernelgym.config import load_config
 from kernelgym.errors import UserError
 from trainers.config import Config, changed
-from trainers.run.checkpoints import Checkpoints
+from trainers.run.checkpoints import COLD_START, Checkpoints
 from trainers.run.folder import CONFIG
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ def resumed_config(asked: Config, name: str, stem: str, overrides: Sequence[str]
     before, after, wanted = (dict(_leaves(one.model_dump(mode="json"))) for one in (stored, config, asked))
     keys = [key for key in before if key != "run.dir"]
     changes = [key for key in keys if not _same(key, before[key], after[key])]
-    has_results = any((folder / part).exists() for part in ("episodes", "checkpoints", "cold-start"))
+    has_results = any((folder / part).exists() for part in ("episodes", "checkpoints", COLD_START))
     if has_results and (fixed := next(filter(_FIXED.fullmatch, changes), None)):
         raise UserError(f"The run in {folder} has {_settings([fixed], before)}, which cannot change on --resume.")
-    if (folder / "cold-start").exists() and stored.sft.optimiser == "muon" and "train.parallel" in changes:
+    if (folder / COLD_START).exists() and stored.sft.optimiser == "muon" and "train.parallel" in changes:
         raise UserError(f"The run in {folder} has sft.optimiser=muon, so train.parallel cannot change mid cold start.")
     if config.train.steps < (done := Checkpoints(folder).last_step()):
         raise UserError(

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kernelgym.runner.operators import name_of
+from kernelgym.runner.operators import name_of, named_arguments
 
 _RANKS = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "cummax", "cummin"}
 _PRODUCTS = {"prod", "cumprod"}
@@ -75,9 +75,8 @@ def ordered_lengths(func: Any, args: Sequence[Any], kwargs: dict[str, Any], resu
         return list(x.shape[:2])
     if not (name == "select" or _ORDERED.fullmatch(name)) or (name == "slice" and result.shape == x.shape):
         return []
-    for position, parameter in enumerate(func._schema.arguments):
-        if parameter.name in ("dim", "dims", "dimension"):
-            dims = args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+    for parameter, dims in named_arguments(func, args, kwargs).items():
+        if parameter in ("dim", "dims", "dimension"):
             return [x.shape[dim] for dim in ([dims] if isinstance(dims, int) else dims or ())]
     return []
 
@@ -92,11 +91,9 @@ def attended_lengths(func: Any, args: Sequence[Any]) -> list[int]:
 
 
 def _axis(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Axis:
-    x = args[0]
-    for position, parameter in enumerate(func._schema.arguments):
-        if parameter.name == "dim":
-            dim = args[position] if position < len(args) else kwargs.get("dim", parameter.default_value)
-            return Axis(x.shape[dim], dim % x.dim() - x.dim())
+    x, given = args[0], named_arguments(func, args, kwargs)
+    if "dim" in given:
+        return Axis(x.shape[given["dim"]], given["dim"] % x.dim() - x.dim())
     return Axis(x.numel(), -1)
 
 

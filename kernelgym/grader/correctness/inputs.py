@@ -12,7 +12,7 @@ from kernelgym.grader.correctness.axes import Axis
 from kernelgym.grader.correctness.compare import CHUNK, blocks, chunk_size
 from kernelgym.runner.dtypes import as_bytes_if_packed, as_real, computable, is_float8
 from kernelgym.runner.layout import mapped, stored
-from kernelgym.runner.operators import name_of
+from kernelgym.runner.operators import name_of, named_arguments
 
 SPIKE = 100
 HUGE = 2**17  # past the largest float16
@@ -165,7 +165,7 @@ def draw_with_edges(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     """
     drawn = func(*args, **kwargs)
     if name_of(func) in ("randint", "randint_like") and drawn.numel() > 1 and drawn.is_contiguous():
-        given = dict(zip((parameter.name for parameter in func._schema.arguments), args, strict=False)) | kwargs
+        given = named_arguments(func, args, kwargs)
         first, last = drawn.view(-1).chunk(2)
         first[len(first) // 2], last[len(last) // 2] = given.get("low", 0), given["high"] - 1
     return drawn

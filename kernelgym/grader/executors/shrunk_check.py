@@ -9,14 +9,7 @@ from kernelgym.errors import SolutionError
 from kernelgym.grader.blame import failing_at
 from kernelgym.grader.executors import shrink_validity as validity
 from kernelgym.grader.executors.base import Executor
-from kernelgym.grader.executors.shrunk_plan import (
-    REACH_STEPS,
-    Candidate,
-    Plan,
-    check_layout,
-    interpreter_seconds,
-    steps_for_a_stretch,
-)
+from kernelgym.grader.executors.shrunk_plan import Candidate, Plan, check_layout, interpreter_seconds, steps_for_reach
 from kernelgym.grader.executors.shrunk_task import ShrunkTask
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.grader.stages import Check
@@ -57,7 +50,7 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
                 stack.close()
         check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
-        max_steps = 0 if trials else min(steps_for_a_stretch(executor.config), REACH_STEPS)
+        max_steps = 0 if trials else steps_for_reach(executor.config)
         passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops, max_steps)
         at_full_size = tuple(_at_full_size(task, full, main, traces[1:]))
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)

@@ -75,9 +75,14 @@ def interpreter_seconds(config: GraderConfig) -> float:
     return INTERPRETER_SHARE * config.timeout
 
 
-def steps_for_a_stretch(config: GraderConfig) -> float:
+def _steps_for_a_stretch(config: GraderConfig) -> float:
     """The most that the interpreter may be asked to do at one stretched size, over all its trials."""
     return STEPS_PER_SECOND * interpreter_seconds(config) / 2
+
+
+def steps_for_reach(config: GraderConfig) -> float:
+    """The lower limit for optional work: a size past a window or a cap, and a stretched size's further trials."""
+    return min(_steps_for_a_stretch(config), REACH_STEPS)
 
 
 def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
@@ -99,10 +104,10 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
             full = _sampled_again(executor, task, bundle, full)
             main = _choose(task, dry_run, max_steps)
         _refuse_unjudgeable(main, full, max_steps)
-        loops, stretch_steps = validity.loops(full.trace), steps_for_a_stretch(executor.config)
+        loops, stretch_steps = validity.loops(full.trace), _steps_for_a_stretch(executor.config)
         stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
-        stretches += _reaching(task, dry_run, [main, *stretches], bundle.source, min(stretch_steps, REACH_STEPS))
-        stretches += _past_a_cap(task, dry_run, [main, *stretches], full, min(stretch_steps, REACH_STEPS))
+        stretches += _reaching(task, dry_run, [main, *stretches], bundle.source, steps_for_reach(executor.config))
+        stretches += _past_a_cap(task, dry_run, [main, *stretches], full, steps_for_reach(executor.config))
         if unchecked := loops.difference(main.loops, *(long.loops for long in stretches)):
             on_small_gpus = _on_small_gpus(executor, task, bundle, full, main)
             options = chain(on_small_gpus, map(dry_run, task.largest()))
@@ -199,12 +204,11 @@ def _past_a_cap(
     """If the solution reads less of an input at the full size than at any checked, choose a size that shows it."""
     if full.dry_run_error or not all(validity.reads_less(full.trace, size.run.trace) for size in checked):
         return []
-    capped = (
-        long for long in map(dry_run, task.largest()) if validity.reads_less(long.run.trace, checked[0].run.trace)
-    )
-    return list(
-        islice((long for long in capped if long.is_valid and long.steps <= max_steps and task.at(long.size)), 1)
-    )
+    for long in map(dry_run, task.largest()):
+        capped = validity.reads_less(long.run.trace, checked[0].run.trace)
+        if capped and long.is_valid and long.steps <= max_steps and task.at(long.size):
+            return [long]
+    return []
 
 
 def _on_small_gpus(
