@@ -1,6 +1,6 @@
 """The verdict: the facts about one graded solution. Rewards derive from it, so a stored run can be scored again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
 from typing import Any, Literal
@@ -94,6 +94,36 @@ class OtherShape:
     feedback: str
 
 
+@dataclass(frozen=True)
+class Passes:
+    """The cost of one model's forward and backward pass. `peak_bytes` counts the tensors that a call allocates."""
+
+    forward_ms: float
+    backward_ms: float
+    peak_bytes: int
+
+    def __str__(self) -> str:
+        times = f"forward {self.forward_ms:.4f} ms, backward {self.backward_ms:.4f} ms"
+        return f"{times}, peak memory {self.peak_bytes / 2**20:,.2f} MiB"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadResult:
+    """A solution's result on one of a task's workloads. The times are None if it failed there, or was not timed."""
+
+    axes: dict[str, Any]
+    status: Status | None  # None if an earlier workload failed, so that this one was not graded
+    feedback: str = ""  # only for a failure
+    id: str | None = None
+    weight: float = 1.0
+    hidden: bool = False  # the policy was not shown it
+    speedup: float | None = None
+    reference_ms: float | None = None
+    solution_ms: float | None = None
+    roofline_score: float | None = None
+    checked_size: Literal["full", "shrunk"] | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     """The result of grading one solution. `docs/grading.md` describes each field."""
@@ -108,6 +138,9 @@ class Verdict:
     reference_spread: float | None = None
     solution_spread: float | None = None
     timing_source: TimingSource | None = None
+    reference_passes: Passes | None = None
+    solution_passes: Passes | None = None
+    roofline_score: float | None = None
     coverage: float | None = None
     time_share: float | None = None
     flags: tuple[Flag, ...] = ()
@@ -118,12 +151,15 @@ class Verdict:
     checked_shapes: tuple[Shapes, ...] = ()
     max_trials: int | None = None
     other_shapes: tuple[OtherShape, ...] = ()
+    workloads: tuple[WorkloadResult, ...] = field(default=(), hash=False)
     task_hash: str | None = None
     device: str | None = None
     gpu: str | None = None
     protocol: str | None = None
     baseline: str | None = None
     dtype: str | None = None
+    backward: bool = False
+    training_mode: bool = False
     containment_gaps: tuple[str, ...] = ()
     version: Literal[1] = 1
 

@@ -1,5 +1,6 @@
 """Typed settings for the grader and the pool, and the functions that load and validate a config."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from kernelgym.backends.registry import BACKENDS, BackendName, BackendSpec
 from kernelgym.config.layers import merged_layers
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.errors import UserError, suggest
+from kernelgym.tasks.workloads import MAX_WORKLOADS
 from rewards.hacking import RULES
 from rewards.section import Section
 
@@ -43,6 +45,14 @@ class GraderConfig(Section):
     """Let PyTorch's matrix products use TF32, in reference and solution alike."""
     dtype: Literal["fp16", "bf16"] | None = None
     """[Cast](grading.md#other-shapes-and-types) weights and floating-point inputs."""
+    backward: bool = False
+    """Grade the [backward pass](backward.md) too: the gradients of inputs and parameters."""
+    training_mode: bool = False
+    """Call models in [training mode](backward.md#training-mode), and compare their running statistics."""
+    shapes: dict[str, tuple[int, ...]] = Field({})
+    """Sizes for a task's constants, as in `grader.shapes.seq_len=[128,1000]`. Each is a [workload](workloads.md)."""
+    hidden_workloads: int = Field(0, ge=0)
+    """How many of a task's workloads are [left out of prompts and feedback](workloads.md#in-training)."""
     other_shapes: int = Field(0, ge=0, le=8)
     """Grade a correct solution at this many [other sizes](grading.md#other-shapes-and-types) too."""
     timed_calls: int = Field(20, ge=3)
@@ -79,6 +89,20 @@ class GraderConfig(Section):
     def _known_gpu(cls, name: str) -> str:
         return gpu_spec(name).name
 
+    @field_validator("shapes", mode="before")
+    @classmethod
+    def _sizes_are_lists(cls, shapes: Any) -> Any:
+        if not isinstance(shapes, Mapping):
+            raise ValueError("expected sizes by name, as in grader.shapes.seq_len=[128,1000]")
+        given = ((name, sizes) for name, sizes in shapes.items() if sizes is not None)
+        lists = {name: sizes if isinstance(sizes, list | tuple) else [sizes] for name, sizes in given}
+        for name, sizes in lists.items():
+            if not sizes or not all(type(size) is int and size > 0 for size in sizes):
+                raise ValueError(f"{name} must be a list of positive whole numbers, as in [128,1000], but is {sizes}")
+        if (count := math.prod(map(len, lists.values()))) > MAX_WORKLOADS:
+            raise ValueError(f"these sizes combine into {count} workloads, and the limit is {MAX_WORKLOADS}")
+        return {name: tuple(dict.fromkeys(sizes)) for name, sizes in lists.items()}
+
     @field_validator("skip_checks")
     @classmethod
     def _known_checks(cls, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -99,6 +123,9 @@ class GraderConfig(Section):
         if self.sandbox_tasks and not self.sandbox:
             raise ValueError("grader.sandbox_tasks needs grader.sandbox=true")
         return self
+
+    def __hash__(self) -> int:
+        return hash(tuple(value for name, value in self if name != "shapes"))
 
     @property
     def task_seconds(self) -> float:
@@ -136,6 +163,8 @@ class PoolConfig(Section):
     """Outstanding submissions, of training and of evaluation each."""
     train_trials: int | None = Field(None, ge=2)  # the first call may hold one-off work, so it cannot be the only one
     """Check training's solutions on only [this many inputs](pool.md#fewer-trials-in-training)."""
+    train_workloads: int | None = Field(None, ge=1)
+    """Time training's solutions on only [this many workloads](workloads.md#in-training). All are still checked."""
     regrade_share: float = Field(0.05, ge=0, le=1)
     """The share of those passes that is graded again in full."""
 
@@ -149,7 +178,8 @@ class PoolConfig(Section):
 
     @model_validator(mode="after")
     def _address_fits(self) -> Self:
-        if self.url and (key := next((key for key in ("address", "gpus", "train_trials") if getattr(self, key)), None)):
+        local = ("address", "gpus", "train_trials", "train_workloads")
+        if self.url and (key := next((key for key in local if getattr(self, key)), None)):
             raise ValueError(f"with pool.url the service has the workers, so set pool.{key} there, and to null here")
         if self.address and (self.kind == "local" or self.gpus):
             raise ValueError("pool.address joins a Ray cluster, so it cannot go with pool.kind=local or pool.gpus")

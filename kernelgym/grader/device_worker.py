@@ -138,6 +138,8 @@ class DeviceWorker(BaseWorker):
             protocol=self.config.protocol,
             baseline=self.config.baseline,
             dtype=self.config.dtype,
+            backward=self.config.backward,
+            training_mode=self.config.training_mode,
         )
 
     def _restart(self) -> bool:

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from kernelgym.tasks.workloads import is_list
+
 # Integers with such names change what is computed, not how large the tensors are, so they are never resized.
 _SETTING = re.compile(
     r"kernel|stride|pad|dilat|pool|window|patch|scal(e|ing)(?!_shape)|factor|ratio\b|divi[sd]|(value|weight)(?!_shape)|seed|axis",
@@ -45,7 +47,7 @@ def find_size_literals(source: str) -> list[SizeLiteral]:
     return [
         SizeLiteral(name, value, offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset))
         for statement in statements
-        if isinstance(statement, ast.Assign | ast.AnnAssign)
+        if (isinstance(statement, ast.Assign | ast.AnnAssign) and not is_list(statement))
         or (isinstance(statement, ast.FunctionDef) and statement.name in ("get_inputs", "get_init_inputs"))
         for name, value, node in named_integers(statement)
         if value >= SMALLEST and not _SETTING.search(name)
