@@ -18,6 +18,7 @@ MAX_REPLY_CHARS = 1_000_000
 MAX_CODE_CHARS = 100_000
 MAX_BLOCKS = 16  # that are searched for a missing name
 _CODE_LINE = re.compile(r"(import \w|from [\w.]++ import |class \w|def \w|@\w|#!|\"\"\"|''')")
+_RUN = re.compile(r"^def run\(", re.MULTILINE)  # a solution to a problem may define only this
 _IMPORT = re.compile(r"^(import|from) ", re.MULTILINE)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _PARSING = threading.Lock()  # the warning filters are the whole process's
@@ -69,7 +70,8 @@ def _from_reply(text: str, entry: str) -> Extraction:
     answer = final_answer(text)
     blocks, plain = ([block for block in code_blocks(answer, hide) if block.strip()] for hide in (True, False))
     tagged = textwrap.dedent(tagged_answer(answer)).lstrip("\n")
-    if ENTRY.search(tagged) and (not blocks or (_is_source(tagged) and _tree(tagged))):
+    bare = _is_source(tagged) and _tree(tagged)
+    if (ENTRY.search(tagged) and (not blocks or bare)) or (_RUN.search(tagged) and not blocks and bare):
         return Extraction(tagged, len(blocks) - len(list(code_blocks(tagged))))
     if not blocks and OPENS_THINKING.search(ENDS_THINKING.split(text)[-1]):
         raise SolutionError(Status.NO_CODE, "The reply ended while it was still thinking, before any answer.")
@@ -82,13 +84,14 @@ def _from_reply(text: str, entry: str) -> Extraction:
 
 def _join(blocks: list[str]) -> Extraction:
     """Join the last block that defines the solution's class with the blocks that it continues or takes names from."""
-    last = max((at for at, block in enumerate(blocks) if ENTRY.search(block)), default=len(blocks) - 1)
+    entry = ENTRY if any(map(ENTRY.search, blocks)) else _RUN
+    last = max((at for at, block in enumerate(blocks) if entry.search(block)), default=len(blocks) - 1)
     # A block without imports continues the ones before it.
     first = max((at for at in range(last + 1) if _IMPORT.search(blocks[at])), default=last)
     chosen = set(range(first, last + 1))
     if others := [at for at in range(len(blocks)) if at not in chosen][-MAX_BLOCKS:]:
         bound, used = _names("\n\n".join(blocks[first : last + 1]))
-        defined = {at: _top_level_names(blocks[at]) for at in reversed(others)}  # a later version wins
+        defined = {at: top_level_names(blocks[at]) for at in reversed(others)}  # a later version wins
         while needed := [at for at, names in defined.items() if at not in chosen and names & (used - bound)]:
             chosen.add(needed[0])
             more_bound, more_used = _names(blocks[needed[0]])
@@ -112,7 +115,7 @@ def _names(code: str) -> tuple[set[str], set[str]]:
     return {name for node in nodes if (name := _bound_by(node))}, used - vars(builtins).keys()
 
 
-def _top_level_names(code: str) -> set[str | None]:
+def top_level_names(code: str) -> set[str | None]:
     statements = tree.body if (tree := _tree(code)) else []
     nodes = (node for part in statements for node in ([part] if isinstance(part, _DEFINITIONS) else ast.walk(part)))
     return set(map(_bound_by, nodes))

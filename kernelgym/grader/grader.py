@@ -36,7 +36,7 @@ class Grader:
 
     def grade(self, task: Task, solution: str) -> Verdict:
         """Grade source that defines `ModelNew`, or a whole reply with such source in it."""
-        source = read_source(task, solution)
+        source = read_source(task, solution, self.worker.config.backend)
         request = GradeRequest(task, source.code, source.refusal)
         with self._lock:
             if self.worker.closed:

@@ -54,4 +54,4 @@ def start_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int) -
     workers = [DeviceWorker(grader, seed, index) for index in indices]
     cores = min(local_cores(), 2 * count + most)
     compilers = [Compiler(grader) for _ in range(compiler_count(config, grader, count, cores))]
-    return Pool(workers, grader.cache, compilers=compilers, config=config, seed=seed)
+    return Pool(workers, grader.cache, compilers=compilers, config=config, seed=seed, backend=grader.backend)

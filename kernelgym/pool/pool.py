@@ -47,7 +47,9 @@ class Pool(BasePool):
         compilers: Sequence[Builder] = (),
         config: PoolConfig | None = None,
         seed: int = 0,
+        backend: str | None = None,
     ) -> None:
+        self._backend = backend
         self._config, self._seed, self._deduplicates = config or PoolConfig(), seed, cache
         self._counters, self._gpu_rule = Counters(), GpuModelRule(self._config.gpu_model)
         self._scheduler = Scheduler(self._finish, self._counters)
@@ -64,7 +66,7 @@ class Pool(BasePool):
 
     def submit(self, task: Task, reply: str, *, evaluation: bool = False, screen: bool = False) -> Future[Verdict]:
         """Queue a reply for grading. This blocks while `pool.max_queue` submissions of its kind are outstanding."""
-        source = read_source(task, reply)
+        source = read_source(task, reply, self._backend)
         request = replace(self._request(task, source, evaluation), screen=screen)
         key = request.key if self._deduplicates else object()
         return self._submit(source, key, evaluation, lambda job: self._grade(job, request))

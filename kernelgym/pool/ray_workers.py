@@ -25,7 +25,7 @@ class Autoscaler:
     def __init__(self, config: PoolConfig, grader: GraderConfig, seed: int, most: int) -> None:
         self._config, self._grader, self._seed, self._most = config, grader, seed, most
         self._workers = self._compilers = 0
-        self.pool = Pool([], grader.cache, config=config, seed=seed)
+        self.pool = Pool([], grader.cache, config=config, seed=seed, backend=grader.backend)
         self._grow()
         threading.Thread(target=self._watch, daemon=True).start()
 

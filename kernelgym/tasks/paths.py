@@ -1,5 +1,6 @@
-"""Tasks in a file, a folder or a KernelBench checkout."""
+"""Tasks in a file, a folder, a KernelBench checkout or a collection of problems."""
 
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,15 +8,22 @@ from itertools import chain
 from pathlib import Path
 
 from kernelgym.errors import UserError
+from kernelgym.tasks.problems.loading import DEFINITION, Problem, load, problem_at
 from kernelgym.tasks.reporting import read_valid
 from kernelgym.tasks.rows import from_rows
 from kernelgym.tasks.tables import READERS
 from kernelgym.tasks.task import Task
 from kernelgym.text import printable
 
+log = logging.getLogger(__name__)
+
 
 def from_path(path: Path) -> list[Task]:
-    """Load the tasks in a Python file, a table file or a folder."""
+    """Load the tasks in a Python file, a table file, a problem or a folder."""
+    if problem := problem_at(path / DEFINITION if (path / DEFINITION).exists() else path):
+        return [load(problem)]
+    if path.is_dir() and (problems := _problems_below(path)):
+        return read_valid(((p.name, p) for p in problems), load, str(path), "problem")
     files = _files_below(path) if path.is_dir() else [path]
     suffix = files[0].suffix.lower()
     if suffix in READERS:
@@ -34,6 +42,15 @@ def _from_file(path: Path) -> Task:
         number = re.match(r"(\d+)_", path.name)
         return replace(task, level=int(level[1]), id=str(int(number[1])) if number else None)
     return task
+
+
+def _problems_below(folder: Path) -> list[Problem]:
+    """List a folder's problems. Most of a FlashInfer-Trace tree's definitions have no workloads, and are left out."""
+    problems = list(filter(None, map(problem_at, _visible_files(folder.rglob("*.json"), folder))))
+    ready = [problem for problem in problems if not problem.tree or problem.workloads.exists()]
+    if ready and len(ready) < len(problems):
+        log.warning("Left out %d definitions that have no workloads.", len(problems) - len(ready))
+    return ready or problems
 
 
 def _files_below(folder: Path) -> list[Path]:
