@@ -65,6 +65,10 @@ class Sizes:
         """The task with at most `limit` elements in each tensor, or as near to that as the task allows."""
         return self._meta_tasks[self._shrink(limit)] or self._full
 
+    def whole(self, limit: int) -> MetaTask | None:
+        """The task shrunk only in sizes that no solution may take as fixed, if the task says which those are."""
+        return None
+
     def stretched(self, checked: MetaTask) -> Iterator[Iterator[Stretch]]:
         """For each size that `checked` has shrunk, longest first, yield tasks that shrink the others instead."""
         have = self._values_of(checked)
@@ -129,7 +133,7 @@ class Sizes:
             for tied in self._ties(()):
                 old, unit = self._start[tied[0]], self._unit(tied[0], 16 if attempt % 2 else 1)
                 new = draws.randint(old // 2, old - 1) // unit * unit
-                if new >= 2 and self._keeps_meaning(tried := _set(values, tied, new)):
+                if new >= 2 and self._keeps_meaning(tried := replaced(values, tied, new)):
                     values = tried
             if (meta := self._meta_tasks[values]) and meta.shapes != self._full.shapes:
                 found[values] = meta
@@ -151,7 +155,7 @@ class Sizes:
         queue, partners = deque(least), [tied for tied in least if tied != kept]
         while queue and self._excess(values, limit):
             tied = queue.popleft()
-            moves = self._moves(values, tied, partners, floor) if _half(values[tied[0]]) >= least[tied] * 3 / 4 else ()
+            moves = self._moves(values, tied, partners, floor) if halved(values[tied[0]]) >= least[tied] * 3 / 4 else ()
             moves = (move for move in moves if floor == FLOORS[-1] or self._stay_apart(move, partners))
             smaller = next(filter(self._keeps_meaning, moves), None)
             if smaller and self._excess(smaller, limit) < self._excess(values, limit):
@@ -163,21 +167,21 @@ class Sizes:
     def _moves(self, values: Values, tied: Values, ties: list[Values], floor: int) -> Iterator[Values]:
         """Yield the ways to halve one size: alone, or with another that must match it."""
         old = values[tied[0]]
-        halved = _set(values, tied, _half(old))
-        yield self._regrouped(halved, floor)
+        smaller = replaced(values, tied, halved(old))
+        yield self._regrouped(smaller, floor)
         if not old % 2:
-            halved = _set(values, tied, old // 2)
-            yield self._regrouped(halved, floor)
+            smaller = replaced(values, tied, old // 2)
+            yield self._regrouped(smaller, floor)
         for other in ties:
             if other != tied and values[other[0]] >= 4:
-                yield self._regrouped(_set(halved, other, values[other[0]] // 2), floor)
+                yield self._regrouped(replaced(smaller, other, values[other[0]] // 2), floor)
 
     def _regrouped(self, values: Values, floor: int) -> Values:
         """Use fewer groups to keep each group large, since GroupNorm over one or two channels is another operator."""
         for groups, members in self._groupings:
             least = min(self._start[members] // self._start[groups], GROUP, max(floor, 4))
             while values[members] < least * values[groups] and values[groups] >= 4 and not values[groups] % 2:
-                values = _set(values, (groups,), values[groups] // 2)
+                values = replaced(values, (groups,), values[groups] // 2)
         return values
 
     def _stay_apart(self, values: Values, ties: list[Values]) -> bool:
@@ -219,7 +223,7 @@ class Sizes:
         multiplies = full.forward and full.forward.multiplies_matrices
         grouping = {groups for groups, _ in self._named_groupings}
         for at, value in enumerate(self._start):
-            probe = self._meta_task(_set(self._start, (at,), 2 * value))
+            probe = self._meta_task(replaced(self._start, (at,), 2 * value))
             if at not in grouping and not (probe and probe.weight_shapes == full.weight_shapes):
                 roles[at] = Role.FEATURES
             elif probe:
@@ -245,7 +249,7 @@ class Sizes:
         return [(g, m) for g, m in self._named_groupings if g not in self._roles and self._divides(m)]
 
     def _divides(self, at: int) -> bool:
-        probe = self._meta_task(_set(self._start, (at,), self._start[at] + 1))
+        probe = self._meta_task(replaced(self._start, (at,), self._start[at] + 1))
         return self._roles.get(at) is Role.FEATURES and not (probe and (probe.forward or not self._full.forward))
 
     def _unit(self, at: int, tile: int) -> int:
@@ -273,11 +277,11 @@ def _role(rank: int, axis: int, multiplies: bool) -> Role:
     return Role.EXTENT if rank > 3 else Role.FEATURES
 
 
-def _half(size: int) -> int:
+def halved(size: int) -> int:
     """About half. A power of two stays one, an odd size stays odd, and 1000 stays a multiple of 8."""
     power = size & -size
     return size // 2 if power > 1 and size // power <= 3 else (size // power // 2 | 1) * power
 
 
-def _set(values: Values, places: Values, value: int) -> Values:
+def replaced(values: Values, places: Values, value: int) -> Values:
     return tuple(value if at in places else old for at, old in enumerate(values))

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.runner.wire import Reply
+from kernelgym.tasks.problems.signature import signature_of
 from kernelgym.tasks.size_literals import named_integers
 from rewards.evidence import Op, OpKind, Trace
 from rewards.flow import lineage, pair_off
@@ -87,6 +88,22 @@ def hard_coded(code: str, full: MetaTask, small: MetaTask) -> str | None:
         for name, value in (*numbers, *((name, value) for name, value, _ in named_integers(statement))):
             if value in sizes and name not in full.reference.constants and not _may_be_tile(name, int(value)):
                 return f"this solution has the size {value:.15g} written into it"
+    return _const_axis(code, full, small)
+
+
+def _const_axis(code: str, full: MetaTask, small: MetaTask) -> str | None:
+    """Say so if the code has a const axis that shrank, or its inverse or root. A problem promises those values."""
+    if not (signature := signature_of(full.task.source)):
+        return None
+    numbers = {value for part in _statements(code) for name, value, _ in named_integers(part) if not _TILE.search(name)}
+    floats = [n.value for n in ast.walk(ast.parse(code)) if isinstance(n, ast.Constant) and isinstance(n.value, float)]
+    before, after = (signature.axes(size.reference.constants) for size in (full, small))
+    fixed = signature.axes({**full.reference.constants, **{name: after[name] for name in signature.var}})
+    for name, size in before.items():
+        if size == fixed[name] != after[name] and size:
+            forms = (size, 1 / size, size**0.5, size**-0.5, size**-0.5 * math.log2(math.e))
+            if size in numbers or any(math.isclose(x, form, rel_tol=1e-4) for x in floats for form in forms):
+                return f"this solution has the value {size} of the axis {name} written into it"
     return None
 
 

@@ -12,6 +12,7 @@ from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.grader.feedback import describe_shapes
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.prepare import PreparedTask, Preparer
+from kernelgym.grader.problem_sizes import sizes_of
 from kernelgym.grader.sizes import Sizes
 from kernelgym.runner.commands import PackedCommand
 from kernelgym.tasks import Task
@@ -29,18 +30,28 @@ class ShrinkingPreparer(Preparer):
 
     def prepare(self, task: Task, original: MetaTask | None = None) -> PreparedTask:
         if (full := self.meta_task(task)) and full.excess(SMALL):
-            usual = (sizes := Sizes(full, self.config, self.seed)).shrunk(SMALL)
+            usual = (sizes := sizes_of(full, self.config, self.seed)).shrunk(SMALL)
             fits = usual.excess(SMALL) <= (MAX_EXCESS // 8 if usual is full else MAX_EXCESS)
             if usual is not full or not fits:
-                return ShrunkTask(self, full, original, sizes, fits)
+                return self._shrunk(full, original, sizes, usual, fits)
         return super().prepare(task, original)
+
+    def _shrunk(
+        self, full: MetaTask, original: MetaTask | None, sizes: Sizes, usual: MetaTask, fits: bool
+    ) -> "ShrunkTask":
+        try:
+            return ShrunkTask(self, full, original, sizes, usual, fits)
+        except TaskError:  # values may show that the reference needs a const axis whole
+            if not (whole := sizes.whole(SMALL)) or whole is usual:
+                raise
+        return ShrunkTask(self, full, original, sizes, whole, whole.excess(SMALL) <= MAX_EXCESS)
 
     def shrink_anyway(self, task: Task, original: MetaTask | None) -> "ShrunkTask | None":
         """Shrink a task that is small enough for most kernels. Return None if it is tiny already, or cannot shrink."""
         if (full := self.meta_task(task)) and (limit := next(filter(full.excess, SMALLER[:-1]), None)):
             with suppress(TaskError):
-                if (sizes := Sizes(full, self.config, self.seed)).shrunk(limit) is not full:
-                    return ShrunkTask(self, full, original, sizes, True, limit)
+                if (sizes := sizes_of(full, self.config, self.seed)).shrunk(limit) is not full:
+                    return ShrunkTask(self, full, original, sizes, sizes.shrunk(limit), True)
         return None
 
 
@@ -53,11 +64,11 @@ class ShrunkTask(PreparedTask):
         full: MetaTask,
         original: MetaTask | None,
         sizes: Sizes,
+        usual: MetaTask,
         fits: bool,
-        limit: int = SMALL,
     ) -> None:
         super().__init__(full.reference, [], "shrunk" if fits else None, bool(original))
-        self.full, self.sizes, self.usual = full, sizes, sizes.shrunk(limit)
+        self.full, self.sizes, self.usual = full, sizes, usual
         self._original, self._preparer = original or full, preparer
         self._by_size: dict[MetaTask, TrialSet | None] = {}
         try:
@@ -74,6 +85,9 @@ class ShrunkTask(PreparedTask):
         return map(self.sizes.shrunk, SMALLER)
 
     def larger(self, checked: MetaTask) -> Iterator[MetaTask]:
+        for limit in SMALL, SMALLER[0], SMALLER[-1]:
+            if (whole := self.sizes.whole(limit)) and whole.excess(SMALL) <= MAX_EXCESS:
+                yield whole
         for options in self.sizes.stretched(checked):
             yield from (stretch.size for stretch in options if not stretch.untied)
         if (size := self.sizes.shrunk(LARGER)) is not self.full:

@@ -4,6 +4,8 @@ import ast
 import operator
 import warnings
 from collections.abc import Callable, Mapping
+from copy import deepcopy
+from functools import lru_cache
 from typing import Any
 
 MAX_CHARS, MAX_NODES = 500, 150
@@ -35,6 +37,7 @@ _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Name, ast.Load, ast.Constant, *_OPERA
 _LOGIC = (ast.Compare, ast.BoolOp, ast.And, ast.Or, ast.Subscript, ast.Attribute, ast.Call, ast.Tuple, ast.List)
 
 
+@lru_cache(maxsize=1024)
 def parse(text: str, constraint: bool = False) -> ast.expr:
     """Parse arithmetic, or raise `ValueError`. A constraint may also compare, and read a tensor's shape and values."""
     if len(text) > MAX_CHARS:
@@ -72,7 +75,7 @@ def substituted(text: str, replacements: Mapping[str, str]) -> str:
         def visit_Name(self, node: ast.Name) -> ast.expr:
             return ast.parse(replacements[node.id], mode="eval").body if node.id in replacements else node
 
-    return ast.unparse(Substitute().visit(parse(text, constraint=True)))
+    return ast.unparse(Substitute().visit(deepcopy(parse(text, constraint=True))))
 
 
 def size_of(text: str, axes: Mapping[str, int]) -> int:

@@ -57,10 +57,10 @@ class Files:
         top = name.partition(".")[0]
         for package in () if level else (PACKAGE, (scope or {}).get("__package__")):
             own = f"{package}.{top}"
-            if own in self._paths or (own in self._packages and f"{package}.{name}" in {*self._paths, *self._packages}):
-                if own in self._paths or name != top or not importlib.util.find_spec(top):
-                    module = __import__(f"{package}.{name}", fromlist=fromlist)
-                    return module if fromlist else sys.modules[own]
+            # As in Python, a folder without __init__.py does not hide an installed package.
+            if own in self._paths or (own in self._packages and not importlib.util.find_spec(top)):
+                module = __import__(f"{package}.{name}", fromlist=fromlist)
+                return module if fromlist else sys.modules[own]
         return __import__(name, scope, None, fromlist, level)
 
     @staticmethod

@@ -48,13 +48,10 @@ def backend_for(solution: Solution) -> str | None:
 
 def check_backend(solution: Solution, backend: str | None) -> None:
     """Raise an `unverified` error unless `backend`, where it is known, grades the solution's language."""
-    if (wanted := backend_for(solution)) and backend:
-        if BACKENDS[wanted].implementation != BACKENDS[backend].implementation:
-            given, graded = BACKENDS[wanted].language, BACKENDS[backend].language
-            advice = f"Set grader.backend={wanted}."
-            raise SolutionError(
-                Status.UNVERIFIED, f"The solution is in {given}, and this grader takes {graded}. {advice}"
-            )
+    wanted = backend_for(solution)
+    if wanted and backend and BACKENDS[wanted].implementation != BACKENDS[backend].implementation:
+        reason = f"The solution is in {BACKENDS[wanted].language}, and this grader takes {BACKENDS[backend].language}."
+        raise SolutionError(Status.UNVERIFIED, f"{reason} Set grader.backend={wanted}.")
 
 
 def is_native(solution: Solution) -> bool:

@@ -101,8 +101,8 @@ def _reference(definition: Definition) -> tuple[str, str | None, set[str]]:
     for line, column, name in sorted(_mentions(tree, lines, set(moved)), reverse=True):
         lines[line] = lines[line][:column] + moved[name].encode() + lines[line][column + len(name) :]
     for statement in reversed(tree.body):
-        if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
-            if not statement.orelse:
+        match statement:
+            case ast.If(test, orelse=[]) if ast.unparse(test) == "__name__ == '__main__'":
                 del lines[statement.lineno - 1 : statement.end_lineno]
     return b"\n".join(lines).decode(), moved.get(custom or "", custom), taken | set(moved.values())
 
