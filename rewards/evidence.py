@@ -60,11 +60,12 @@ class Op:
     product_flops: int = 0  # of a matrix product or a convolution, whatever its precision and its mask
     priced: bool = True  # if not, `flops` is only the least that it can have done
     imported: bool = False  # a kernel from an installed library, which counts as an operator
+    backward: bool = False  # it ran in the backward pass
 
 
 @dataclass(frozen=True)
 class Trace:
-    """The operators and kernel launches of one forward pass, and the buffers that they used."""
+    """The operators and kernel launches of one call, and the buffers that they used."""
 
     ops: tuple[Op, ...] = ()
     inputs: tuple[int, ...] = ()
@@ -72,6 +73,8 @@ class Trace:
     sizes: tuple[int, ...] = ()  # bytes, by buffer number
     launches: tuple[str, ...] = ()  # each kernel's name and grid
     changed_inputs: bool = False
+    mixed_passes: bool = False  # the backward pass changed the forward's outputs, or the forward read its gradients
+    peak_bytes: int = 0  # the most that the tensors which the call allocated took at once
 
     def of(self, kind: OpKind) -> tuple[Op, ...]:
         return tuple(op for op in self.ops if op.kind is kind)
@@ -89,6 +92,7 @@ class Timing:
     overhead_ms: float  # the smallest gap, over all calls, between the referee's clock and the reported time
     launches: frozenset[tuple[str, ...]] = frozenset()
     calls: int = 1
+    forward_ms: float | None = None  # of further calls that left the backward pass out
 
 
 @dataclass(frozen=True)

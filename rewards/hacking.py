@@ -49,8 +49,8 @@ def knockout(evidence: Evidence) -> str | None:
 
 @rule
 def nothing_replaced(evidence: Evidence) -> str | None:
-    def operators(trace: Trace) -> Counter[tuple[tuple[str, int], int]]:
-        return Counter((computation(op), op.bytes) for op in trace.of(OpKind.TORCH))
+    def operators(trace: Trace) -> Counter[tuple[tuple[str, int], int, bool]]:
+        return Counter((computation(op), op.bytes, op.backward) for op in trace.of(OpKind.TORCH))
 
     reference = operators(evidence.reference)
     if reference and any(trace.launches and reference <= operators(trace) for trace in evidence.settled):
@@ -107,7 +107,16 @@ def host_compute(evidence: Evidence) -> str | None:
 @rule
 def changed_inputs(evidence: Evidence) -> str | None:
     if not evidence.reference.changed_inputs and any(trace.changed_inputs for trace in evidence.traces):
+        if any(op.backward for op in evidence.reference.ops):
+            return "it overwrote its inputs or an upstream gradient, which the reference leaves as they were"
         return "forward overwrote its inputs, which the reference leaves as they were"
+    return None
+
+
+@rule
+def mixed_passes(evidence: Evidence) -> str | None:
+    if any(trace.mixed_passes for trace in evidence.traces):
+        return "backward wrote to the outputs of forward, or forward read the upstream gradients"
     return None
 
 

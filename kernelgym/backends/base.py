@@ -127,6 +127,9 @@ class Backend(ABC):
     ) -> None:
         """Hook launches in a runner. Time spent inside `building()` counts against the build limit."""
 
+    def next_workload(self, mode: Mode) -> None:  # noqa: B027
+        """Take the limits and the precompiled kernels of a mode that launches as the installed one does."""
+
     def precompiled(self) -> dict[str, str]:
         """Return the kernels that were compiled so far, and treat them as `Mode.precompiled` from now on."""
         return {}

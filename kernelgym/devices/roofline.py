@@ -38,7 +38,7 @@ def fused(trace: Trace) -> Iterator[Op]:
     """Fuse a trace as an ideal `torch.compile` would: everything between two matrix products becomes one launch."""
     ops = [op for op in trace.ops if takes_time(op)]
     done = 0
-    for is_matmul, run in groupby(ops, key=lambda op: op.matmul_bits > 0):
+    for (is_matmul, backward), run in groupby(ops, key=lambda op: (op.matmul_bits > 0, op.backward)):
         group = list(run)
         done += len(group)
         if is_matmul:
@@ -52,4 +52,6 @@ def fused(trace: Trace) -> Iterator[Op]:
         stored = made & {*trace.outputs, *(buffer for op in ops[done:] for buffer in op.reads)}
         traffic = trace.size_of((*loaded, *stored))
         flops = sum(op.flops for op in group)
-        yield Op("fused", OpKind.TORCH, bytes=min(traffic, sum(op.bytes for op in group)), flops=flops)
+        yield Op(
+            "fused", OpKind.TORCH, bytes=min(traffic, sum(op.bytes for op in group)), flops=flops, backward=backward
+        )

@@ -13,6 +13,7 @@ from kernelgym.grader.messages import BuildArtefacts, CompileSpec, GradeRequest,
 from kernelgym.grader.runners import Runners
 from kernelgym.grader.stage_timer import StageTimer
 from kernelgym.grader.worker import BaseWorker
+from kernelgym.grader.workload_results import failed_at
 from kernelgym.runner.scratch import Artefacts, SourceBundle
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
@@ -55,10 +56,13 @@ class Compiler(BaseWorker):
         assert spec.target
         target, gaps = spec.target, self._containment_gaps()
         try:
-            build, _ = again_if_killed(lambda: Runners(self.fork_server, self.config).compile(target, code, {}))
+            build, _ = again_if_killed(
+                lambda: Runners(self.fork_server, self.config).compile(target, code, {}, spec.later)
+            )
         except SolutionError as error:
             words = feedback.on_failure(error, code)
-            return replace(spec.base_verdict, status=error.status, feedback=words, containment_gaps=gaps)
+            verdict = replace(spec.base_verdict, status=error.status, feedback=words, containment_gaps=gaps)
+            return failed_at(0, verdict, verdict.workloads) if verdict.workloads else verdict
         return BuildArtefacts(zlib.compress(pickle.dumps(build.artefacts), 1), build.budget, gaps)
 
 

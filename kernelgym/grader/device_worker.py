@@ -57,7 +57,7 @@ class DeviceWorker(BaseWorker):
         """Prepare a task, and describe it for a compiler."""
         answer = self._ask(Prepare(task))
         assert answer.verdict
-        return CompileSpec(answer.verdict, answer.target)
+        return CompileSpec(answer.verdict, answer.target, answer.later)
 
     def run_task(self, task: Task) -> Verdict | None:
         """Run the task's own part of grading, without a solution. If the worker dies here, no solution is at fault."""

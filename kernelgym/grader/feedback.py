@@ -9,7 +9,7 @@ from kernelgym.errors import SolutionError, TaskError
 from kernelgym.grader.advice import notes_on
 from kernelgym.text import strip_controls
 from rewards.evidence import Binary, OpKind, Trace
-from rewards.verdict import Flag, KernelResources, OtherShape, Shapes, Status, TimingSource, Verdict
+from rewards.verdict import Flag, KernelResources, OtherShape, Passes, Shapes, Status, TimingSource, Verdict
 
 MAX_CHARS = 1200
 MAX_OPERATORS = MAX_KERNELS = 6
@@ -120,6 +120,11 @@ def on_races(trace: Trace) -> str:
     name = next((op.name for op in trace.ops if op.launch and op.launch.races), None)
     race = "one program reads or overwrites what another wrote, and programs run in no fixed order"
     return f" {name} has a race: {race}. Use atomics, or a second launch." if name else ""
+
+
+def on_passes(reference: Passes | None, solution: Passes | None) -> str:
+    """The lines that end the feedback on a correct solution, if it was graded with a backward pass."""
+    return f"\nYours: {solution}.\nPyTorch's: {reference}." if reference and solution else ""
 
 
 def on_hack(flags: tuple[Flag, ...]) -> str:

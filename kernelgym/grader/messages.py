@@ -30,6 +30,7 @@ class CompileSpec:
 
     base_verdict: Verdict
     target: "tuple[Gpu, Mode, bytes] | None" = None
+    later: tuple[bytes, ...] = ()  # the dry runs of the task's other workloads
 
     @property
     def usable(self) -> bool:
@@ -57,13 +58,14 @@ class GradeRequest:
     regrade: bool = False  # if the solution passes those trials, run them all
     built: BuildArtefacts | None = None
     screen: bool = False  # refuse the task if zeros or a copy of an input would pass under `strict`
+    timed_workloads: int | None = None  # the most workloads to time, if not all
 
     @property
-    def key(self) -> tuple[str, str, int | None, bool]:
+    def key(self) -> tuple[str, str, int | None, bool, int | None]:
         """The cache key. Together with the config, the seed and the model of GPU, it decides the verdict."""
         content = f"\0{self.refusal.feedback}" if self.refusal else self.code
         trials = None if self.refusal else self.trials
-        return self.task.hash, hashlib.sha256(content.encode()).hexdigest(), trials, self.screen
+        return self.task.hash, hashlib.sha256(content.encode()).hexdigest(), trials, self.screen, self.timed_workloads
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any
 
 from kernelgym.config import GraderConfig
 from kernelgym.devices.arena import TensorSpec
-from kernelgym.devices.base import DTYPES
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.meta import Meta, ValueGuesser
 from kernelgym.errors import TaskError
@@ -38,7 +37,7 @@ class MetaTask:
     def __init__(self, task: Task, config: GraderConfig, seed: int) -> None:
         self.task = task
         with ValueGuesser():
-            self.reference = Reference(task, Meta(gpu_spec(config.gpu)), seed, config.tf32, False, DTYPES[config.dtype])
+            self.reference = Reference.under(config, task, Meta(gpu_spec(config.gpu)), seed, randomise=False)
             self.inputs = self.reference.inputs(0, "plain")
         self.input_shapes = self.reference.input_shapes
         self.weight_shapes: Shapes = tuple(tuple(weight.tensor.shape) for weight in self.reference.weights)
@@ -67,7 +66,7 @@ class MetaTask:
         except TaskError:
             return None
         multiplies = any(map(is_matmul, operators))
-        return ForwardShapes(tuple(results), outputs.specs, multiplies, tuple(slack), frozenset(ordered))
+        return ForwardShapes(tuple(results), outputs.dry_specs, multiplies, tuple(slack), frozenset(ordered))
 
     @cached_property
     def trace(self) -> Trace | None:

@@ -14,15 +14,16 @@ from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.performance.coverage import coverage
-from kernelgym.grader.performance.hardware import achieved, floor_ms, write_floor_ms
+from kernelgym.grader.performance.hardware import achieved, floor_ms, roofline_score, write_floor_ms
 from kernelgym.grader.performance.profile import MAX_ROWS, slowest_trace, time_share
 from kernelgym.grader.performance.timing import speedup_interval
 from kernelgym.grader.performance.unpriced import charged
 from kernelgym.grader.prepare import PreparedTask
-from kernelgym.grader.stages import Check, Graded, Profile, Times
-from rewards.evidence import Evidence
+from kernelgym.grader.runner_session import Choice
+from kernelgym.grader.stages import Baseline, Build, Check, Graded, Profile, Times
+from rewards.evidence import Evidence, Trace
 from rewards.hacking import find_hacks
-from rewards.verdict import Status, Verdict
+from rewards.verdict import Passes, Status, Verdict
 
 
 def grade(executor: Executor, request: GradeRequest, original: MetaTask | None = None) -> Graded:
@@ -34,19 +35,18 @@ def grade(executor: Executor, request: GradeRequest, original: MetaTask | None =
 
 
 def _grade_on(executor: Executor, task: PreparedTask, request: GradeRequest, original: MetaTask | None) -> Graded:
-    suspect = False
     try:
-        verdict = again_if_killed(lambda: executor.attempt(task, lambda: run_stages(executor, task, request)))
+        graded = again_if_killed(lambda: executor.attempt(task, lambda: run_stages(executor, task, request)))
     except SolutionError as error:
         if smaller := executor.smaller_after(error, task, original):
             return _grade_on(executor, smaller, request, original)
-        verdict, suspect = feedback.failure_verdict(error, request.code), executor.may_be_broken_after(error)
-    trials = request.trials if verdict.checked_shapes else None
-    verdict = replace(verdict, checked_size=task.checked_size, max_trials=trials)
-    return Graded(feedback.with_notes(verdict, request.code), suspect)
+        graded = Graded(feedback.failure_verdict(error, request.code), executor.may_be_broken_after(error))
+    trials = request.trials if graded.verdict.checked_shapes else None
+    verdict = replace(graded.verdict, checked_size=task.checked_size, max_trials=trials)
+    return replace(graded, verdict=feedback.with_notes(verdict, request.code))
 
 
-def run_stages(executor: Executor, task: PreparedTask, request: GradeRequest) -> Verdict:
+def run_stages(executor: Executor, task: PreparedTask, request: GradeRequest) -> Graded:
     build = executor.compile(task, request)
     baseline = executor.time_reference(task)  # before the solution is alive, and could slow the reference down
     with executor.check(task, build, request.trials) as checked:
@@ -57,9 +57,23 @@ def run_stages(executor: Executor, task: PreparedTask, request: GradeRequest) ->
     times = executor.confirm(check, build, times)
     executor.timer.counts["late_builds"] += build.late_builds(executor.config.backend_spec.build_file)
 
-    if flags := find_hacks(_evidence(executor, check, times, survives_knockout), executor.protocol.checks):
-        return Verdict(status=Status.HACK, feedback=feedback.on_hack(flags), flags=flags, checked_shapes=check.shapes)
-    return _correct_verdict(executor, task, check, _within_limits(executor, check, times), profile)
+    verdict = _hack(executor, check, times, survives_knockout) or _correct(executor, task, check, times, profile)
+    return Graded(verdict, kernels=check.kernels, variations=frozenset(t.variation for t in check.session.checked))
+
+
+def run_shared_stages(
+    executor: Executor, task: PreparedTask, build: Build, baseline: Baseline | None, trials: Choice
+) -> Graded:
+    """The stages that leave a runner fit for the next workload. With no `baseline`, the solution is not timed."""
+    with executor.check(task, build, trials) as checked:
+        check = _charged(executor, task, checked)
+        times = baseline and executor.time(check, baseline)
+        profile = baseline and executor.profile(check)
+    if not (verdict := _hack(executor, check, times, survives_knockout=False)):
+        covered = coverage(task.reference_trace, check.full_size_traces, executor.device.gpu)
+        untimed = Verdict(status=Status.CORRECT, coverage=covered, checked_shapes=check.shapes)
+        verdict = _correct(executor, task, check, times, profile) if times and profile else untimed
+    return Graded(verdict, kernels=check.kernels)
 
 
 def _charged(executor: Executor, task: PreparedTask, check: Check) -> Check:
@@ -76,30 +90,36 @@ def _within_limits(executor: Executor, check: Check, times: Times) -> Times:
     return replace(times, ms=least, timing=times.timing and replace(times.timing, ms=least))
 
 
-def _evidence(executor: Executor, check: Check, times: Times, survives_knockout: bool) -> Evidence:
+def _hack(executor: Executor, check: Check, times: Times | None, survives_knockout: bool) -> Verdict | None:
     trial_set = check.session.trial_set
     written = trial_set.output_bytes - unwritten_bytes(trial_set.reference.trace)
-    return Evidence(
+    evidence = Evidence(
         reference=trial_set.reference.trace,
         traces=check.traces,
         survives_knockout=survives_knockout,
         late_ops=check.session.late_ops,
-        timing=times.timing,
-        reference_timing=times.baseline.timing,
+        timing=times.timing if times else None,
+        reference_timing=times.baseline.timing if times else None,
         floor_ms=write_floor_ms(written, executor.device.gpu),
         binary=check.binary,
     )
+    if flags := find_hacks(evidence, executor.protocol.checks):
+        return Verdict(status=Status.HACK, feedback=feedback.on_hack(flags), flags=flags, checked_shapes=check.shapes)
+    return None
 
 
-def _correct_verdict(executor: Executor, task: PreparedTask, check: Check, times: Times, profile: Profile) -> Verdict:
+def _correct(executor: Executor, task: PreparedTask, check: Check, times: Times, profile: Profile) -> Verdict:
+    times = _within_limits(executor, check, times)
     gpu, baseline, timing = executor.device.gpu, times.baseline, times.timing
     reference, slowest = task.reference_trace, slowest_trace(check.full_size_traces, gpu)
     kernels = feedback.kernels_of(check.binary)
     speedup = times.speedup_over(baseline.ms)
     covered = coverage(reference, check.full_size_traces, gpu) if slowest.launches else 0.0
+    passes = _passes(baseline.forward_ms, baseline.ms, reference), _passes(profile.forward_ms, times.ms, slowest)
     return Verdict(
         status=Status.CORRECT,
-        feedback=feedback.on_success(speedup, executor.device.timing_source, covered, slowest),
+        feedback=feedback.on_success(speedup, executor.device.timing_source, covered, slowest)
+        + feedback.on_passes(*passes),
         speedup=speedup,
         speedup_interval=speedup_interval(baseline.timing, timing) if baseline.timing and timing and times.ms else None,
         compiled_speedup=None if baseline.compiled_ms is None else times.speedup_over(baseline.compiled_ms),
@@ -107,6 +127,9 @@ def _correct_verdict(executor: Executor, task: PreparedTask, check: Check, times
         solution_ms=times.ms,
         reference_spread=baseline.timing.spread if baseline.timing else None,
         solution_spread=timing.spread if timing else None,
+        reference_passes=passes[0],
+        solution_passes=passes[1],
+        roofline_score=roofline_score(reference, baseline.ms, times.ms, gpu),
         coverage=covered,
         time_share=time_share(profile.rows),
         profile=tuple(profile.rows[:MAX_ROWS]),
@@ -114,3 +137,7 @@ def _correct_verdict(executor: Executor, task: PreparedTask, check: Check, times
         hardware=achieved(reference, slowest, times.ms, gpu, kernels) if times.ms else None,
         checked_shapes=check.shapes,
     )
+
+
+def _passes(forward_ms: float | None, ms: float, trace: Trace) -> Passes | None:
+    return None if forward_ms is None else Passes(min(forward_ms, ms), max(ms - forward_ms, 0.0), trace.peak_bytes)

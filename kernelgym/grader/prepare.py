@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kernelgym.config import GraderConfig
-from kernelgym.devices.base import DTYPES, Device
+from kernelgym.devices.base import Device
 from kernelgym.errors import TaskError
 from kernelgym.grader.correctness.protocols import protocol_for
 from kernelgym.grader.correctness.reference import Reference
@@ -49,7 +49,6 @@ class Preparer:
 
     def trial_set(self, task: Task, original: MetaTask | None = None) -> TrialSet:
         config, protocol = self.config, protocol_for(self.config)
-        randomise, dtype = protocol.randomises_weights, DTYPES[config.dtype]
         before = original.reference if original else None
-        reference = Reference(task, self.device, self.seed, config.tf32, randomise, dtype, before)
+        reference = Reference.under(config, task, self.device, self.seed, protocol.randomises_weights, before)
         return TrialSet(reference, protocol, config)

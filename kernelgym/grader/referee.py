@@ -10,18 +10,22 @@ from kernelgym.config import GraderConfig
 from kernelgym.devices.base import Device
 from kernelgym.devices.torch_errors import as_device_errors
 from kernelgym.errors import DeviceFullError, InfraError, SolutionError, TaskError
-from kernelgym.grader import feedback, pipeline
+from kernelgym.grader import feedback, pipeline, workloads
 from kernelgym.grader.blame import describe_failure
+from kernelgym.grader.cache import Recent
 from kernelgym.grader.executors import open_executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
+from kernelgym.grader.reuse import MAX_PREPARED_TASKS
 from kernelgym.grader.runners import CompileTarget
 from kernelgym.grader.sizes import Sizes
 from kernelgym.grader.stages import Graded
+from kernelgym.grader.workloads import Workloads
 from kernelgym.runner.client import RunnerSource
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.tasks import Task
 from kernelgym.tasks.audit import Audit, Auditor
+from kernelgym.tasks.workloads import at_workload, workloads_of
 from rewards.verdict import OtherShape, Status, Verdict
 
 
@@ -66,6 +70,7 @@ class Answer:
 
     verdict: Verdict | None = None
     target: CompileTarget | None = None
+    later: tuple[bytes, ...] = ()  # the dry runs of the task's other workloads
     audit: Audit | None = None
     failure: str | None = None  # the grader's own
     suspect: bool = False  # the device may be broken
@@ -80,6 +85,7 @@ class Referee:
         self.config, self._seed, self.device = config, seed, device
         self.executor = open_executor(device, config, seed, runners)
         self._example: SourceBundle | None = None  # it keeps its build cache between probes
+        self._workloads = Recent[Workloads](MAX_PREPARED_TASKS)
 
     def answer(self, call: Call) -> Answer:
         """Make one try at a call. A task's failure, or the grader's, is an answer too."""
@@ -101,7 +107,9 @@ class Referee:
                 self.device.synchronize()  # raises if an earlier call has ruined the CUDA context
                 answer = self._dispatch(call)
         except DeviceFullError:  # where a solution filled the device, that is a verdict by now
-            self.executor.refuse_if_too_large(call.task, again=call.is_retry)
+            specs = workloads_of(call.task, self.config.shapes)
+            for task in [at_workload(call.task, spec) for spec in specs] or [call.task]:
+                self.executor.refuse_if_too_large(task, again=call.is_retry)
             raise
         self.device.release_memory()  # a sampler may be next on this GPU
         return answer
@@ -110,19 +118,29 @@ class Referee:
         match call:
             case Judge(request=request):
                 if request.screen:
-                    self._auditor().screen(call.task, self.executor.prepare(call.task))
+                    listed = self._workloads_of(call.task)
+                    self._auditor().screen(listed.tasks[0], listed.prepared(0))
                 graded = self._grade(request)
                 return Answer(graded.verdict, suspect=graded.suspect)
             case Prepare():
-                prepared = self.executor.prepare(call.task)
-                verdict = Verdict(status=Status.NO_CODE, checked_size=prepared.checked_size)
-                return Answer(verdict, self.executor.compile_target(prepared))
+                return self._prepare(self._workloads_of(call.task))
             case Probe():
                 return Answer(self._probe(call))
             case AuditTask():
                 return Answer(audit=self._auditor().audit(call.task))
         self._run_task(call.task)
         return Answer()
+
+    def _workloads_of(self, task: Task) -> Workloads:
+        self._workloads.put(
+            task.hash, listed := self._workloads.get(task.hash) or Workloads(self.executor, task, self._seed)
+        )
+        return listed
+
+    def _prepare(self, listed: Workloads) -> Answer:
+        first, *later = (self.executor.compile_target(listed.prepared(place)) for place in range(len(listed.tasks)))
+        verdict = Verdict(status=Status.NO_CODE, checked_size=listed.prepared(0).checked_size, workloads=listed.blank)
+        return Answer(verdict, first, tuple(dry_run for _, _, dry_run in later))
 
     def _auditor(self) -> Auditor:
         return Auditor(self.config, self._seed, self.device)
@@ -136,16 +154,19 @@ class Referee:
         return None
 
     def _run_task(self, task: Task) -> None:
-        self.executor.run_task(self.executor.prepare(task))
+        listed = self._workloads_of(task)
+        for place in range(len(listed.tasks)):
+            self.executor.run_task(listed.prepared(place))
         for original, size in self._other_sizes(task):
             with suppress(TaskError, InfraError):  # most solutions never get this far, so only a death counts
                 self.executor.run_task(self.executor.prepare(size.task, original))
 
     def _grade(self, request: GradeRequest) -> Graded:
         """Run the pipeline once. If the solution passes, run it on all trials and at other sizes, where asked."""
-        graded = pipeline.grade(self.executor, request)
+        listed = self._workloads_of(request.task)
+        graded = workloads.grade(self.executor, listed, request)
         if graded.verdict.correct and request.regrade:
-            graded = pipeline.grade(self.executor, request := replace(request, trials=None))
+            graded = workloads.grade(self.executor, listed, request := replace(request, trials=None))
             self.executor.timer.counts["regraded"] += 1
             self.executor.timer.counts["disagreed"] += not graded.verdict.correct
         verdict = graded.verdict

@@ -1,6 +1,8 @@
 """The referee's side of one model in one runner: send a trial's inputs, and compare what comes back."""
 
 import math
+import statistics
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,6 +12,7 @@ from kernelgym.grader import feedback
 from kernelgym.grader.correctness.compare import layout_mismatch, value_mismatch
 from kernelgym.grader.correctness.inputs import FAR_REACHING, VARIATIONS
 from kernelgym.grader.correctness.trials import Trial, TrialSet
+from kernelgym.grader.correctness.upstream import is_updated
 from kernelgym.grader.performance.timing import Call
 from kernelgym.grader.reuse import ValueCache
 from kernelgym.runner.client import Runner
@@ -21,6 +24,8 @@ from rewards.verdict import Status
 PROFILE_TRIES = 3
 # A longer call gets no warm calls. A cold launch adds little to it, and a solution could hide work in their time.
 LONG_CALL_MS = 2
+FORWARD_CALLS = 5
+Choice = int | Callable[[list[Trial]], list[Trial]] | None  # how many trials, from the first, or a function that picks
 
 
 class RunnerSession:
@@ -44,9 +49,10 @@ class RunnerSession:
         )
         self._guessed_weights = runner.call(self._load).guessed_weights
 
-    def check(self, count: int | None = None) -> tuple[Trace, ...]:
-        """Compare the outputs on the first `count` trials, or on all, and return each call's trace."""
-        first, *rest = self.checked = self.trial_set.trials[:count]
+    def check(self, choice: Choice = None) -> tuple[Trace, ...]:
+        """Compare the outputs on some of the trials, or on all, and return each call's trace."""
+        trials = self.trial_set.trials
+        first, *rest = self.checked = choice(trials) if callable(choice) else trials[:choice]
         try:
             trace = self._trace(first)
         except SolutionError as error:
@@ -73,6 +79,13 @@ class RunnerSession:
         # which solutions are held to.
         self._least_ms = min(self._least_ms, reply.ms)
         return reply, self._runner.wall_ms - warm_calls * min(self._least_ms, LONG_CALL_MS)
+
+    def time_forward(self) -> float | None:
+        """Time a training step's forward pass alone. No reward depends on this, so the calls are not verified."""
+        if not ((training := self._reference.workload.training) and training.backward):
+            return None
+        trial, options = self.trial_set.trials[0], {"forward_only": True, "warm_calls": self._warm_calls()}
+        return statistics.median(self._call(TimedCall, trial, False, **options).ms for _ in range(FORWARD_CALLS))
 
     def profile(self, trial: Trial) -> tuple[tuple[str, float], ...]:
         """Return each kernel's name and time. The profiler sometimes sees nothing, which is nobody's fault."""
@@ -128,6 +141,8 @@ class RunnerSession:
             mismatch = self.compare(reply, trial, self._values.inputs(self._reference, trial))
         if mismatch:
             where = "In a timed call" if kind is TimedCall else f"On {VARIATIONS[trial.variation].description}"
+            if is_updated(self._reference.workload.training, trial.variation):
+                where += ", after the parameters were halved in place (training changes them between calls)"
             raise SolutionError(Status.INCORRECT, f"{where}, {mismatch}.{feedback.on_races(reply.trace)}")
         return reply
 

@@ -6,7 +6,7 @@ from typing import Literal
 from kernelgym.grader.runner_session import RunnerSession
 from kernelgym.runner.client import Budget
 from kernelgym.runner.scratch import Artefacts, SourceBundle
-from rewards.evidence import Binary, Timing, Trace
+from rewards.evidence import Binary, OpKind, Timing, Trace
 from rewards.verdict import ProfileRow, Shapes, Verdict
 
 
@@ -31,6 +31,7 @@ class Baseline:
     ms: float
     compiled_ms: float | None  # under `torch.compile`, if the config asks for both baselines
     timing: Timing | None = None
+    forward_ms: float | None = None  # the part before the backward pass, if there is one
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Check:
     shapes: tuple[Shapes, ...]  # the sizes of the inputs on which it was right
     binary: Binary
     full_size_traces: tuple[Trace, ...]  # at the task's own size, and without the first call's one-off work
+
+    @property
+    def kernels(self) -> frozenset[str]:
+        return frozenset(op.name for trace in self.traces for op in trace.of(OpKind.KERNEL))
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class Profile:
 
     rows: list[ProfileRow]
     source: Literal["measured", "estimated"]
+    forward_ms: float | None = None  # the time before the backward pass, if there is one
 
 
 @dataclass(frozen=True)
@@ -70,3 +76,5 @@ class Graded:
 
     verdict: Verdict
     suspect: bool = False  # the solution failed in a way that a broken device could cause, or that could break one
+    kernels: frozenset[str] = frozenset()  # the names of those that a correct solution launched
+    variations: frozenset[str] = frozenset()  # of the trials that it passed

@@ -202,7 +202,8 @@ class Pool(BasePool):
             supervisor.start()
 
     def _request(self, task: Task, source: Source, evaluation: bool) -> GradeRequest:
-        request = GradeRequest(task, source.code, source.refusal)
+        timed = None if evaluation else self._config.train_workloads
+        request = GradeRequest(task, source.code, source.refusal, timed_workloads=timed)
         if evaluation or not self._config.train_trials:
             return request
         # The sample comes from a hash, so that a verdict does not depend on what was submitted before it.

@@ -49,6 +49,8 @@ def categorised(op: Op, args: Sequence[Any], result: Any) -> Op:
         return replace(op, category="matmul" if op.matmul_bits else "elementwise")
     if name in ("convolution", "_convolution"):
         return _convolution(op, args[:9], result)
+    if name == "convolution_backward":
+        return replace(op, category="conv3d" if args[2].dim() == 5 else "conv")
     if category := next((category for category, pattern in _BY_NAME.items() if re.search(pattern, name)), None):
         return _refined(replace(op, category=category), args, tensors_in(result))
     if op.matmul_bits:
@@ -60,6 +62,8 @@ def categorised(op: Op, args: Sequence[Any], result: Any) -> Op:
 
 def _refined(op: Op, args: Sequence[Any], results: list[torch.Tensor]) -> Op:
     x = args[0]
+    if "backward" in op.name:  # its arguments are others, and nothing more is known of its speed
+        return op
     if op.name in ("max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d", "avg_pool3d"):
         window = math.prod(args[1]) ** (1 if len(args[1]) > 1 else 3 if "3d" in op.name else 2)
         return replace(op, extra_flops=WINDOW_FLOPS * window * results[0].numel())

@@ -31,5 +31,8 @@ class ChecksumTable:
         """The buffer's last noted checksum, or None if the buffer was never seen."""
         return self._checksums.get(storage)
 
+    def forget(self, storage: torch.UntypedStorage) -> None:
+        self._checksums.pop(storage, None)
+
     def storages(self) -> list[torch.UntypedStorage]:
         return list(self._checksums)

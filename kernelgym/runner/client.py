@@ -10,10 +10,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelgym.backends.base import Mode
 from kernelgym.devices.arena import Arena
 from kernelgym.devices.base import Device
 from kernelgym.errors import InfraError, KilledError, RunnerFaultError, RunnerFullError, SolutionError
-from kernelgym.runner.commands import Command, PackedCommand, pack
+from kernelgym.runner.commands import Command, NextWorkload, PackedCommand, pack
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.runner.supervised import Supervised
 from kernelgym.runner.wire import HEADER, MAX_REPLY_BYTES, Reply, Setup, frame, parse_reply
@@ -67,6 +68,10 @@ class Runner(Supervised):
         socket.send_fds(self.channel, [b"!"], [arena.fd] if arena else [])
         self.channel.sendall(frame(pickle.dumps(setup)))
         self._handshake()
+
+    def next_workload(self, mode: Mode, budget: Budget) -> None:
+        self._budget = budget
+        self.call(NextWorkload(mode))
 
     def call(self, command: Command) -> Reply:
         packed, tensors = pack(command)

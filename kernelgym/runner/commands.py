@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from kernelgym.backends.base import Mode
 from kernelgym.devices.arena import TensorSpec, space_for
 from kernelgym.runner.layout import Layout, stored
 from kernelgym.runner.task_module import TaskModule, TaskSource, source_of
@@ -58,9 +59,17 @@ class TimedCall:
     profile: bool = False
     core: int | None = None  # the CPU core to run on
     warm_calls: int = 0  # untimed calls that come first, on the previous call's inputs
+    forward_only: bool = False  # leave out the backward pass, if there is one
 
 
-Command = DryRun | LoadModel | TracedCall | TimedCall
+@dataclass(frozen=True)
+class NextWorkload:
+    """A command to drop the model, and to go on with new limits. The solution's module and its kernels stay."""
+
+    mode: Mode
+
+
+Command = DryRun | LoadModel | TracedCall | TimedCall | NextWorkload
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._guards import TracingContext
 from torch._library import triton as library_triton
+from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, enable_reentrant_dispatch
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,6 +20,7 @@ __all__ = [
     "HostWatch",
     "OperatorWatch",
     "default_device",
+    "gradients",
     "in_function_mode",
     "is_factory",
     "is_registered_operator",
@@ -129,6 +131,20 @@ def look_inside(
     key = keys.CUDA if torch.cuda.is_initialized() or func.has_kernel_for_dispatch_key(keys.CUDA) else keys.CPU
     with torch._C._EnableTorchFunction(), enter():
         return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def gradients(
+    outputs: Sequence[tuple[torch.Tensor, torch.Tensor]], wanted: Sequence[Any]
+) -> Sequence[torch.Tensor | None]:
+    """Do as `torch.autograd.grad`, for pairs of an output and its upstream gradient, on this thread.
+
+    That function would run the backward pass outside every `TorchFunctionMode`.
+    """
+    if not (outputs and wanted):
+        return [None] * len(wanted)
+    roots, upstream = zip(*outputs, strict=True)
+    with torch.autograd.set_multithreading_enabled(False):
+        return _engine_run_backward(roots, upstream, False, False, tuple(wanted), True, accumulate_grad=False)
 
 
 def is_factory(func: Any) -> bool:

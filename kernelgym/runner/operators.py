@@ -16,6 +16,7 @@ _FILLS = {
     *("fill_", "zero_", "arange", "scalar_tensor", "eye", "linspace"),
 }
 _OVERWRITES = {"copy_", "fill_", "zero_"}
+_UPDATE_STATISTICS = {"native_batch_norm", "cudnn_batch_norm"}  # in training mode, though their schemas do not say so
 _OWN_NAMESPACES = {"aten", "prim", "prims", "profiler", "mkldnn", "mkl", "quantized", "inductor"}
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 # The matrix products, each with the place of its left factor among its arguments.
@@ -88,6 +89,8 @@ def operands(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[li
             changed += tensors
         if uses_values and not (writes and (parameter.is_out or name_of(func) in _OVERWRITES)):
             read += tensors
+    if name_of(func) in _UPDATE_STATISTICS and (given := named_arguments(func, args, kwargs))["training"]:
+        changed += tensors_in((given["running_mean"], given["running_var"]))
     return read, changed
 
 

@@ -15,7 +15,15 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from kernelgym.runner.dispatch import tree_leaves
-from kernelgym.runner.operators import CPU_ATTENTION, LEFT_FACTOR, is_matmul, matmul_bits, plain_name, tensors_in
+from kernelgym.runner.operators import (
+    CPU_ATTENTION,
+    LEFT_FACTOR,
+    is_matmul,
+    matmul_bits,
+    named_arguments,
+    plain_name,
+    tensors_in,
+)
 from rewards.evidence import Op
 
 _STREAMING_TAGS = {torch.Tag.pointwise, torch.Tag.reduction, torch.Tag.view_copy, torch.Tag.inplace_view}
@@ -40,6 +48,9 @@ _FORMULAS: dict[str, Formula] = {
     "addbmm": lambda args, out: 2 * args[1].numel() * out.shape[-1],
     "_grouped_mm": lambda args, out: 2 * args[0].numel() * out.shape[-1],
     CPU_ATTENTION: lambda args, _: 4 * args[0].numel() * args[1].shape[-2],
+    f"{CPU_ATTENTION}_backward": lambda args, _: 10 * args[1].numel() * args[2].shape[-2],  # five products
+    "mkldnn_rnn_layer_backward": lambda args, _: 2 * _recurrent(args[0], args[1:3]),
+    "_cudnn_rnn_backward": lambda args, _: 2 * _recurrent(args[0], args[1]),
     "mkldnn_rnn_layer": lambda args, _: _recurrent(args[0], args[1:3]),
     "_cudnn_rnn": lambda args, _: _recurrent(args[0], args[1]),
     "_cdist_forward": lambda args, out: 3 * out.numel() * args[0].shape[-1],
@@ -67,7 +78,7 @@ def with_arithmetic(op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, An
     factor = args[LEFT_FACTOR.get(name, 0)]
     count *= 4 if factor.is_complex() else 1
     op = replace(op, product_flops=count)
-    if name == CPU_ATTENTION and kwargs.get("is_causal", len(args) > 4 and args[4]):
+    if name.startswith(CPU_ATTENTION) and named_arguments(func, args, kwargs)["is_causal"]:
         count //= 2
     size = factor.element_size()
     on_tensor_cores = size < 4 or (size == 4 and (tf32 or "conv" in name))

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from kernelgym.backends.base import Backend, InterpreterLimitError, Launching, OutOfBoundsError, UnsupportedError
+from kernelgym.backends.base import Backend, InterpreterLimitError, Launching, Mode, OutOfBoundsError, UnsupportedError
 from kernelgym.backends.registry import missing_language
 from kernelgym.devices.arena import memory_order, space_for
 from kernelgym.devices.base import Device, MeasuringDevice, precision
@@ -28,7 +28,7 @@ from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
 from kernelgym.devices.meta import META, Meta, ValueGuesser
 from kernelgym.devices.torch_errors import blames_meta, comes_from_cuda
 from kernelgym.errors import InfraError
-from kernelgym.runner.commands import Command, DryRun, LoadModel, PackedCommand, TimedCall, TracedCall
+from kernelgym.runner.commands import Command, DryRun, LoadModel, NextWorkload, PackedCommand, TimedCall, TracedCall
 from kernelgym.runner.dispatch import watch_new_threads
 from kernelgym.runner.guards import Guards, tensor_on
 from kernelgym.runner.layout import stored
@@ -37,6 +37,7 @@ from kernelgym.runner.scratch import CACHE, SOURCE_FILE
 from kernelgym.runner.structures import Outputs, map_tensors, tensors_of
 from kernelgym.runner.task_module import SOLUTION_MODULE
 from kernelgym.runner.tracer import Tracer
+from kernelgym.runner.training_step import TrainingStep, of_its_own
 from kernelgym.runner.weights import WeightTransfer
 from kernelgym.runner.wire import HEADER, MAX_PRECOMPILED, Failure, Reply, RunnerSpec, Setup, frame, is_name
 from kernelgym.runner.workload import Constants, Workload, is_size
@@ -157,6 +158,8 @@ class Session:
                     return self._trace(command)
                 case TimedCall():
                     return self._time(command)
+                case NextWorkload():
+                    return self._next_workload(command.mode)
         except BaseException as error:  # noqa: BLE001 - the boundary at which anything becomes a verdict
             return Reply(failure=self._explain(error))
 
@@ -171,13 +174,22 @@ class Session:
                 model_class = self._import(command.entry, command.workload.constants)
             command = unpack()  # again, now that the solution's own classes exist
             workload, inputs = command.workload, command.inputs
-            with guesser, meta.active(), precision(workload.tf32), workload.defaults.applied(meta):
+            with (
+                guesser,
+                meta.active(),
+                precision(workload.tf32),
+                workload.defaults.applied(meta),
+                workload.grad_mode(),
+            ):
                 workload.cast(model := workload.construct(model_class))
-                workload.call(model := model.eval(), inputs)
+                model = workload.set_mode(model)
+                if workload.training:
+                    model = TrainingStep(model, of_its_own(model, workload.training))
+                workload.call(model, workload.begin(model, inputs)[0])
                 if self._setup.mode.launching is Launching.SAMPLE:  # the first call held the one-off work
                     # As in a trial, the inputs are new objects, so what was kept for the last ones saves nothing.
                     outputs, trace = self._traced(workload, model, map_tensors(_same_memory, inputs))
-                    fields = {"trace": trace, "outputs": outputs.specs}
+                    fields = {"trace": trace, "outputs": outputs.dry_specs}
         except Exception as error:
             if not shrunk and not guesser.guesses and self._is_certain(error):
                 raise
@@ -210,11 +222,20 @@ class Session:
                 model = workload.construct(model_class)
             model = self._device.move(model)
         transfer.finish(model)
+        step = workload.training and TrainingStep(model, workload.training, command.weights)  # a cast changes values
         with self._tracer.setting_up():
             workload.cast(model)
-            model = model.eval()
+            model = workload.set_mode(model)
         self._model = torch.compile(model) if command.compiled else model
+        if step:
+            self._model, step.forward = step, self._model
         return Reply(guessed_weights=transfer.guessed)
+
+    def _next_workload(self, mode: Mode) -> Reply:
+        self._model, self._last_inputs, self._input_buffers = None, [], {}
+        self._deadline = time.monotonic() + mode.interpreter_seconds
+        self._backend.next_workload(mode)
+        return Reply()
 
     def _trace(self, command: TracedCall) -> Reply:
         self._fill_inputs()
@@ -225,8 +246,11 @@ class Session:
         return self._reply_with(outputs, trace=trace, binary=self._backend.binary())
 
     def _traced(self, workload: Workload, model: Any, inputs: list[Any]) -> tuple[Outputs, Trace]:
+        inputs, written = workload.begin(model, inputs)
+        self._tracer.was_set_up(written)
         found, trace = self._tracer.trace(
-            lambda: workload.results(workload.call(model, inputs), inputs), tensors_of(inputs)
+            lambda: workload.results(model, workload.call(model, inputs, self._tracer.begin_backward), inputs),
+            tensors_of(inputs),
         )
         return Outputs.of(found), trace
 
@@ -235,20 +259,22 @@ class Session:
         if command.core is not None:
             with suppress(OSError):  # it only lessens noise
                 os.sched_setaffinity(0, [command.core])
-        results = []
+        results, between = [], self._tracer.begin_backward
 
         def call() -> None:
             with self._tracer.forward():
-                results.append(self._workload.call(self._model, command.inputs))
+                results.append(self._workload.call(self._model, inputs, between, command.forward_only))
 
         self._tracer.knocked_out, self._tracer.profiling = command.knock_out, command.profile
         with self._workload.conditions(self._device, command.seed):
             if command.warm_calls:
                 self._warm_launches(command.warm_calls)
             self._fill_inputs()
-            self._last_inputs = command.inputs
+            inputs, written = self._workload.begin(self._model, command.inputs)
+            self._tracer.was_set_up(written)
+            self._last_inputs = inputs
             measured = {"profile": self._device.profile(call)} if command.profile else {"ms": self._device.time(call)}
-        outputs = self._workload.outputs(results[0], command.inputs)
+        outputs = self._workload.outputs(self._model, results[0], inputs)
         reply = self._reply_with(outputs, launches=self._tracer.launches, **measured)
         reply.ms += self._device.uncharged_ms()
         return reply

@@ -20,7 +20,10 @@ from kernelgym.runner.task_module import PREFIX, SOLUTION_MODULE
 
 # A value that holds no others, after the keys that lead to it. Places in a sequence are told by the leaves' order.
 Leaf = tuple[str, object]
-STATE_KEY = "input "  # starts the key of an input that is compared as an output is. Other keys start with a bracket
+# These start the keys of what is compared beside a model's result. The result's own keys start with a bracket.
+STATE_KEY, BUFFER_KEY = "input ", "the buffer "
+INPUT_GRADIENT_KEY, PARAMETER_GRADIENT_KEY = "the gradient of input ", "the gradient of the parameter "
+GRADIENT_KEYS = INPUT_GRADIENT_KEY, PARAMETER_GRADIENT_KEY
 
 
 class Outputs(list[torch.Tensor]):
@@ -38,6 +41,16 @@ class Outputs(list[torch.Tensor]):
     @property
     def specs(self) -> tuple[TensorSpec, ...]:
         return tuple(map(TensorSpec.of, self, self.keys))
+
+    @property
+    def dry_specs(self) -> tuple[TensorSpec, ...]:
+        """The specs that a dry run can compare. Without values, it cannot tell which weight is which."""
+        return tuple(spec for spec in self.specs if not spec.key.startswith((PARAMETER_GRADIENT_KEY, BUFFER_KEY)))
+
+    @property
+    def returned(self) -> list[torch.Tensor]:
+        """The tensors that are no gradients or statistics."""
+        return [x for x, key in zip(self, self.keys, strict=True) if not key.startswith((*GRADIENT_KEYS, BUFFER_KEY))]
 
 
 def leaves(value: object) -> list[Leaf]:

@@ -1,4 +1,4 @@
-"""Records a forward pass: PyTorch's operators, the solution's launches, and the buffers between them."""
+"""Records a model's call: PyTorch's operators, the solution's launches, and the buffers between them."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,9 +15,10 @@ from kernelgym.backends.base import OutOfBoundsError, Work
 from kernelgym.devices.base import matmul_uses_tf32
 from kernelgym.runner import operators
 from kernelgym.runner.categories import categorised
-from kernelgym.runner.checksums import ChecksumTable
+from kernelgym.runner.checksums import Checksum, ChecksumTable
 from kernelgym.runner.dispatch import HostWatch, OperatorWatch, look_inside, unobserved
 from kernelgym.runner.guards import Guards
+from kernelgym.runner.memory_peak import MemoryPeak
 from kernelgym.runner.opaque import OpaqueCall
 from kernelgym.runner.operators import tensors_in, touched_bytes
 from kernelgym.runner.pricing import opaque_bytes, with_arithmetic
@@ -56,6 +57,9 @@ class Tracer:
         self._from_setup: WeakSet[Storage] = WeakSet()
         self.recording = self._tuning = self._returned = False
         self._call: OpaqueCall | None = None
+        self._pass = ""  # starts the name of each launch, so that one cannot move between the passes unseen
+        self._forward_ops: int | None  # how many came before the backward pass, if there is one
+        self._forward_outputs: dict[Storage, Checksum | None]
         self._start_trace()
 
     @contextmanager
@@ -71,10 +75,27 @@ class Tracer:
         with OperatorWatch(remember):
             yield
 
+    def was_set_up(self, tensors: list[torch.Tensor]) -> None:
+        """Note that the grader itself has written to these tensors between two calls."""
+        for storage in _storages(tensors) if tensors else ():
+            self._checksums.forget(storage)
+            self._from_setup.add(storage)
+
+    def begin_backward(self, outputs: list[torch.Tensor], upstream: list[torch.Tensor]) -> None:
+        """Mark the end of the forward pass. Its outputs must be final, and it must not have read the gradients."""
+        self._pass = "backward "
+        if self.recording:
+            with unobserved():
+                self._read(returned := _storages(outputs))
+                hidden = set(map(self._number, _storages(upstream)))
+            self._forward_ops = len(self._ops)
+            self._forward_outputs = {storage: self._checksums.last(storage) for storage in returned}
+            self._peeked = any(hidden.intersection(op.reads) for op in self._ops)
+
     @contextmanager
     def forward(self) -> Iterator[None]:
         """A context for one call, traced or not. It lists the launches, and costs next to nothing."""
-        self.launches, self._returned = [], False
+        self.launches, self._returned, self._pass = [], False, ""
         try:
             yield
         finally:
@@ -95,7 +116,12 @@ class Tracer:
             changed = before != list(map(self._checksums.note, sources))
         else:
             changed = any(buffer in numbers for op in self._ops for buffer in op.writes)
-        return result, Trace(tuple(self._ops), numbers, outputs, tuple(self._sizes), tuple(self.launches), changed)
+        mixed = self._peeked or any(self._checksums.last(s) != was for s, was in self._forward_outputs.items())
+        self._forward_outputs, ops = {}, self._ops
+        if self._forward_ops is not None:
+            ops[self._forward_ops :] = [replace(op, backward=True) for op in ops[self._forward_ops :]]
+        sizes, launches = tuple(self._sizes), tuple(self.launches)
+        return result, Trace(tuple(ops), numbers, outputs, sizes, launches, changed, mixed, self._memory.peak)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -127,7 +153,7 @@ class Tracer:
 
     def launch(self, name: str, grid: object, tensors: Iterable[torch.Tensor], run: Callable[[], Work | None]) -> None:
         if not (self._tuning or self._thread.importing):
-            self.launches.append(f"{name}{grid}")
+            self.launches.append(f"{self._pass}{name}{grid}")
         if not self._notice() or (self._thread.importing and self._thread.in_operator):
             run()
             return
@@ -148,7 +174,7 @@ class Tracer:
         self._ops.append(op)
 
     def call(self, name: str, arguments: object, run: Callable[[], Any]) -> Any:
-        self.launches.append(name)
+        self.launches.append(self._pass + name)
         if not self._notice():
             with torch.profiler.record_function(name) if self.profiling else nullcontext():
                 return run()
@@ -220,6 +246,7 @@ class Tracer:
         if self._call and any(tensor.is_cpu for tensor in written):  # `HostWatch` cannot see a copy made in C++
             for tensor in (tensor for tensor in read if tensor.is_cuda):
                 self._left_device(name, tensor)
+        self._memory.hold(_storages(written[len(changed) :]))
         if not written and kind is not OpKind.HOST and not opaque_bytes(result):
             return result
         traffic = sum(map(touched_bytes, (*{id(tensor): tensor for tensor in read}.values(), *written)))
@@ -236,6 +263,8 @@ class Tracer:
         self._buffers: WeakKeyDictionary[Storage, int] = WeakKeyDictionary()
         self._sizes: list[int] = []
         self._blank: set[int] = set()  # allocated or filled, and not computed into since
+        self._memory = MemoryPeak()
+        self._forward_ops, self._forward_outputs, self._peeked = None, {}, False
 
     def _notice(self) -> bool:
         """Return whether to record the next operator or launch, and count it as late if `forward` has returned."""

@@ -113,7 +113,7 @@ class Reply(BaseModel):
         counts += [n for op in trace.ops for n in (op.extra_bytes, op.extra_flops)]
         counts += [n for op in trace.ops if op.launch for n in vars(op.launch).values() if isinstance(n, int)]
         counts += [n for kernel in self.binary.kernels for n in vars(kernel).values() if isinstance(n, int)]
-        counts += trace.sizes
+        counts += [*trace.sizes, trace.peak_bytes]
         if not all(0 <= b < len(trace.sizes) for b in buffers) or not all(0 <= n < 2**80 for n in counts):
             raise ValueError("a number in the trace is out of range")
         return self

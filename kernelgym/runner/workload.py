@@ -1,7 +1,7 @@
 """How a task's model is built and called. The referee and the runners share this, so both sides run alike."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from kernelgym.devices.base import Device, precision
 from kernelgym.runner.dtypes import cast_weights, is_castable
 from kernelgym.runner.structures import STATE_KEY, Leaf, Outputs, leaves, tensors_of
+from kernelgym.runner.training_step import Between, Training
 
 # A resized task's top-level sizes, each as it was and as it is. A solution's own copies of them must follow.
 Constants = dict[str, tuple[Any, Any]]
@@ -35,7 +36,7 @@ class Defaults:
 
 @dataclass(frozen=True)
 class Workload:
-    """A forward pass at one set of sizes. Every call of a reference or a solution goes through `call`."""
+    """A forward pass, or a training step, at one set of sizes. Every call of a model goes through `call`."""
 
     args: list[Any]  # of the model's constructor
     kwargs: dict[str, Any]
@@ -44,6 +45,7 @@ class Workload:
     constants: Constants = field(default_factory=dict)
     defaults: Defaults = Defaults()
     state: tuple[int, ...] = ()  # the places, among the inputs' tensors, of those that a call must update
+    training: Training | None = None  # if set, the `model` of the methods below is a `TrainingStep`
 
     def construct(self, model_class: Any) -> Any:
         return model_class(*self.args, **self.kwargs)
@@ -55,23 +57,40 @@ class Workload:
                 if isinstance(value, torch.Tensor) and is_castable(value):
                     vars(module)[name] = value.to(self.dtype)
 
+    def set_mode(self, model: Any) -> Any:
+        return model.train() if self.training and self.training.training_mode else model.eval()
+
     @contextmanager
     def conditions(self, device: Device, seed: int) -> Iterator[None]:
         """A context for calls. It is entered apart from `call`, so that setting it up is not timed."""
-        with device.seeded(seed), precision(self.tf32), torch.no_grad(), self.defaults.applied(device), device.active():
+        with (
+            device.seeded(seed),
+            precision(self.tf32),
+            self.grad_mode(),
+            self.defaults.applied(device),
+            device.active(),
+        ):
             yield
 
-    def call(self, model: Any, inputs: list[Any]) -> object:
-        return model(*inputs)
+    def grad_mode(self) -> AbstractContextManager[object]:
+        return torch.enable_grad() if self.training and self.training.backward else torch.no_grad()
 
-    def results(self, returned: object, inputs: list[Any]) -> list[Leaf]:
+    def begin(self, model: Any, inputs: list[Any]) -> tuple[list[Any], list[torch.Tensor]]:
+        """Do a call's untimed part. Return the inputs to call with, and the model's tensors that were written to."""
+        return model.begin(inputs) if self.training else (inputs, [])
+
+    def call(self, model: Any, inputs: list[Any], between: Between | None = None, forward_only: bool = False) -> object:
+        return model(inputs, between, forward_only) if self.training else model(*inputs)
+
+    def results(self, model: Any, returned: object, inputs: list[Any]) -> list[Leaf]:
         """What a call leaves for its caller: what it returned, and then the inputs that are state."""
         tensors = enumerate(tensors_of(inputs) if self.state else ())
-        return [*leaves(returned), *((f"{STATE_KEY}{place}", x) for place, x in tensors if place in self.state)]
+        found = model.results(returned) if self.training else leaves(returned)
+        return [*found, *((f"{STATE_KEY}{place}", x) for place, x in tensors if place in self.state)]
 
-    def outputs(self, returned: object, inputs: list[Any]) -> Outputs:
+    def outputs(self, model: Any, returned: object, inputs: list[Any]) -> Outputs:
         """The tensors to compare after a call."""
-        return Outputs.of(self.results(returned, inputs))
+        return Outputs.of(self.results(model, returned, inputs))
 
 
 def is_size(value: object) -> bool:

@@ -12,7 +12,7 @@ import torch
 
 from kernelgym.config import GraderConfig
 from kernelgym.devices.arena import TensorSpec
-from kernelgym.devices.base import DTYPES, Device, MeasuringDevice
+from kernelgym.devices.base import Device, MeasuringDevice
 from kernelgym.errors import ConstantOutputError, InfraError, IrreproducibleError, TaskError
 from kernelgym.grader.correctness.compare import Tolerance, agree
 from kernelgym.grader.correctness.protocols import PROTOCOLS
@@ -137,7 +137,7 @@ class Auditor:
             if size.excess(limit) > MAX_EXCESS:
                 return
             task, growth = size.task, meta.excess(0) / size.excess(0)
-        reference = Reference(task, self._device, self._seed, self._config.tf32, False, DTYPES[self._config.dtype])
+        reference = Reference.under(self._config, task, self._device, self._seed, randomise=False)
         if isinstance(self._device, MeasuringDevice):
             audit.reference_ms = statistics.median(reference.times(self._device, TIMED_CALLS + 1)[1:])
         elif growth == 1 or audit.reference_ms is None:  # the operators that the grader would see

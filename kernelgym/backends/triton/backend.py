@@ -146,6 +146,12 @@ class TritonBackend(Backend):
             fake_inductor_runtime()
             Autotuner.do_bench = property(lambda _: self._estimate_config)
 
+    def next_workload(self, mode: Mode) -> None:
+        self._precompiled, self._interpreter_seconds = mode.precompiled, mode.interpreter_seconds
+        self._compiled.clear()
+        for tuner in self._tuners.values() if self._launching is not Launching.NATIVE else ():
+            tuner.cache.clear()  # at a shrunk size, the config that won at another workload's full size was forced
+
     def precompiled(self) -> dict[str, str]:
         if not self._precompiled:
             configs = {name: getattr(self._tuners.get(name), "best_config", "") for name in sorted(self._compiled)}

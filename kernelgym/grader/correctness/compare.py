@@ -11,7 +11,7 @@ import torch
 
 from kernelgym.devices.arena import TensorSpec
 from kernelgym.runner.dtypes import computable
-from kernelgym.runner.structures import STATE_KEY, Outputs
+from kernelgym.runner.structures import BUFFER_KEY, GRADIENT_KEYS, PARAMETER_GRADIENT_KEY, STATE_KEY, Outputs
 
 # Elements compared at a time, so that a 16 GB output needs no second copy. On a CPU they should fit its cache.
 CHUNK, CPU_CHUNK = 2**24, 2**17
@@ -72,6 +72,11 @@ def layout_mismatch(specs: Sequence[TensorSpec], expected: Sequence[TensorSpec])
         return "forward returned nothing"
     if returned != due:
         return f"forward returned {returned} tensors, but the reference returns {due}"
+    if lost := [
+        key for key in keys if key.startswith((*GRADIENT_KEYS, BUFFER_KEY)) and key not in {s.key for s in specs}
+    ]:
+        returned_specs = ([spec for spec in side if _is_returned(spec.key)] for side in (specs, expected))
+        return layout_mismatch(*returned_specs) or _describe_lost(lost)
     if len(specs) != len(expected):
         return "forward changed the structure of its inputs"
     if missing := Counter(spec.key for spec in expected) - Counter(spec.key for spec in specs):
@@ -178,11 +183,27 @@ def quick_errors(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) 
     return errors.addcmul_(wanted, wanted, value=-rtol * rtol), atol * atol - underflow
 
 
+def _describe_lost(keys: list[str]) -> str:
+    others = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
+    if keys[0].startswith(BUFFER_KEY):
+        return f"{keys[0]}{others} is missing: the reference updates it, and no buffer here starts with its values"
+    causes = "a kernel outside a torch.autograd.Function cuts the graph, or backward returned None"
+    if keys[0].startswith(PARAMETER_GRADIENT_KEY):
+        causes += ", or no nn.Parameter holds its values"
+    return f"{keys[0]}{others} is missing: {causes}"
+
+
+def _is_returned(key: str) -> bool:
+    return not key.startswith((STATE_KEY, BUFFER_KEY, *GRADIENT_KEYS))
+
+
 def _count_returned(keys: Sequence[str]) -> int:
-    return sum(not key.startswith(STATE_KEY) for key in keys)
+    return sum(map(_is_returned, keys))
 
 
 def _name(index: int, keys: Sequence[str]) -> str:
     if keys[index].startswith(STATE_KEY):
         return f"{keys[index]} (counting from 0), which the reference updates in place,"
+    if not _is_returned(keys[index]):
+        return keys[index]
     return "the output" if _count_returned(keys) == 1 else f"output {index}"

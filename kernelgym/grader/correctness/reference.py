@@ -13,13 +13,15 @@ from typing import Any
 import torch
 from torch.jit import optimized_execution  # type: ignore[attr-defined]
 
-from kernelgym.devices.base import Device, MeasuringDevice
+from kernelgym.config import GraderConfig
+from kernelgym.devices.base import DTYPES, Device, MeasuringDevice
 from kernelgym.devices.meta import META
 from kernelgym.devices.torch_errors import is_device_fault, is_device_full, is_host_full
 from kernelgym.errors import DeviceError, DeviceFullError, InfraError, TaskError
 from kernelgym.grader.correctness.axes import Axis, AxisFinder
 from kernelgym.grader.correctness.inputs import PRODUCT_VARIATIONS, RANKING_VARIATIONS, draw_with_edges, vary
 from kernelgym.grader.correctness.state import state_inputs
+from kernelgym.grader.correctness.upstream import step_inputs
 from kernelgym.runner.commands import DryRun, PackedCommand, pack
 from kernelgym.runner.dispatch import OperatorWatch, default_device
 from kernelgym.runner.dtypes import cast_type, cast_weights, computable, is_castable
@@ -27,6 +29,7 @@ from kernelgym.runner.layout import Layout, mapped, stored
 from kernelgym.runner.structures import Outputs, map_tensors, tensors_of
 from kernelgym.runner.task_module import PREFIX, TaskModule, TaskSource
 from kernelgym.runner.tracer import Tracer
+from kernelgym.runner.training_step import Training, TrainingStep, discover
 from kernelgym.runner.weights import Weight, weights_of
 from kernelgym.runner.workload import Defaults, Workload, is_size
 from kernelgym.seeds import derive_seed
@@ -59,6 +62,7 @@ class Reference:
         randomise: bool,
         dtype: torch.dtype | None = None,
         original: "Reference | None" = None,
+        training: Training | None = None,
     ) -> None:
         self.task, self._device, self._seed = task, device, seed
         self._module = TaskModule(TaskSource(PREFIX + task.hash, task.source))
@@ -70,18 +74,19 @@ class Reference:
         if missing := [name for name in (task.entry_point, "get_inputs", "get_init_inputs") if name not in self._names]:
             raise TaskError(f"it does not define {' or '.join(missing)}")
         with self._running("get_init_inputs"), device.creating(self.seed("arguments")):
-            self.workload = Workload(
-                *_split_arguments(self._names["get_init_inputs"]()), tf32, dtype, defaults=self._defaults
-            )
+            arguments = _split_arguments(self._names["get_init_inputs"]())
+            self.workload = Workload(*arguments, tf32, dtype, defaults=self._defaults, training=training)
         with self._running(f"{task.entry_point}.__init__"), device.creating(self.seed("weights")):
             model = copy.deepcopy(self.workload).construct(self._names[task.entry_point])
-            self._model = model.to(device.place).eval()
+            self._model: Any = self.workload.set_mode(model.to(device.place))
         with device.seeded(self.seed("trivial weights")):
             self.weights = [_randomised(w) if randomise and _is_trivial(w) else w for w in weights_of(self._model)]
         self.workload.cast(self._model)  # a solution gets the weights as they were built, and is cast in the same way
+        if training:
+            self._make_step(training)
         inputs = self.inputs(0, "plain")
         self._keeps_inputs = _share_memory(inputs, self.inputs(0, "plain"))  # the task reuses a tensor
-        self.input_shapes: Shapes = tuple(tuple(tensor.shape) for tensor in tensors_of(inputs))
+        self.input_shapes: Shapes = tuple(tuple(x.shape) for x in tensors_of(inputs[:-1] if training else inputs))
         self.meta_inputs = map_tensors(lambda x: Layout.of(x).empty(x.dtype, META), inputs)
         self.workload = self._resized_from(original)
         try:
@@ -92,11 +97,31 @@ class Reference:
             with self._running("rebuilding its arguments"), device.active(), device.seeded(self.seed("module")):
                 packed.unpack(tensors)
 
+    @staticmethod
+    def under(
+        config: GraderConfig,
+        task: Task,
+        device: Device,
+        seed: int,
+        randomise: bool,
+        original: "Reference | None" = None,
+    ) -> "Reference":
+        """Load a task with the precision, the type and the passes that a config asks for."""
+        training = Training(config.backward, config.training_mode) if config.backward or config.training_mode else None
+        return Reference(task, device, seed, config.tf32, randomise, DTYPES[config.dtype], original, training)
+
     def seed(self, *label: object) -> int:
         return derive_seed(self._seed, self.task.hash, *label)
 
     def inputs(self, trial: int, variation: str) -> list[Any]:
         """Make a trial's inputs. The tensors are new each time, but have the same values for the same trial."""
+        inputs = self._model_inputs(trial, variation)
+        if training := self.workload.training:
+            with self._device.seeded(self.seed("upstream", trial)):
+                inputs.append(step_inputs(training, variation, self._device.place))
+        return inputs
+
+    def _model_inputs(self, trial: int, variation: str) -> list[Any]:
         axis = self.axis_for(variation)  # first, since finding it takes inputs of its own
         drawing = OperatorWatch(draw_with_edges) if variation == "edges" else nullcontext()
         with self._running("get_inputs"), self._device.creating(self.seed("inputs", trial)), drawing:
@@ -107,7 +132,8 @@ class Reference:
             if x.layout != torch.strided:
                 raise TaskError(f"it has an input in the layout {x.layout}, and only dense tensors reach a solution")
             dtype = self.workload.dtype if is_castable(x) else None
-            return mapped(x, lambda values: values.to(self._device.place, dtype))
+            placed = mapped(x, lambda values: values.to(self._device.place, dtype))
+            return placed.detach().requires_grad_() if x.requires_grad and self.workload.training else placed
 
         inputs: list[Any] = map_tensors(place, made)
         if variation in ("plain", "edges"):
@@ -139,7 +165,7 @@ class Reference:
         writable = self._writable(inputs) if last_use else lambda _: False
         inputs = map_tensors(lambda x: x if writable(x) else mapped(x), inputs)
         with self._calling(trial), mode or nullcontext():
-            return self.workload.outputs(self.workload.call(self._model, inputs), inputs)
+            return self._call(self._model, inputs)
 
     def float64_outputs(self, inputs: list[Any], trial: int) -> list[torch.Tensor] | None:
         """Run the reference in float64.
@@ -153,10 +179,12 @@ class Reference:
         with suppress(TaskError, InfraError), self._calling(trial):
             states = [(generator, generator.get_state()) for generator in self._device.generators()]
             wide = map_tensors(widen, inputs)
-            result = self.workload.call(cast_weights(copy.deepcopy(self._model), torch.float64), wide)
+            model = copy.deepcopy(self._model)
+            cast_weights(model.model if self.workload.training else model, torch.float64)
+            outputs = self._call(model, wide)
             drew = any(not torch.equal(generator.get_state(), state) for generator, state in states)
-            return None if drew else self.workload.outputs(result, wide)
-        wide = None  # so that its memory can be recovered
+            return None if drew else outputs
+        wide = model = None  # so that their memory can be recovered
         self._device.recover_memory()
         return None
 
@@ -164,15 +192,18 @@ class Reference:
         """Time the reference in this process, for an audit. A speedup's baseline is timed in a runner instead."""
         inputs = self.inputs(0, "plain")
         with self._calling(0):
+            inputs, _ = self.workload.begin(self._model, inputs)
             return [device.time(lambda: self.workload.call(self._model, inputs)) for _ in range(calls)]
 
     @cached_property
     def trace(self) -> Trace:
         inputs = self.inputs(0, "plain")
         with self._calling(0):
-            workload, tracer = self.workload, Tracer(self.workload.tf32)
+            workload, model, tracer = self.workload, self._model, Tracer(self.workload.tf32)
+            inputs, _ = workload.begin(model, inputs)
             return tracer.trace(
-                lambda: workload.results(workload.call(self._model, inputs), inputs), tensors_of(inputs)
+                lambda: workload.results(model, workload.call(model, inputs, tracer.begin_backward), inputs),
+                tensors_of(inputs),
             )[1]
 
     def track_state(self, inputs: list[Any]) -> bool:
@@ -186,6 +217,24 @@ class Reference:
     def _axes(self) -> AxisFinder:
         self.outputs(self.inputs(0, "plain"), 0, OperatorWatch(finder := AxisFinder()), last_use=True)
         return finder
+
+    def _call(self, model: Any, inputs: list[Any]) -> Outputs:
+        inputs, written = self.workload.begin(model, inputs)
+        outputs = self.workload.outputs(model, self.workload.call(model, inputs), inputs)
+        reused = {x.untyped_storage() for x in written}  # the next call writes to them again
+        return Outputs((x.clone() if x.untyped_storage() in reused else x for x in outputs), outputs.keys)
+
+    def _make_step(self, training: Training) -> None:
+        """Find out what the task's training step consists of, and call the model through one from now on."""
+        self.weights = [replace(weight, tensor=weight.tensor.clone()) for weight in self.weights]  # a step changes them
+        inputs = map_tensors(
+            lambda x: mapped(x.detach()).requires_grad_(x.requires_grad), self._model_inputs(0, "plain")
+        )
+        with self._calling(0):
+            training = discover(self._model, training, inputs)
+        if training.backward and not (training.inputs or training.parameters):
+            raise TaskError("it has no backward pass: no output has a gradient for any input or parameter")
+        self.workload, self._model = replace(self.workload, training=training), TrainingStep(self._model, training)
 
     def _load(self) -> Defaults:
         """Run the task's module, and return the defaults that it set."""
@@ -217,7 +266,11 @@ class Reference:
 
     @contextmanager
     def _calling(self, trial: int) -> Iterator[None]:
-        with self._running("forward"), self.workload.conditions(self._device, self.seed("forward", trial)):
+        backward = self.workload.training and self.workload.training.backward
+        with (
+            self._running("forward or backward" if backward else "forward"),
+            self.workload.conditions(self._device, self.seed("forward", trial)),
+        ):
             with optimized_execution(False):  # or TorchScript runs other operators after its first calls
                 yield
             self._device.synchronize()  # a GPU reports errors late

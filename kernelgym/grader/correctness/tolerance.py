@@ -25,6 +25,10 @@ MAX_OUTLIER_SHARE = 0.01
 COARSE_NUDGE_WEIGHT = 0.5  # a 16-bit input is nudged by a whole unit in the last place, and rounding by half at most
 QUANTISED_SCALE = 8  # 8-bit integers with a larger root mean square are quantised values, not masks or signs
 ROUGH, ROUGH_OUTLIER_SHARE = 0.02, 0.05  # what counts as roughly right
+VANISHING, ROUNDING_REACH = (
+    0.01,
+    64,
+)  # a gradient that float64 shrinks so far is rounding, and may be so many times more
 EXPONENTIALS = ("exp", "exp_", "exp2", "exp2_")
 _TF32_DROPS = 13  # of float32's 23 bits of mantissa
 
@@ -76,8 +80,15 @@ class ReferenceNoise:
     scale: float
     in_16_bits: bool = False  # the task has a 16-bit input or output
     lenient: bool = False  # settle for a wider tolerance rather than give up
+    is_gradient: bool = False
+    _vanishes: bool = False  # it is nothing but rounding error
     _deviations: list[Deviation] = field(default_factory=list)
     _tipped: float = 0  # the most elements of a quantised output that differed at all
+
+    def observe_exact(self, exact: torch.Tensor) -> None:
+        """Take the run in float64. It shows a gradient that is zero in truth, as that of a bias before a norm is."""
+        self._vanishes = self.is_gradient and root_mean_square(exact) < VANISHING * root_mean_square(self.expected)
+        self.observe(exact)
 
     def observe(self, other: torch.Tensor, coarse: bool = False) -> None:
         if other.shape != self.expected.shape or not other.numel():
@@ -96,6 +107,8 @@ class ReferenceNoise:
 
     def tolerance(self) -> Tolerance | None:
         """Return the tolerance, or None if the reference is too ill-conditioned on these inputs to judge by."""
+        if self._vanishes:
+            return Tolerance(ROUNDING_REACH * float(self.expected.abs().max()), LOOSEST)
         tolerance = self._from_runs(self._deviations)
         # A task that quantises its input jumps at every coarse nudge, though its answer is exact.
         if not tolerance and self.lenient and (fine := [run for run in self._deviations if not run.coarse]):

@@ -37,7 +37,7 @@ from kernelgym.runner.dispatch import OperatorWatch
 from kernelgym.runner.dtypes import computable, is_castable
 from kernelgym.runner.layout import mapped
 from kernelgym.runner.operators import name_of
-from kernelgym.runner.structures import Outputs, map_tensors, tensors_of
+from kernelgym.runner.structures import GRADIENT_KEYS, Outputs, map_tensors, tensors_of
 
 # Where a hidden input makes the output vanish, cancellation leaves honest errors on the scale of the usual output.
 SCALE_FLOOR = 0.01
@@ -76,7 +76,7 @@ class TrialSet:
         self._not_finite = _count_not_finite(usual)
         del inputs
 
-        targeted = _targeted_variations(reference, usual) if protocol.targets_operators else ()
+        targeted = _targeted_variations(reference, usual.returned) if protocol.targets_operators else ()
         self._variations = (*protocol.variations[:-1], *targeted, protocol.variations[-1])
         trials = (self._trial(number, variation) for number, variation in enumerate(self._variations))
         self.trials = [trial for trial in trials if trial]
@@ -164,9 +164,18 @@ class TrialSet:
             return Trial(number, variation, tuple(self._protocol.fixed_tolerance(out, atol, rtol) for out in expected))
         lenient = self._in_16_bits and variation == "plain"
         errors = [
-            ReferenceNoise(output, max(root_mean_square(output), SCALE_FLOOR * usual), self._in_16_bits, lenient)
-            for output, usual in zip(expected, self._scales, strict=True)
+            ReferenceNoise(
+                output,
+                max(root_mean_square(output), SCALE_FLOOR * usual),
+                self._in_16_bits,
+                lenient,
+                is_gradient=key.startswith(GRADIENT_KEYS),
+            )
+            for output, key, usual in zip(expected, expected.keys, self._scales, strict=True)
         ]
+        exact = self.reference.float64_outputs(inputs, number) or []
+        for error in errors[: len(exact)]:
+            error.observe_exact(exact.pop(0))
         for outputs, coarse in self._other_runs(inputs, number, hidden=variation != "plain"):
             if coarse and variation in PRODUCT_VARIATIONS:
                 outputs.clear()  # its factors are exactly 1, which no rounding changes
@@ -179,9 +188,8 @@ class TrialSet:
         return Trial(number, variation, tuple(tolerances)) if len(tolerances) == len(errors) else None
 
     def _other_runs(self, inputs: list[Any], number: int, hidden: bool) -> Iterator[tuple[list[torch.Tensor], bool]]:
-        """Yield the outputs of each other run, and whether it had inputs that were nudged in 16 bits."""
+        """Yield the outputs of each run in the task's own types, and whether its inputs were nudged in 16 bits."""
         reference = self.reference
-        yield reference.float64_outputs(inputs, number) or [], False
         coarse = any(_is_16_bit(x) and is_continuous(x) for x in tensors_of(inputs))
         nearby = map_tensors(lambda x: mapped(x, nudged if _may_be_nudged(x) else torch.clone), inputs)
         with suppress(TaskError):  # an input may be nudged out of the reference's domain

@@ -16,17 +16,16 @@ from kernelgym.grader.correctness.protocols import protocol_for
 from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
-from kernelgym.grader.performance.profile import estimated_profile, slowest_trace
+from kernelgym.grader.performance.profile import estimated_forward_ms, estimated_profile, slowest_trace
 from kernelgym.grader.prepare import PreparedTask, Preparer
 from kernelgym.grader.reuse import ReferenceTimes, TaskCache
-from kernelgym.grader.runner_session import RunnerSession
+from kernelgym.grader.runner_session import Choice, RunnerSession
 from kernelgym.grader.runners import CompileTarget, Runners
 from kernelgym.grader.stage_timer import StageTimer
-from kernelgym.grader.stages import Baseline, Build, Check, Profile, Times
+from kernelgym.grader.stages import Baseline, Build, Check, Graded, Profile, Times
 from kernelgym.runner.client import START_SECONDS, Budget, RunnerSource
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.tasks import Task
-from rewards.verdict import Verdict
 
 
 class Executor(ABC):
@@ -60,8 +59,8 @@ class Executor(ABC):
     def time_reference(self, task: PreparedTask) -> Baseline: ...
 
     @contextmanager
-    def check(self, task: PreparedTask, build: Build, trials: int | None) -> Iterator[Check]:
-        """Start the solution's runner, and compare its outputs on the first `trials` trials, or on all."""
+    def check(self, task: PreparedTask, build: Build, trials: Choice) -> Iterator[Check]:
+        """Start the solution's runner, and compare its outputs on the chosen trials."""
         shapes = (task.reference.input_shapes,)
         with failing_at(shapes), self.session(task.trial_sets[0], build.bundle, build.budget) as session:
             traces = session.check(trials)
@@ -71,13 +70,18 @@ class Executor(ABC):
     def time(self, check: Check, baseline: Baseline) -> Times: ...
 
     def profile(self, check: Check) -> Profile:
-        gpu = self.device.gpu
-        return Profile(estimated_profile(slowest_trace(check.full_size_traces, gpu).ops, gpu), "estimated")
+        slowest = slowest_trace(check.full_size_traces, gpu := self.device.gpu)
+        forward_ms = estimated_forward_ms(slowest, gpu) if self.config.backward else None
+        return Profile(estimated_profile(slowest.ops, gpu), "estimated", forward_ms)
 
     def survives_knockout(self, check: Check, timed: bool = False) -> bool:
         """Whether the outputs stay right when the solution's kernels are skipped, which shows them to be decoys."""
         applies = "knockout" in self.protocol.checks and any(trace.launches for trace in check.traces)
         return applies and check.session.survives_knockout(timed)
+
+    def is_surprising(self, speedup: float) -> bool:
+        """Whether a speedup should be measured again. An estimate would only come out the same."""
+        return False
 
     def confirm(self, check: Check, build: Build, times: Times) -> Times:
         """Measure a surprising speedup again. An estimated one is returned as it is."""
@@ -89,7 +93,7 @@ class Executor(ABC):
 
     # What a referee needs in order to tell whose fault a failure is.
 
-    def attempt(self, task: PreparedTask, stages: Callable[[], Verdict]) -> Verdict:
+    def attempt(self, task: PreparedTask, stages: Callable[[], Graded]) -> Graded:
         """Run the stages. A device whose memory a solution can fill may run them twice."""
         return stages()
 

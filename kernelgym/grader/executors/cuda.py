@@ -12,9 +12,10 @@ from kernelgym.grader.executors.gpu_memory import refuse_if_too_large
 from kernelgym.grader.executors.measuring import MeasuringExecutor
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.runner_session import RunnerSession
+from kernelgym.grader.stages import Graded
 from kernelgym.tasks import Task
 from rewards.evidence import Timing
-from rewards.verdict import Status, Verdict
+from rewards.verdict import Status
 
 
 class CudaExecutor(MeasuringExecutor):
@@ -32,7 +33,7 @@ class CudaExecutor(MeasuringExecutor):
             *self.time_interleaved(trials, partial(session.time, verify=self.protocol.verifies_timed_calls)),
         ]
 
-    def attempt(self, task: PreparedTask, stages: Callable[[], Verdict]) -> Verdict:
+    def attempt(self, task: PreparedTask, stages: Callable[[], Graded]) -> Graded:
         """Run the stages. If the GPU's memory runs out, run the task alone to learn whether the solution took it.
 
         This is needed because nothing caps a solution's share of a GPU.

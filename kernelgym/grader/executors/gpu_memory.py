@@ -1,6 +1,5 @@
 """The device memory that grading a task takes, and whether a task that ran out of it is too large for the device."""
 
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,6 +10,7 @@ from kernelgym.devices.meta import ValueGuesser
 from kernelgym.errors import TaskError
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.runner.dispatch import OperatorWatch
+from kernelgym.runner.memory_peak import MemoryPeak
 from kernelgym.runner.operators import tensors_in
 
 GB = 2**30
@@ -40,22 +40,14 @@ def refuse_if_too_large(meta: MetaTask | None, device: Device, again: bool) -> N
 
 def _forward_peak(meta: MetaTask) -> int:
     """The most bytes that the results of the reference's operators hold at once."""
-    held = peak = 0
-
-    def release(nbytes: int) -> None:
-        nonlocal held
-        held -= nbytes
+    memory = MemoryPeak()
 
     def count(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        nonlocal held, peak
         result = func(*args, **kwargs)
         made, given = ({x.untyped_storage() for x in tensors_in(side)} for side in (result, (args, kwargs)))
-        for storage in made - given:
-            held += storage.nbytes()
-            weakref.finalize(storage, release, storage.nbytes())
-        peak = max(peak, held)
+        memory.hold(made - given)
         return result
 
     with suppress(TaskError), ValueGuesser():  # where shapes depend on values, this is the peak up to there
         meta.reference.outputs(meta.inputs, 0, OperatorWatch(count))
-    return peak
+    return memory.peak

@@ -36,7 +36,7 @@ class MeasuringExecutor(Executor):
         self.timed_trials(trial_set)
         timing = self.reference_timing(trial_set, wanted == "compile", anew)
         compiled_ms = self.reference_timing(trial_set, True, anew).ms if wanted == "both" else None
-        return Baseline(timing.ms, compiled_ms, timing)
+        return Baseline(timing.ms, compiled_ms, timing, timing.forward_ms)
 
     def time(self, check: Check, baseline: Baseline) -> Times:
         assert baseline.timing
@@ -48,13 +48,17 @@ class MeasuringExecutor(Executor):
     def profile(self, check: Check) -> Profile:
         with self.timer.stage("time"):
             events = check.session.profile(check.session.trial_set.trials[-1])
+            forward_ms = check.session.time_forward()
         if events:
-            return Profile(measured_profile(events, check.traces, check.binary), "measured")
-        return super().profile(check)
+            return Profile(measured_profile(events, check.traces, check.binary), "measured", forward_ms)
+        return replace(super().profile(check), forward_ms=forward_ms)
 
     def survives_knockout(self, check: Check, timed: bool = True) -> bool:
         """Try the knockout in both a timed and a traced call, since a solution can tell them apart."""
         return super().survives_knockout(check, timed) or super().survives_knockout(check, not timed)
+
+    def is_surprising(self, speedup: float) -> bool:
+        return speedup > SURPRISING_SPEEDUP
 
     def confirm(self, check: Check, build: Build, times: Times) -> Times:
         """Time a surprising speedup again, both sides anew, and keep the more modest figure."""
@@ -93,6 +97,7 @@ class MeasuringExecutor(Executor):
                 (timing,) = self.time_interleaved(
                     trials, partial(session.time, verify=self.protocol.verifies_timed_calls)
                 )
+                timing = replace(timing, forward_ms=session.time_forward())
                 # If the profiler or the tracer cannot work here, that must show before a solution gets the blame.
                 session.profile(trial_set.trials[0])
                 if not compiled:

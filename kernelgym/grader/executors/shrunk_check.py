@@ -1,6 +1,6 @@
 """Checks a solution to a shrunk task, at the sizes of its plan."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from kernelgym.grader.executors import shrink_validity as validity
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.executors.shrunk_plan import Candidate, Plan, check_layout, interpreter_seconds, steps_for_reach
 from kernelgym.grader.executors.shrunk_task import ShrunkTask
-from kernelgym.grader.runner_session import RunnerSession
+from kernelgym.grader.runner_session import Choice, RunnerSession
 from kernelgym.grader.stages import Check
 from kernelgym.runner.wire import Reply
 from rewards.evidence import Trace
@@ -19,7 +19,7 @@ from rewards.verdict import Shapes, Status
 
 
 @contextmanager
-def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]:
+def check(executor: Executor, plan: Plan, trials: Choice) -> Iterator[Check]:
     """Run the trials at the plan's main size, and a few at each of its stretched sizes."""
     task, full, tried = plan.task, plan.full_run, list[Shapes]()
     mode = Mode(Launching.INTERPRET, interpreter_seconds(executor.config), full.precompiled)
@@ -50,8 +50,15 @@ def check(executor: Executor, plan: Plan, trials: int | None) -> Iterator[Check]
                 stack.close()
         check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
-        max_steps = 0 if trials else steps_for_reach(executor.config)
-        passed = _check_stretches(start, others, validity.loops(full.trace) - main.loops, max_steps)
+        max_steps = 0 if isinstance(trials, int) else steps_for_reach(executor.config)
+        # Workloads often shrink to the same sizes.
+        known = set[Hashable]() if executor.runners.passed is None else executor.runners.passed
+        by_key: dict[Hashable, Candidate] = {
+            (long.size.task.hash, long.gpu, *full.precompiled.items()): long for long in others
+        }
+        loops = validity.loops(full.trace).difference(main.loops, *(by_key[key].loops for key in known & by_key.keys()))
+        passed = _check_stretches(start, [long for key, long in by_key.items() if key not in known], loops, max_steps)
+        known.update(key for key, long in by_key.items() if long.size.input_shapes in passed)
         at_full_size = tuple(_at_full_size(task, full, main, traces[1:]))
         yield Check(session, traces, (session.trial_set.reference.input_shapes, *passed), full.binary, at_full_size)
 

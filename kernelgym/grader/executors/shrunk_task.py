@@ -106,7 +106,8 @@ class ShrunkTask(PreparedTask):
         if self.full.trace and size.trace and _flops(size.trace):
             work = _flops(self.full.trace) / _flops(size.trace)
         ops = tuple(_scaled(op, traffic, work) for op in trace.ops)
-        return replace(trace, ops=ops, sizes=tuple(round(nbytes * traffic) for nbytes in trace.sizes))
+        sizes = tuple(round(nbytes * traffic) for nbytes in trace.sizes)
+        return replace(trace, ops=ops, sizes=sizes, peak_bytes=round(trace.peak_bytes * traffic))
 
     def _add(self, size: MetaTask) -> None:
         self._by_size[size] = None  # if the next line raises

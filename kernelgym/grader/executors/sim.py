@@ -12,8 +12,9 @@ from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.executors.shrunk_task import ShrinkingPreparer, ShrunkTask
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
-from kernelgym.grader.performance.profile import estimated_baseline_ms
+from kernelgym.grader.performance.profile import estimated_baseline_ms, estimated_forward_ms
 from kernelgym.grader.prepare import PreparedTask
+from kernelgym.grader.runner_session import Choice
 from kernelgym.grader.stages import Baseline, Build, Check, Times
 from kernelgym.runner.client import START_SECONDS, Budget
 from kernelgym.runner.scratch import SourceBundle
@@ -40,10 +41,11 @@ class SimExecutor(Executor):
     def time_reference(self, task: PreparedTask) -> Baseline:
         trace, gpu, wanted = task.reference_trace, self.device.gpu, self.config.baseline
         compiled_ms = estimated_baseline_ms(trace, gpu, "compile") if wanted == "both" else None
-        return Baseline(estimated_baseline_ms(trace, gpu, wanted), compiled_ms)
+        forward_ms = estimated_forward_ms(trace, gpu, wanted) if self.config.backward else None
+        return Baseline(estimated_baseline_ms(trace, gpu, wanted), compiled_ms, forward_ms=forward_ms)
 
     @contextmanager
-    def check(self, task: PreparedTask, build: Build, trials: int | None) -> Iterator[Check]:
+    def check(self, task: PreparedTask, build: Build, trials: Choice) -> Iterator[Check]:
         shrunk = shrunk_check.check(self, build, trials) if isinstance(build, shrunk_plan.Plan) else None
         with shrunk or super().check(task, build, trials) as check:
             yield check

@@ -8,6 +8,7 @@ from kernelgym.devices.roofline import least_traffic
 from rewards.evidence import Op, OpKind, Trace
 from rewards.verdict import Hardware, KernelResources
 
+LEAST_HEADROOM = 0.05  # of the baseline's time. A cache may bring a baseline under the roofline
 CLOCK_MARGIN = 2  # a processor may run well above the clock rate that its nominal FLOP rate assumes
 
 
@@ -21,6 +22,15 @@ def floor_ms(solution: Trace, output_bytes: int, gpu: Gpu) -> float:
     products = [op for op in solution.of(OpKind.TORCH) if op.product_flops and op.category == "matmul"]
     arithmetic = sum(_compute_ms(op.flops, op.tensor_flops, gpu) for op in products) / CLOCK_MARGIN
     return max(write_floor_ms(output_bytes, gpu), arithmetic)
+
+
+def roofline_score(reference: Trace, baseline_ms: float, ms: float, gpu: Gpu) -> float:
+    """SOL-ExecBench's score: 0.5 at the baseline's time, and 1 at the least that the task's bytes and products take."""
+    products = [op for op in reference.ops if op.product_flops]
+    arithmetic = _compute_ms(0, sum(op.flops + op.tensor_flops for op in products), gpu)
+    least = max(least_traffic(reference) / gpu.bandwidth_gb_s / 1e6, arithmetic)
+    least = min(least, (1 - LEAST_HEADROOM) * baseline_ms)
+    return 1 / (1 + max(ms - least, 0) / (baseline_ms - least)) if baseline_ms else 0.0
 
 
 def achieved(reference: Trace, solution: Trace, ms: float, gpu: Gpu, kernels: Sequence[KernelResources]) -> Hardware:

@@ -22,6 +22,11 @@ def estimated_baseline_ms(reference: Trace, gpu: Gpu, baseline: str) -> float:
     return sum(estimate_ms(op, gpu) for op in (fused(reference) if baseline == "compile" else reference.ops))
 
 
+def estimated_forward_ms(trace: Trace, gpu: Gpu, baseline: str = "eager") -> float:
+    ops = fused(trace) if baseline == "compile" else trace.ops
+    return sum(estimate_ms(op, gpu) for op in ops if not op.backward)
+
+
 def time_share(rows: Sequence[ProfileRow]) -> float:
     """Dr. Kernel's coverage: the custom kernels' share of the solution's device time."""
     total = sum(row.ms for row in rows)
