@@ -1,4 +1,4 @@
-"""The score functions, which turn a verdict into a turn's reward. Each is named after the paper that it follows."""
+"""The score functions, which turn a verdict into a turn's reward. Each follows a paper, and most are named after it."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class ScoreConfig(Section):
     """The config's `reward` section: which score function to use, and its settings."""
 
     score: str = "drkernel"
-    """Or `kevin`, `autotriton`, `cuda_agent`, `kernelzero`, or [your own](training.md#recipes) as `module:function`."""
+    """Or `kevin`, `autotriton`, `cuda_agent`, `kernelzero`, `roofline`, or a [`module:function`](training.md#recipes)."""
     scale: float = Field(1.0, gt=0)
     """Multiplies the score."""
     speedup_cap: float | None = Field(3.0, gt=0)
@@ -74,8 +74,15 @@ def kernelzero(verdict: Verdict, config: ScoreConfig) -> float:
     return 0.1 * has_code + 0.1 * (verdict.status in _RAN) + verdict.correct
 
 
+def roofline(verdict: Verdict, config: ScoreConfig) -> float:
+    """SOL-ExecBench's score: 0 for a failure, 0.5 at the reference's time, and 1 at the hardware's limit."""
+    if verdict.correct and verdict.roofline_score is None:
+        raise ScoreError("reward.score=roofline needs verdicts that have a roofline_score. Grade these again.")
+    return verdict.correct * (verdict.roofline_score or 0.0)
+
+
 SCORES: dict[str, Callable[[Verdict, ScoreConfig], float]] = {
-    function.__name__: function for function in (drkernel, kevin, autotriton, cuda_agent, kernelzero)
+    function.__name__: function for function in (drkernel, kevin, autotriton, cuda_agent, kernelzero, roofline)
 }
 
 
@@ -93,7 +100,7 @@ def check_score(config: ScoreConfig, baseline: str) -> None:
     """Try the score function at the start, so that a bad one does not fail in the middle of a run."""
     if config.score not in SCORES:
         times = {"reference_ms": 2.0, "solution_ms": 1.0, "compiled_speedup": 1.0 if baseline == "both" else None}
-        correct = Verdict(status=Status.CORRECT, speedup=2.0, coverage=1.0, time_share=1.0)
+        correct = Verdict(status=Status.CORRECT, speedup=2.0, coverage=1.0, time_share=1.0, roofline_score=0.75)
         for verdict in Verdict(status=Status.INCORRECT), replace(correct, **times):  # type: ignore[arg-type]
             score(verdict, config)
     elif config.score == "cuda_agent" and baseline != "both":

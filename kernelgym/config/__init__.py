@@ -28,7 +28,7 @@ class GraderConfig(Section):
     """The GPU that `sim` compiles and estimates for: `h100`, `h200`, `a100`, `l40s`, `rtx4090`."""
     backend: BackendName = "triton"
     """The [kernel language](grading.md#kernel-languages)."""
-    protocol: Literal["strict", "kernelbench", "drkernel"] = "strict"
+    protocol: Literal["strict", "kernelbench", "drkernel", "sol"] = "strict"
     """Which [inputs, tolerances and checks](grading.md#protocols) decide a verdict."""
     atol: float | None = Field(None, ge=0)
     """Replaces a fixed protocol's absolute tolerance. Under `strict` it can only widen it."""

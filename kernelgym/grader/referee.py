@@ -16,9 +16,9 @@ from kernelgym.grader.cache import Recent
 from kernelgym.grader.executors import open_executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
+from kernelgym.grader.problem_sizes import sizes_of
 from kernelgym.grader.reuse import MAX_PREPARED_TASKS
 from kernelgym.grader.runners import CompileTarget
-from kernelgym.grader.sizes import Sizes
 from kernelgym.grader.stages import Graded
 from kernelgym.grader.workloads import Workloads
 from kernelgym.runner.client import RunnerSource
@@ -184,5 +184,5 @@ class Referee:
     def _other_sizes(self, task: Task) -> Iterator[tuple[MetaTask, MetaTask]]:
         """Pairs of the task as it was written and the task at another size."""
         if self.config.other_shapes and (original := self.executor.preparer.meta_task(task)):
-            for size in Sizes(original, self.config, self._seed).unseen(self.config.other_shapes):
+            for size in sizes_of(original, self.config, self._seed).unseen(self.config.other_shapes):
                 yield original, size

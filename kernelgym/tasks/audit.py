@@ -23,7 +23,7 @@ from kernelgym.grader.feedback import tidy
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.performance.profile import estimated_baseline_ms
 from kernelgym.grader.prepare import PreparedTask, Preparer
-from kernelgym.grader.sizes import Sizes
+from kernelgym.grader.problem_sizes import sizes_of
 from kernelgym.runner.dtypes import computable, is_castable
 from kernelgym.runner.structures import map_tensors, tensors_of
 from kernelgym.tasks import Task
@@ -133,7 +133,9 @@ class Auditor:
         if meta:
             audit.reference_ms = self._estimate(meta.trace) if meta.trace else None
             limit = _affordable(meta)
-            size = Sizes(meta, self._config, self._seed, long_rows=True).shrunk(limit) if meta.excess(limit) else meta
+            size = (
+                sizes_of(meta, self._config, self._seed, long_rows=True).shrunk(limit) if meta.excess(limit) else meta
+            )
             if size.excess(limit) > MAX_EXCESS:
                 return
             task, growth = size.task, meta.excess(0) / size.excess(0)

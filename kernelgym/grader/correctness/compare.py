@@ -28,6 +28,7 @@ class Tolerance:
     rtol: float = 0.0
     outliers: int = 0
     also: "Tolerance | None" = None  # a tighter one with more outliers, which the output must meet too
+    refuses_zeros: bool = False  # an output of nothing but zeros is wrong, unless the expected one is so too
 
     @property
     def limits(self) -> tuple["Tolerance", ...]:
@@ -96,6 +97,7 @@ def value_mismatch(
     actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerances: Sequence[Tolerance]
 ) -> str | None:
     """Where and by how much the first wrong output differs, or None if all are right."""
+    keys = expected.keys if isinstance(expected, Outputs) else [""] * len(expected)
     for index, got, wanted, tolerance in _comparisons(actual, expected, tolerances):
         wrong, worst, place = 0, 0.0, 0
         for starts, excess in suspect_rows(got, wanted, tolerance):
@@ -103,11 +105,13 @@ def value_mismatch(
             if (largest := float(excess.max())) > worst:
                 row, column = divmod(int(excess.argmax()), excess.shape[1])
                 worst, place = largest, int(starts[row]) + column
+        if wrong <= tolerance.outliers and _is_blank(got, wanted, tolerance):
+            return f"{_name(index, keys)} is all zeros"
         if wrong > tolerance.outliers:
             at = tuple(map(int, np.unravel_index(place, wanted.shape)))
             value, truth = got[at].item(), wanted[at].item()
             hint = " (NaN also marks memory that was never written)" if value != value else ""
-            name = _name(index, expected.keys if isinstance(expected, Outputs) else [""] * len(expected))
+            name = _name(index, keys)
             extent = _extent(got, wanted, tolerance, wrong)
             return f"{name} is {extent}. {f'At {list(at)} it' if at else 'It'} is {value:.6g}, not {truth:.6g}{hint}"
     return None
@@ -128,9 +132,13 @@ def agree(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tole
     """Whether all outputs are right. Unlike `value_mismatch`, this stops as soon as it knows."""
     for _, got, wanted, tolerance in _comparisons(actual, expected, tolerances):
         wrong = accumulate(int((excess > 1).sum()) for _, excess in suspect_rows(got, wanted, tolerance))
-        if any(count > tolerance.outliers for count in wrong):
+        if any(count > tolerance.outliers for count in wrong) or _is_blank(got, wanted, tolerance):
             return False
     return True
+
+
+def _is_blank(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> bool:
+    return tolerance.refuses_zeros and not computable(got).any() and bool(computable(wanted).any())
 
 
 def _comparisons(

@@ -1,11 +1,18 @@
-"""The protocols for checking. `kernelbench` and `drkernel` follow those harnesses, so that figures are comparable."""
+"""The protocols for checking. All but `strict` follow another harness, so that figures are comparable."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from kernelgym.config import CHECKS, GraderConfig
-from kernelgym.grader.correctness.compare import Tolerance
+from kernelgym.errors import TaskError, UserError
+from kernelgym.grader.correctness.compare import Tolerance, blocks
+from kernelgym.runner.dtypes import computable
+from kernelgym.tasks import Task
+from kernelgym.tasks.problems.records import Limits, validated
+from kernelgym.tasks.workloads import workloads_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Protocol:
     refuses_constant_tasks: bool = False
     targets_operators: bool = False  # add the variations that a task's operators call for
     compares_state: bool = False  # inputs that the reference updates for its caller count as outputs
+    follows_workload: bool = False  # the tolerance is the one that the task's workload states
 
     def fixed_tolerance(self, output: torch.Tensor, atol: float | None = None, rtol: float | None = None) -> Tolerance:
         if not (output.is_floating_point() or output.is_complex()):
@@ -41,7 +49,36 @@ PROTOCOLS = {
     ),
     "kernelbench": Protocol(("plain",) * 5, frozenset(), tolerance=1e-4),
     "drkernel": Protocol(("plain",) * 5, frozenset({"no_kernel"}), tolerance=1e-2),
+    "sol": Protocol(("plain",) * 5, frozenset(CHECKS), verifies_timed_calls=True, follows_workload=True),
 }
+
+
+def workload_tolerances(
+    task: Task, outputs: Sequence[torch.Tensor], atol: float | None = None, rtol: float | None = None
+) -> tuple[Tolerance, ...]:
+    """SOL-ExecBench's tolerance for each output. Raise `TaskError` where its harness would pass no solution."""
+    stated = next((spec.tolerance for spec in workloads_of(task)), {})
+    try:
+        limits = validated(Limits, stated, "its workload's tolerance")
+    except UserError as error:
+        raise TaskError(str(error)) from None
+    atol, rtol = limits.max_atol if atol is None else atol, limits.max_rtol if rtol is None else rtol
+    cap = math.inf if limits.max_error_cap is None else limits.max_error_cap  # even then, no outlier may be NaN
+    tolerances = []
+    for place, output in enumerate(outputs):
+        counted = sum(_count_compared(place, part, limits) for part in blocks(output, output.device))
+        outliers = math.floor((1 - limits.required_matched_ratio) * counted + 1e-9)
+        tolerances.append(Tolerance(atol, rtol, outliers, also=Tolerance(cap), refuses_zeros=True))
+    return tuple(tolerances)
+
+
+def _count_compared(place: int, part: torch.Tensor, limits: Limits) -> int:
+    values = computable(part)
+    finite = int(values.isfinite().sum())
+    excused = int((values == -math.inf).sum()) if limits.allow_negative_inf and finite < values.numel() else 0
+    if finite + excused < values.numel():
+        raise TaskError(f"its output {place} has NaN or an infinity that the protocol sol does not allow")
+    return finite
 
 
 def protocol_for(config: GraderConfig) -> Protocol:

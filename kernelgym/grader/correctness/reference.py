@@ -34,6 +34,7 @@ from kernelgym.runner.weights import Weight, weights_of
 from kernelgym.runner.workload import Defaults, Workload, is_size
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
+from kernelgym.tasks.problems.signature import RANDOMISES
 from rewards.evidence import Trace
 from rewards.verdict import Shapes
 
@@ -67,6 +68,7 @@ class Reference:
         self.task, self._device, self._seed = task, device, seed
         self._module = TaskModule(TaskSource(PREFIX + task.hash, task.source))
         self._names = vars(self._module.module)
+        self._names[RANDOMISES] = randomise  # a problem's weights are inputs, so its `get_inputs` does that
         if f"class {task.solution_class}(" in task.source and f"class {task.entry_point}(" not in task.source:
             raise TaskError(f"it defines {task.solution_class} and no {task.entry_point}, so it looks like a solution")
         self._defaults = Defaults()

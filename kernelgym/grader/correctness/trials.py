@@ -21,7 +21,7 @@ from kernelgym.grader.correctness.inputs import (
     VARIATIONS,
     is_continuous,
 )
-from kernelgym.grader.correctness.protocols import Protocol
+from kernelgym.grader.correctness.protocols import Protocol, workload_tolerances
 from kernelgym.grader.correctness.reference import Reference
 from kernelgym.grader.correctness.tolerance import (
     EXPONENTIALS,
@@ -159,8 +159,10 @@ class TrialSet:
         self._make_room(max(space_to_send(inputs), space_for(expected)))
         if variation != "plain" and _count_not_finite(expected) > self._not_finite:
             return None
+        atol, rtol = self._config.atol, self._config.rtol
+        if self._protocol.follows_workload:
+            return Trial(number, variation, workload_tolerances(self.reference.task, expected, atol, rtol))
         if self._protocol.tolerance is not None:
-            atol, rtol = self._config.atol, self._config.rtol
             return Trial(number, variation, tuple(self._protocol.fixed_tolerance(out, atol, rtol) for out in expected))
         lenient = self._in_16_bits and variation == "plain"
         errors = [

@@ -1,6 +1,7 @@
 """What a problem's task calls when it runs: it makes the inputs, checks the constraints and names the outputs."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from kernelgym.tasks.problems import expressions
-from kernelgym.tasks.problems.signature import KEY_SEPARATOR, TABLE, Signature, Tensor
+from kernelgym.tasks.problems.signature import KEY_SEPARATOR, RANDOMISES, TABLE, Signature, Tensor
 
 Shape = tuple[int, ...]
 CustomInputs = Callable[[dict[str, Any], torch.device], Mapping[str, Any]]
+_WEIGHT = re.compile(r"(weight|bias|gamma|beta)\d*$")
 _FLOAT4_STEPS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # halfway between the type's magnitudes
 
 
@@ -61,7 +63,7 @@ def make_inputs(constants: Mapping[str, Any], custom: CustomInputs | None = None
         else:
             raise ValueError(f"the custom inputs have no '{problem.original(name)}'")
     _check(problem, axes | inputs)
-    return list(inputs.values())
+    return [_randomised(x) if constants.get(RANDOMISES) and _WEIGHT.search(name) else x for name, x in inputs.items()]
 
 
 def as_outputs(result: Any, table: Mapping[str, Any]) -> Any:
@@ -76,6 +78,14 @@ def as_outputs(result: Any, table: Mapping[str, Any]) -> Any:
         for value, (dtype, _) in zip(values, outputs.values(), strict=True)
     ]
     return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def _randomised(x: Any) -> Any:
+    """Add noise to a weight that is all ones or all zeros, since a kernel that ignored it would pass."""
+    if not isinstance(x, torch.Tensor) or x.is_meta or not x.is_floating_point() or x.element_size() < 2:
+        return x
+    constant = x.numel() > 1 and (first := float(x.reshape(-1)[0])) in (0, 1) and bool((x == first).all())
+    return x + torch.empty_like(x).uniform_(-0.5, 0.5) if constant else x
 
 
 def _check(problem: Signature, values: Mapping[str, Any]) -> None:

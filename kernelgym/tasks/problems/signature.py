@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict
 from kernelgym.tasks.problems import expressions
 
 TABLE = "PROBLEM"
+RANDOMISES = "__randomises_weights__"  # set in a task's module, by a protocol that leaves no weight constant
 KEY_SEPARATOR = "::"  # between a safetensors file and a tensor's key
 
 
