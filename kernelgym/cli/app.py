@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from kernelgym.cli import problems
 from kernelgym.cli.arguments import Overrides, grading_config, pooled_config
 from kernelgym.cli.batch import in_order
 from kernelgym.cli.tasks import app as tasks_app
@@ -50,22 +51,35 @@ def check(
         Path | None, typer.Option(help="JSON or JSON Lines of task and solution paths. Exit 0 if all get a verdict.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole verdict as JSON.")] = False,
+    traces: Annotated[
+        Path | None, typer.Option(help="For a problem: add a trace of each workload to this JSON Lines file.")
+    ] = None,
 ) -> None:
-    """Grade a solution: a source file or a whole reply. Exit 0 if correct, 1 if it is at fault, 2 otherwise."""
+    """Grade a source file, a whole reply or a problem's solution.json. Exit 0 if correct, 1 if at fault, else 2."""
     arguments = arguments or []
+    if batch and traces:
+        raise UserError("--traces takes one problem and one solution, and not --batch.")
     if batch:
         _check_batch(batch, arguments)
         return
     if len(arguments) < 2:
         raise UserError("Give a task and a solution, or --batch FILE. See kernelgym check --help.")
-    config = grading_config(arguments[2:])
-    task, solution = one_task(arguments[0]), read_text(Path(arguments[1]), "solution")
+    path, overrides = Path(arguments[1]), arguments[2:]
+    config = grading_config(overrides)
+    task, solution = one_task(arguments[0]), read_text(path, "solution")
+    declared = problems.solution_in(task, solution, path)
+    if language := problems.backend_override(declared, overrides):
+        config = grading_config([*language, *overrides])
+    if traces:
+        problems.check_traces_file(traces, task)
 
     from kernelgym.grader.grader import Grader
 
     with Grader(seed=config.seed, **config.grader.model_dump()) as grader:
         verdict = grader.grade(task, solution)
         print(json.dumps(verdict.to_dict()) if as_json else _as_text(verdict), flush=True)
+    if traces:
+        problems.append_traces(traces, task, (declared and declared.name) or path.stem, verdict, config.grader.shapes)
     if not verdict.correct:
         raise typer.Exit(1 if verdict.status.scored and verdict.status is not Status.UNVERIFIED else 2)
 

@@ -13,7 +13,7 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE",
-        help="builtin, chains, a file, a folder, a KernelBench checkout or hf:OWNER/NAME, then any filters, "
+        help="builtin, chains, a file, a folder, a KernelBench checkout, problems or hf:OWNER/NAME, then any filters, "
         "each after a colon: level=1,2 id=1-10 name=*conv* hash=3fa2 split=train holdout=0.1 seed=0 hf_split=level_1",
     ),
 ]

@@ -125,7 +125,11 @@ class ProblemSizes(Sizes):
         return self._path[-1]
 
     def _halvable(self, values: Values) -> Values:
-        axes = (at for at, role in self._roles.items() if values[at] and halved(values[at]) >= (2 if role is Role.BATCH else 3))
+        axes = (
+            at
+            for at, role in self._roles.items()
+            if values[at] and halved(values[at]) >= (2 if role is Role.BATCH else 3)
+        )
         return tuple(sorted(axes, key=lambda at: (self._roles[at] is not Role.BATCH, -values[at])))
 
     def _var_moves(self, values: Values) -> Iterator[Values]:
