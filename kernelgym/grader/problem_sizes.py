@@ -15,8 +15,9 @@ from kernelgym.config import GraderConfig
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.sizes import SMALLEST_WINDOW, Role, Sizes, Stretch, Values, halved, replaced
 from kernelgym.tasks.problems import expressions
+from kernelgym.tasks.problems.literals import is_among, numbers_in_run, restatements
 from kernelgym.tasks.problems.signature import KEY_SEPARATOR, Signature, literals_of, signature_of
-from kernelgym.tasks.size_literals import is_setting, reference_integers
+from kernelgym.tasks.size_literals import SizeLiteral, is_setting, with_values
 
 KEPT_EXCESS = 2**23  # elements over the limit that are affordable, to keep the const axes whole
 SMALLEST_LIMIT = 2**15  # a limit under this is for a kernel that is too slow to interpret, so the const axes must go
@@ -161,15 +162,16 @@ class ProblemSizes(Sizes):
         return values
 
     def _best_move(self, values: Values, limit: int, refused: set[Values]) -> tuple[Values, Values] | None:
-        """The fewest const axes that are worth halving. Those that keep equal sizes and products so come first."""
-        axes = [at for at in self._consts if not values[at] % 2 and values[at] // 2 >= _floor(self._start[at])]
+        """The fewest and longest const axes that are worth halving, if possible without breaking `_relations`."""
+        axes = [at for at in self._consts if values[at] and _half(values[at]) >= _floor(self._start[at])]
         excess, relations, fallback = self._declared_excess(values, limit), self._relations(values), None
         for count in range(1, MAX_TOGETHER + 1) if excess else ():
             moves = []
             for chosen in set(combinations(axes, count)) - refused:
-                smaller = tuple(value // 2 if at in chosen else value for at, value in enumerate(values))
+                smaller = tuple(_half(value) if at in chosen else value for at, value in enumerate(values))
                 if (left := self._declared_excess(smaller, limit)) <= (1 - LEAST_GAIN) * excess:
-                    moves.append((not relations <= self._relations(smaller), left, chosen, smaller))
+                    rank = -max(values[at] for at in chosen), left
+                    moves.append((not relations <= self._relations(smaller), rank, chosen, smaller))
             if moves and not (best := min(moves))[0]:
                 return best[2:]
             fallback = fallback or (min(moves)[2:] if moves else None)
@@ -239,12 +241,13 @@ class ProblemSizes(Sizes):
 
     @cached_property
     def _consts(self) -> list[int]:
-        """The const axes that may shrink: sizes that the reference takes from its inputs, and has not written in it."""
-        written = reference_integers(self._full.task.source)
+        """The const axes that may shrink: those that `run` takes from its inputs, or could take from them."""
+        readable = {name: size for name, size in self._fixed_axes.items() if name in self._signature.readable}
+        written = numbers_in_run(self._full.task.source, readable)
         free = [
             at
             for at, name in enumerate(self._names)
-            if name in self._signature.const and not (self._stored or self._start[at] in written)
+            if name in self._signature.const and not (self._stored or is_among(self._start[at], written))
             if name in self._sizing or not (is_setting(name) or _SETTING.search(name))
         ]
         return sorted(sorted(free, key=lambda at: -self._start[at])[:MAX_CONSTS])
@@ -252,11 +255,32 @@ class ProblemSizes(Sizes):
     @cached_property
     def _fixed(self) -> set[int]:
         windows = (self._constants[name] for name in self._signature.const if re.search("window|chunk", name))
-        return {size for size in (*windows, *reference_integers(self._full.task.source)) if size >= SMALLEST_WINDOW}
+        written = (size for size in numbers_in_run(self._full.task.source, {}) if isinstance(size, int))
+        return {size for size in (*windows, *written) if size >= SMALLEST_WINDOW}
+
+    @cached_property
+    def _fixed_axes(self) -> dict[str, int]:
+        return self._signature.fixed_axes(self._constants)
+
+    @cached_property
+    def _restatements(self) -> list[SizeLiteral]:
+        return [
+            found for found in restatements(self._full.task.source, self._fixed_axes) if found not in self._literals
+        ]
+
+    def _source(self, values: Values) -> str:
+        """The task's source at these values. Where the reference repeats an axis by name, that number follows it."""
+        axes, again = self._signature.axes(self._given(values)), self._restatements
+        return with_values(self._full.task.source, [*self._literals, *again], [*values, *(axes[r.name] for r in again)])
 
     @cached_property
     def _groupings(self) -> list[tuple[int, int]]:
         return []
+
+
+def _half(size: int) -> int:
+    """Exactly half where there is one, so that const axes stay multiples of each other."""
+    return halved(size) if size % 2 else size // 2
 
 
 def _floor(size: int) -> int:

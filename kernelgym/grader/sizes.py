@@ -262,13 +262,15 @@ class Sizes:
     def _meta_task(self, values: Values) -> MetaTask | None:
         if values not in self._meta_tasks:
             task = self._full.task
-            source = with_values(task.source, self._literals, values)
             try:
-                resized = Task(task.name, source, entry_point=task.entry_point)
+                resized = Task(task.name, self._source(values), entry_point=task.entry_point)
                 self._meta_tasks[values] = MetaTask(resized, self._config, self._seed)
             except TaskError:
                 self._meta_tasks[values] = None
         return self._meta_tasks[values]
+
+    def _source(self, values: Values) -> str:
+        return with_values(self._full.task.source, self._literals, values)
 
 
 def _role(rank: int, axis: int, multiplies: bool) -> Role:

@@ -4,7 +4,7 @@ import ast
 import operator
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelgym.tasks.problems.signature import signature_of
@@ -43,51 +43,34 @@ def find_size_literals(source: str) -> list[SizeLiteral]:
     """
     signature = signature_of(source)
     axes = signature and {*signature.var, *signature.const}
-    starts = [0, *(match.end() for match in re.finditer(b"\n", source.encode()))]
     with warnings.catch_warnings(action="ignore"):
         statements = ast.parse(source).body
+    found = (
+        (name, value, node)
+        for statement in statements
+        if (isinstance(statement, ast.Assign | ast.AnnAssign) and not is_list(statement))
+        or (isinstance(statement, ast.FunctionDef) and statement.name in ("get_inputs", "get_init_inputs"))
+        for name, value, node in named_integers(statement)
+        if (value >= SMALLEST and not is_setting(name) if axes is None else name in axes)
+    )
+    return literals_at(source, found)
+
+
+def literals_at(source: str, found: Iterable[tuple[str, int, ast.expr]]) -> list[SizeLiteral]:
+    """Give integers, each with its name and its node, their positions in the source."""
+    starts = [0, *(match.end() for match in re.finditer(b"\n", source.encode()))]
 
     def offset(line: int | None, column: int | None) -> int:
         return starts[(line or 0) - 1] + (column or 0)
 
     return [
         SizeLiteral(name, value, offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset))
-        for statement in statements
-        if (isinstance(statement, ast.Assign | ast.AnnAssign) and not is_list(statement))
-        or (isinstance(statement, ast.FunctionDef) and statement.name in ("get_inputs", "get_init_inputs"))
-        for name, value, node in named_integers(statement)
-        if (value >= SMALLEST and not is_setting(name) if axes is None else name in axes)
+        for name, value, node in found
     ]
 
 
 def is_setting(name: str) -> bool:
     return bool(_SETTING.search(name))
-
-
-def reference_integers(source: str) -> set[int]:
-    """The constant integers in a problem's `run`, and in the top-level definitions that it uses."""
-    with warnings.catch_warnings(action="ignore"):
-        statements = ast.parse(source).body
-    wanted, used = {"run"}, set[ast.stmt]()
-    while found := [s for s in statements if s not in used and wanted & _defined(s)]:
-        used.update(found)
-        nodes = [node for statement in found for node in ast.walk(statement)]
-        local = {node.arg for node in nodes if isinstance(node, ast.arg)} | {
-            n for node in nodes for n in _defined(node)
-        }
-        wanted |= {node.id for node in nodes if isinstance(node, ast.Name)} - local
-    return {value for statement in used for _, value, _ in named_integers(statement)}
-
-
-def _defined(node: ast.AST) -> set[str]:
-    match node:
-        case ast.FunctionDef(name) | ast.ClassDef(name):
-            return {name}
-        case ast.Assign(targets):
-            return {part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)}
-        case ast.AnnAssign(ast.Name(name)) | ast.For(ast.Name(name)):
-            return {name}
-    return set()
 
 
 def find_integers(source: str) -> list[int]:

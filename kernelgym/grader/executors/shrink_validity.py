@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.runner.wire import Reply
+from kernelgym.tasks.problems.literals import floats_in, is_among
 from kernelgym.tasks.problems.signature import signature_of
 from kernelgym.tasks.size_literals import named_integers
 from rewards.evidence import Op, OpKind, Trace
@@ -95,15 +96,14 @@ def _const_axis(code: str, full: MetaTask, small: MetaTask) -> str | None:
     """Say so if the code has a const axis that shrank, or its inverse or root. A problem promises those values."""
     if not (signature := signature_of(full.task.source)):
         return None
-    numbers = {value for part in _statements(code) for name, value, _ in named_integers(part) if not _TILE.search(name)}
-    floats = [n.value for n in ast.walk(ast.parse(code)) if isinstance(n, ast.Constant) and isinstance(n.value, float)]
-    before, after = (signature.axes(size.reference.constants) for size in (full, small))
-    fixed = signature.axes({**full.reference.constants, **{name: after[name] for name in signature.var}})
+    integers = (
+        value for part in _statements(code) for name, value, _ in named_integers(part) if not _TILE.search(name)
+    )
+    numbers = [*integers, *floats_in(ast.parse(code))]
+    before, after = (signature.fixed_axes(size.reference.constants) for size in (full, small))
     for name, size in before.items():
-        if size == fixed[name] != after[name] and size:
-            forms = (size, 1 / size, size**0.5, size**-0.5, size**-0.5 * math.log2(math.e))
-            if size in numbers or any(math.isclose(x, form, rel_tol=1e-4) for x in floats for form in forms):
-                return f"this solution has the value {size} of the axis {name} written into it"
+        if size != after[name] and is_among(size, numbers):
+            return f"this solution has the value {size} of the axis {name} written into it"
     return None
 
 

@@ -42,9 +42,9 @@ class ShrinkingPreparer(Preparer):
         try:
             return ShrunkTask(self, full, original, sizes, usual, fits)
         except TaskError:  # values may show that the reference needs a const axis whole
-            if not (whole := sizes.whole(SMALL)) or whole is usual:
+            if not (whole := sizes.whole(SMALL)) or whole is usual or whole.excess(SMALL) > MAX_EXCESS:
                 raise
-        return ShrunkTask(self, full, original, sizes, whole, whole.excess(SMALL) <= MAX_EXCESS)
+        return ShrunkTask(self, full, original, sizes, whole, fits=True)
 
     def shrink_anyway(self, task: Task, original: MetaTask | None) -> "ShrunkTask | None":
         """Shrink a task that is small enough for most kernels. Return None if it is tiny already, or cannot shrink."""

@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -51,7 +53,7 @@ def make_inputs(constants: Mapping[str, Any], custom: CustomInputs | None = None
     given = {name: constants[name] for name in problem.given if constants[name] is not None}
     given |= {name: axes[tensor.drawn[1:]] for name, tensor in problem.inputs.items() if tensor.drawn.startswith("=")}
     numbers = {problem.original(name): value for name, value in (axes | given).items() if not isinstance(value, str)}
-    made = custom(numbers, torch.empty(0).device) if custom else {}
+    made = _custom_inputs(custom, numbers) if custom else {}
     inputs = {}
     for name, tensor in problem.inputs.items():
         if name in given:
@@ -78,6 +80,16 @@ def as_outputs(result: Any, table: Mapping[str, Any]) -> Any:
         for value, (dtype, _) in zip(values, outputs.values(), strict=True)
     ]
     return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def _custom_inputs(custom: CustomInputs, numbers: dict[str, Any]) -> Mapping[str, Any]:
+    """Call a definition's function. It may ask for a generator on its device, which a simulated GPU does not have."""
+    probe, generator = torch.empty(0), torch.Generator
+    if probe.untyped_storage().device.type == "cuda":
+        return custom(numbers, probe.device)
+    on_host = patch.object(torch, "Generator", lambda device=None: generator())
+    with on_host if "Generator" in custom.__code__.co_names else nullcontext():
+        return custom(numbers, probe.device)
 
 
 def _randomised(x: Any) -> Any:

@@ -59,6 +59,13 @@ class Signature(BaseModel):
                 raise ValueError(f"the axis '{name}': {error}") from None
         return axes
 
+    def fixed_axes(self, constants: Mapping[str, Any]) -> dict[str, int]:
+        """The values of the const axes, and of those that are computed from them alone."""
+        axes, fixed = self.axes(constants), set(self.const)
+        for name, expression in self.expr.items():
+            fixed |= {name} if expressions.names_in(expression) <= fixed else set()
+        return {name: size for name, size in axes.items() if name in fixed}
+
     def original(self, name: str) -> str:
         return self.renamed.get(name, name)
 
