@@ -114,7 +114,9 @@ class ProblemSizes(Sizes):
         """Ever smaller var axes, from the task's own to the least that it can take. The batch goes first."""
         path = [self._start]
         while axes := self._halvable(path[-1]):
-            path.append(replaced(path[-1], axes[:1], halved(path[-1][axes[0]])))
+            # Without a forward pass to show which axes depend on each other, all keep their proportions.
+            chosen = axes[:1] if self._full.forward or self._roles[axes[0]] is Role.BATCH else axes
+            path.append(tuple(halved(value) if at in chosen else value for at, value in enumerate(path[-1])))
         if len(path) > 1 and not self._keeps_meaning(path[-1]):
             del path[bisect_left(path, True, 1, key=lambda values: not self._keeps_meaning(values)) :]
             while smaller := next(filter(self._keeps_meaning, self._var_moves(path[-1])), None):
@@ -175,7 +177,7 @@ class ProblemSizes(Sizes):
             if moves and not (best := min(moves))[0]:
                 return best[2:]
             fallback = fallback or (min(moves)[2:] if moves else None)
-        return fallback
+        return fallback if self._meta(self._least).forward else None  # only a forward pass can show that it is safe
 
     def _relations(self, values: Values) -> set[tuple[str, ...]]:
         """The const axes that equal another or a product of two, as a hidden size is heads times their size."""
