@@ -16,6 +16,7 @@ class BackendSpec:
     instructions: str = ""  # what the prompt adds for this language
     devices: tuple[str, ...] = ("cuda", "sim")
     interpretable: bool = False  # `sim` can run its kernels, and not only compile them
+    for_amd: bool = False  # its example and its compiler work for AMD's GPUs too
     system_tools: tuple[str, ...] = ()  # the compilers that it needs and pip does not install
     build_file: str = ".cubin"  # the build cache gets one file with this ending for each build
 
@@ -30,7 +31,7 @@ _EXTENSION = (
     "ATen's operators count as PyTorch's work inside your extension too, and it may not call {libraries}."
 )
 _SPECS = (
-    BackendSpec("triton", "Triton", _TRITON, interpretable=True),
+    BackendSpec("triton", "Triton", _TRITON, interpretable=True, for_amd=True),
     BackendSpec(
         "gluon", "Gluon", _TRITON, "Gluon is `triton.experimental.gluon`, in which every block has an explicit layout."
     ),

@@ -25,7 +25,7 @@ class GraderConfig(Section):
     device: Literal["auto", "cuda", "sim", "cpu"] = "auto"
     """`auto` is `cpu` for the `cpp` backend, else `cuda` where there is a GPU, else `sim`."""
     gpu: str = "h100"
-    """The GPU that `sim` compiles and estimates for: `h100`, `h200`, `a100`, `l40s`, `rtx4090`."""
+    """The [GPU](simulator.md#gpus) for `sim`: `h100`, `h200`, `b200`, `a100`, `l40s`, `rtx4090`, `mi300x`, `mi350x`."""
     backend: BackendName = "triton"
     """The [kernel language](grading.md#kernel-languages)."""
     protocol: Literal["strict", "kernelbench", "drkernel"] = "strict"
@@ -116,6 +116,14 @@ class GraderConfig(Section):
         if self.device != "auto" and self.device not in self.backend_spec.devices:
             remedy = "grader.device=cpu and grader.backend=cpp go together, and sim needs no GPU either"
             raise ValueError(f"the backend {self.backend} cannot run on the device {self.device}: {remedy}")
+        return self
+
+    @model_validator(mode="after")
+    def _gpu_fits(self) -> Self:
+        spec = self.backend_spec
+        if gpu_spec(self.gpu).is_amd and "sim" in spec.devices and not spec.for_amd:
+            remedy = "set grader.backend=triton, or name one of NVIDIA's in grader.gpu"
+            raise ValueError(f"the backend {self.backend} does not work for {self.gpu}, an AMD GPU: {remedy}")
         return self
 
     @model_validator(mode="after")

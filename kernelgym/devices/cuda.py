@@ -27,12 +27,13 @@ def visible_id(index: int) -> str:
 
 
 def describe(properties: Any, fallback: Gpu) -> Gpu:
-    """Describe a GPU from the driver's figures. The FLOP rates, which the driver lacks, come from our table."""
+    """Describe an NVIDIA GPU from the driver's figures. The FLOP rates, which it lacks, come from our table."""
     listed = next((gpu for gpu in known_gpus().values() if gpu.match in properties.name), fallback)
     return replace(
         listed,
         name=properties.name,
         arch=10 * properties.major + properties.minor,
+        gfx="",  # the fallback may be AMD's
         multiprocessors=properties.multi_processor_count,
         shared_memory_kb=properties.shared_memory_per_block_optin // 1024,
         l2_mb=properties.L2_cache_size / 2**20,

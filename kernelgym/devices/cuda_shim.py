@@ -16,6 +16,7 @@ from kernelgym.runner.dispatch import default_device, is_factory
 
 # Recurrent layers look for cuDNN once their weights say that they are on a GPU.
 warnings.filterwarnings("ignore", "PyTorch was compiled without cuDNN")
+HIP_VERSION = "7.0.0"  # the first ROCm for all of AMD's GPUs in the table
 _TENSOR: Any = torch.Tensor
 _ANSWERS = {
     _TENSOR.is_cuda.__get__: True,
@@ -121,11 +122,16 @@ def fake_cuda_module(gpu: Gpu) -> None:
         shared_memory_per_block_optin=gpu.shared_memory_kb * 1024,
         total_memory=int(gpu.memory_gb * 2**30),
         L2_cache_size=int(gpu.l2_mb * 2**20),
-        shared_memory_per_block=48 * 1024,
-        shared_memory_per_multiprocessor=(gpu.shared_memory_kb + 1) * 1024,
-        regs_per_multiprocessor=65536,
-        warp_size=32,
+        shared_memory_per_block=(gpu.shared_memory_kb if gpu.is_amd else 48) * 1024,
+        shared_memory_per_multiprocessor=gpu.shared_memory_kb * 1024 + gpu.reserved_shared_bytes,
+        regs_per_multiprocessor=gpu.registers_per_multiprocessor,
+        warp_size=gpu.warp_size,
     )
+    if gpu.is_amd:
+        properties.gcnArchName = f"{gpu.gfx}:sramecc+:xnack-"
+        vars(torch.version).update(hip=HIP_VERSION, cuda=None)
+    elif torch.version.hip:
+        vars(torch.version).update(hip=None)
     answers = {
         "is_available": True,
         "is_bf16_supported": True,

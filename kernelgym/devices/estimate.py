@@ -8,13 +8,12 @@ from functools import cache
 import yaml
 
 from kernelgym.devices.gpus import Gpu
-from kernelgym.devices.roofline import takes_time, work_ms
+from kernelgym.devices.roofline import takes_time, tensor_tflops, work_ms
 from kernelgym.files import DATA
 from rewards.evidence import Launch, Op, OpKind
 
 LAUNCH_MS = 0.005  # with the wait for one load and one store
-REGISTERS = 65536  # of a multiprocessor, as are the next two
-MAX_PROGRAMS = 32
+MAX_PROGRAMS = 32  # of a multiprocessor, as is the next
 STREAM_BYTES_PER_CYCLE = 64
 ATOMIC_CYCLES = 1  # for each atomic on one address, which must take turns. This is a lower bound, and is not fitted
 SCALAR_SHARE = 0.4  # of the peak FLOP rate, which counts a multiply-add as two
@@ -44,18 +43,19 @@ def estimate_ms(op: Op, gpu: Gpu, efficiencies: Efficiencies | None = None) -> f
     shares = efficiencies.operators
     share, extra = shares[op.category or "elementwise"], shares["broadcast"]
     traffic = op.bytes / share["memory"] + op.extra_bytes / extra["memory"]
-    compute = (op.flops + op.tensor_flops + op.extra_flops) / (gpu.tf32_tflops if op.tensor_flops else gpu.fp32_tflops)
+    peak = tensor_tflops(op, gpu) if op.tensor_flops else gpu.fp32_tflops
+    compute = (op.flops + op.tensor_flops + op.extra_flops) / peak
     return LAUNCH_MS + traffic / gpu.bandwidth_gb_s / 1e6 + compute / 1e9 / share["compute"]
 
 
 def resident_programs(launch: Launch, gpu: Gpu) -> int:
     """How many programs a multiprocessor holds at once."""
-    threads = max(launch.threads, 32)
+    threads, reserved = max(launch.threads, gpu.warp_size), gpu.reserved_shared_bytes
     limits = (
         MAX_PROGRAMS,
         gpu.threads_per_multiprocessor // threads,
-        REGISTERS // (threads * max(launch.registers, 1)),
-        (gpu.shared_memory_kb + 1) * 1024 // (launch.shared_bytes + 1024),
+        gpu.registers_per_multiprocessor // (threads * max(launch.registers, 1)),
+        (gpu.shared_memory_kb * 1024 + reserved) // max(launch.shared_bytes + reserved, 1),
     )
     return max(min(limits), 1)
 

@@ -8,6 +8,12 @@ from kernelgym.devices.gpus import Gpu
 from rewards.evidence import Op, OpKind, Trace
 
 HOST_GB_S = 25
+TF32_BITS = 19
+
+
+def tensor_tflops(op: Op, gpu: Gpu) -> float:
+    """The peak rate for an operator's `tensor_flops`. A GPU with no TF32 does those products in float32."""
+    return gpu.fp32_tflops if op.matmul_bits == TF32_BITS and not gpu.has_tf32 else gpu.tf32_tflops
 
 
 def work_ms(op: Op, gpu: Gpu) -> float:
@@ -15,7 +21,7 @@ def work_ms(op: Op, gpu: Gpu) -> float:
     if op.kind is OpKind.HOST:
         return op.bytes / HOST_GB_S / 1e6
     memory = op.bytes / gpu.bandwidth_gb_s / 1e6
-    return max(memory, op.flops / gpu.fp32_tflops / 1e9, op.tensor_flops / gpu.tf32_tflops / 1e9)
+    return max(memory, op.flops / gpu.fp32_tflops / 1e9, op.tensor_flops / tensor_tflops(op, gpu) / 1e9)
 
 
 def takes_time(op: Op) -> bool:

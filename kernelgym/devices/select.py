@@ -24,6 +24,11 @@ def resolve_device(config: GraderConfig, gpus: int) -> GraderConfig:
     """Replace `device=auto` by a real device, given how many GPUs there are."""
     if config.device == "cuda" and not gpus:
         raise UserError("grader.device is 'cuda', but there is no GPU to use. grader.device=sim needs none.")
+    if gpus and config.may_use_gpu and torch.version.hip:
+        raise UserError(
+            "This PyTorch is built for ROCm, and the 'cuda' device grades only on NVIDIA's GPUs. "
+            "To simulate one of AMD's, set grader.device=sim, with grader.gpu=mi300x or mi350x."
+        )
     if config.device != "auto":
         return config
     if "cpu" in config.backend_spec.devices:

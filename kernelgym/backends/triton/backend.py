@@ -1,20 +1,17 @@
 """The Triton backend. It hooks Triton's launch path, and runs Triton's real compiler even without a GPU."""
 
 import math
-import operator
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch.utils import cpp_extension
-from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
 from triton.runtime import Autotuner, JITFunction, OutOfResources, _allocation, driver
 
@@ -37,6 +34,7 @@ from kernelgym.backends.triton.memory import Memory, MetaMemory
 from kernelgym.backends.triton.origin import source_files
 from kernelgym.backends.triton.resources import resources
 from kernelgym.backends.triton.schedule import Order, Schedule
+from kernelgym.backends.triton.target import check_resources, checked_grid, target_without_gpu
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
 from kernelgym.devices.host_tensors import is_on_host
@@ -45,8 +43,6 @@ from kernelgym.runner.dispatch import launch_wrapped_kernels_directly
 from rewards.evidence import Binary, Launch
 from rewards.verdict import KernelResources
 
-MAX_GRID = (2**31 - 1, 65535, 65535)
-MAX_THREADS = 1024
 _stock_run, _stock_bench, _stock_compile = JITFunction.run, Autotuner._bench, triton.compiler.compile
 
 
@@ -54,29 +50,6 @@ def _warm_kernel(x_ptr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     offsets = tl.arange(0, BLOCK)
     x = tl.load(x_ptr + offsets)
     tl.store(x_ptr + offsets, tl.sigmoid(x) + tl.sum(x))
-
-
-def _target_without_gpu(gpu: Gpu) -> None:
-    def launch_directly(*_: object) -> None:
-        raise UnsupportedError("the simulator cannot launch a compiled kernel directly")
-
-    properties = {
-        "max_shared_mem": gpu.shared_memory_kb * 1024,
-        "max_num_regs": 65536,
-        "multiprocessor_count": gpu.multiprocessors,
-        "warpSize": 32,
-    }
-    # Code that sizes its grid by occupancy needs some count of registers; this one is typical.
-    loaded = object(), object(), 32, 0, MAX_THREADS
-    stub = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", gpu.arch, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda _device=0: 0,
-        get_active_torch_device=lambda: torch.device("cuda", 0),
-        launcher_cls=lambda *_: launch_directly,
-        utils=SimpleNamespace(get_device_properties=lambda _: properties, load_binary=lambda *_: loaded),
-    )
-    driver.set_active(stub)
 
 
 class TritonBackend(Backend):
@@ -95,7 +68,7 @@ class TritonBackend(Backend):
 
     def warm(self) -> None:
         kernel, x = triton.jit(_warm_kernel), torch.zeros(16)
-        _target_without_gpu(gpu_spec("h100"))
+        target_without_gpu(gpu_spec("h100"))
         resources(kernel.run(x, BLOCK=16, grid=(1,), warmup=True))
         driver.set_active(None)
         fitted()  # a runner may not be able to read the file
@@ -142,7 +115,8 @@ class TritonBackend(Backend):
         if mode.launching is Launching.NATIVE:
             driver.active.get_current_target()  # builds Triton's CUDA helper now, so that a failure is ours
         else:
-            _target_without_gpu(gpu)
+            target_without_gpu(gpu)
+            self._interpreter.imitate(gpu)
             fake_inductor_runtime()
             Autotuner.do_bench = property(lambda _: self._estimate_config)
 
@@ -185,7 +159,8 @@ class TritonBackend(Backend):
             compiled = self._noting_errors(self._compile, kernel, args, kwargs)
         bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
         bound.apply_defaults()
-        programs = _checked_grid(grid(bound.arguments) if callable(grid) else grid)
+        warps = 1 if compiled is None else compiled.metadata.num_warps
+        programs = checked_grid(grid(bound.arguments) if callable(grid) else grid, warps, self._gpu)
         if compiled is not None:
             self._allocate_scratch(compiled.metadata, programs)
             self._compiled.add(kernel.__name__)
@@ -202,7 +177,7 @@ class TritonBackend(Backend):
 
     def _allocate_scratch(self, metadata: Any, grid: Grid) -> None:
         """Ask `triton.set_allocator`'s function for memory, as the launch of a kernel that makes descriptors does."""
-        if size := metadata.global_scratch_size * metadata.num_ctas * math.prod(grid):
+        if size := getattr(metadata, "global_scratch_size", 0) * metadata.num_ctas * math.prod(grid):
             scratch = _allocation._allocator.get()(size, metadata.global_scratch_align, 0)
             self._refuse_host_tensors({"from the allocator": scratch})
 
@@ -251,13 +226,8 @@ class TritonBackend(Backend):
         return Order.TOGETHER if self._turns[key] % 2 else Order.BACKWARD
 
     def _compile(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Compile, and apply the limits that Triton checks only when it loads a kernel onto a GPU."""
         compiled = _stock_run(kernel, *args, grid=None, warmup=True, **kwargs)
-        shared, threads = compiled.metadata.shared, compiled.metadata.num_warps * 32
-        if shared > self._gpu.shared_memory_kb * 1024:
-            raise OutOfResources(shared, self._gpu.shared_memory_kb * 1024, "shared memory")
-        if threads > MAX_THREADS:
-            raise OutOfResources(threads, MAX_THREADS, "threads")
+        check_resources(compiled.metadata, self._gpu)
         return compiled
 
     def _noting_errors(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -278,13 +248,6 @@ class TritonBackend(Backend):
         finally:
             self._tuning = False
         return [estimate_ms(self._last_work.as_op(""), self._gpu)] * 3
-
-
-def _checked_grid(grid: Any) -> Grid:
-    x, y, z = (*map(operator.index, grid), 1, 1)[:3]
-    if any(not 0 <= size <= limit for size, limit in zip((x, y, z), MAX_GRID, strict=True)):
-        raise ValueError(f"the grid {(x, y, z)} is outside CUDA's limits of {MAX_GRID}")
-    return x, y, z
 
 
 def _refuse_extension(*_: object, **__: object) -> None:

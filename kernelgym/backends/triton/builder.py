@@ -16,18 +16,25 @@ from kernelgym.backends.triton.numerics import (
     Handle,
     float32_product,
     is_kept_as_bits,
+    scaled_rows,
     to_float,
     to_integer,
     to_tf32,
     widen,
 )
 from kernelgym.backends.triton.schedule import Schedule
+from kernelgym.devices.gpus import Gpu
 from kernelgym.runner.dispatch import unobserved
 
 SPECIAL_FUNCTION_FLOPS = 8  # exp, sin and the like run at an eighth of the rate of a multiplication
-WARP = 32
 DIVISION_OPS = 20  # a GPU has no instruction to divide integers
 _TF32_PRODUCTS = {"TF32": 1, "TF32x3": 3, "BF16x3": 1.5, "BF16x6": 3}  # one in bfloat16 costs half of one in TF32
+_TORCH_FLOAT8 = {
+    "fp8e4nv": "float8_e4m3fn",
+    "fp8e5": "float8_e5m2",
+    "fp8e4b8": "float8_e4m3fnuz",
+    "fp8e5b16": "float8_e5m2fnuz",
+}
 _ON_ONE_BIT = {np.add: np.logical_xor, np.subtract: np.logical_xor}  # int1 wraps, where NumPy's bool does not
 
 # libdevice's names, where torch and torch.special lack them or mean something else by them.
@@ -62,11 +69,19 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     "rcp": torch.reciprocal,
     "remainder": lambda x, y: x - y * torch.round(x / y),
 }
+_AMD_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    "iabs": torch.abs,
+    "pown": torch.pow,
+    "ilogb": lambda x: torch.frexp(x).exponent - 1,
+    **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
+}
 
 
 def _libdevice_function(symbol: str) -> Callable[..., Any]:
-    """Find the torch function for a libdevice symbol: `__nv_tanhf` is `tanh`, and `__nv_fdiv_rn` is `div`."""
-    name = re.sub(r"^__nv_(fast_)?|_rn$", "", symbol)
+    """Find the torch function for a libdevice symbol: `__nv_fdiv_rn` is `div`, and `__ocml_exp_f32` is `exp`."""
+    name = re.sub(r"^__(nv|ocml|triton_hip)_(fast_)?|_(rn|f32|f64)$", "", symbol)
+    if not symbol.startswith("__nv_") and name in _AMD_LIBDEVICE:
+        return _AMD_LIBDEVICE[name]
     for candidate in (name, re.sub("[fd]$", "", name), re.sub("^[fd]", "", name)):
         for table in (_LIBDEVICE, vars(torch), vars(torch.special)):
             if callable(function := table.get(candidate)):
@@ -94,6 +109,7 @@ def _typed(result: Any, dtype: Any) -> Handle:
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     """The object that does each instruction of an interpreted kernel. It also counts work and checks addresses."""
 
+    gpu: Gpu
     counter: WorkCounter
     memory: Memory
     schedule: Schedule
@@ -186,7 +202,8 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_histogram(self, values: Handle, bins: int, mask: Handle) -> Handle:
         """Count values by their low bits, as the compiled code does, so one that is out of range wraps."""
         counted = values.data if mask is None else values.data[mask.data]
-        return _typed(np.bincount(counted.astype(np.int64) % max(bins, WARP), minlength=bins)[:bins], tl.int32)
+        padded = max(bins, self.gpu.warp_size)
+        return _typed(np.bincount(counted.astype(np.int64) % padded, minlength=bins)[:bins], tl.int32)
 
     def create_idiv(self, lhs: Handle, rhs: Handle) -> Handle:
         self.counter.step(lhs.data.size, integer_ops=DIVISION_OPS * lhs.data.size)
@@ -218,6 +235,8 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_dot(self, a: Handle, b: Handle, accumulator: Handle, precision: Any, *args: Any) -> Handle:
         flops = 2 * a.data.size * b.data.shape[-1]
         bits = a.dtype.scalar.primitive_bitwidth
+        if self.gpu.is_amd and self.gpu.lacks(_TORCH_FLOAT8.get(a.dtype.scalar.name, "")):
+            bits = 16  # the compiler converts the operands
         if bits < 32:
             self.counter.step(a.data.size, tensor_flops=flops * bits // 32)
         elif bits == 32 and precision.name != "IEEE":
@@ -227,6 +246,30 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         if a.dtype.scalar.is_fp32():
             return stock.TensorHandle(float32_product(a.data, b.data, precision.name) + accumulator.data, tl.float32)
         return super().create_dot(widen(a), widen(b), accumulator, precision, *args)
+
+    def create_dot_scaled(
+        self,
+        a: Handle,
+        a_scale: Handle | None,
+        a_format: Any,
+        b: Handle,
+        b_scale: Handle | None,
+        b_format: Any,
+        _fast_math: bool,
+        a_along_k: bool,
+        b_along_k: bool,
+        accumulator: Handle,
+    ) -> Handle:
+        if self.gpu.lacks("float4_e2m1fn_x2"):
+            raise UnsupportedError(
+                f"the simulator cannot run tl.dot_scaled as the compiler emulates it on {self.gpu.name}"
+            )
+        left = scaled_rows(a, a_scale, a_format.name == "E2M1", a_along_k)
+        transposed = stock.TensorHandle(b.data.swapaxes(-1, -2), b.dtype)
+        right = scaled_rows(transposed, b_scale, b_format.name == "E2M1", b_along_k).swapaxes(-1, -2)
+        bits = max(x.dtype.scalar.primitive_bitwidth for x in (a, b))  # float4 is priced as float8
+        self.counter.step(left.size, tensor_flops=2 * left.size * right.shape[-1] * bits // 32)
+        return to_float(left @ right + accumulator.data, accumulator.dtype.scalar)
 
     def create_extern_elementwise(
         self, _library: str, _path: str, symbol: str, args: list[Handle], dtype: Any, _pure: bool

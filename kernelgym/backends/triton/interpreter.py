@@ -4,15 +4,17 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.backends.amd.compiler import HIPOptions
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.language.extra.hip import libdevice as hip_libdevice
 from triton.runtime import JITFunction
 from triton.runtime import interpreter as stock
 
@@ -25,7 +27,8 @@ from kernelgym.backends.triton.numerics import to_float
 from kernelgym.backends.triton.rewrite import rewrite, static_range, tensor_range
 from kernelgym.backends.triton.schedule import Schedule
 from kernelgym.backends.triton.shortcuts import shortcuts
-from kernelgym.runner.dispatch import tree_leaves
+from kernelgym.devices.gpus import Gpu, gpu_spec
+from kernelgym.runner.dispatch import tree_leaves, tree_map_only
 
 _ABSENT = object()
 _PATCHED = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)
@@ -38,15 +41,11 @@ class Interpreter:
     def __init__(self) -> None:
         self._builder = stock.interpreter_builder
         self._builder.__class__ = Builder  # the stock patches are bound to this one instance
-        self._builder.options = dataclasses.replace(
-            self._builder.options,
-            sanitize_overflow=False,
-            allowed_dot_input_precisions=CUDAOptions.allowed_dot_input_precisions,
-        )
+        self.imitate(gpu_spec("h100"))
         self._functions: dict[int, tuple[Any, Callable[..., Any]]] = {}
         self._lock = threading.Lock()
         self._patches = [*_stock_patches(), *_libdevice_patches(), *self._call_patches(), *shortcuts()]
-        self._patches += _constexpr_patches()
+        self._patches += [*_constexpr_patches(), (tl, "dot_scaled", _dot_scaled)]
         self._patches += [(tl, "range", tensor_range), (tl, "static_range", static_range)]
         for owner in (tl, tl.core):
             self._patches += [(owner, name, getattr(reductions, name)) for name in ("reduce", "associative_scan")]
@@ -55,6 +54,14 @@ class Interpreter:
         self._originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._patches]
         # For `from triton.language import load`, which no patch of a module can reach.
         self._replacements = {id(old): new for (*_, old), (*_, new) in zip(self._originals, self._patches, strict=True)}
+
+    def imitate(self, gpu: Gpu) -> None:
+        """Compute as `gpu` does. `tl.dot` uses TF32 by default wherever that is among the allowed precisions."""
+        precisions = (CUDAOptions if gpu.has_tf32 else HIPOptions).allowed_dot_input_precisions
+        self._builder.gpu = gpu
+        self._builder.options = dataclasses.replace(
+            self._builder.options, sanitize_overflow=False, allowed_dot_input_precisions=precisions
+        )
 
     def run(
         self,
@@ -137,8 +144,10 @@ def _stock_patches() -> list[tuple[Any, str, Any]]:
         for name, value in vars(owner).items()
         if old.get(name, _ABSENT) is not value
     ]
+    to_ir = tl.dtype.to_ir  # which lacks AMD's float8 types
     _apply([(owner, name, old) for owner, name, _, old in changes])
-    return [(owner, name, new) for owner, name, new, _ in changes]
+    any_to_ir = tl.dtype, "to_ir", lambda dtype, builder: dtype if dtype.is_fp8() else to_ir(dtype, builder)
+    return [*((owner, name, new) for owner, name, new, _ in changes), any_to_ir]
 
 
 def _constexpr_patches() -> Iterator[tuple[Any, str, Any]]:
@@ -153,16 +162,29 @@ def _constexpr_patches() -> Iterator[tuple[Any, str, Any]]:
 
 
 def _libdevice_patches() -> Iterator[tuple[Any, str, Any]]:
-    """Send libdevice's functions through the builder, as the compiler does."""
-    for name, member in vars(cuda_libdevice).items():
-        if tl.core.is_builtin(member):
+    """Send libdevice's functions through the builder. As in the compiler, the common module is the GPU's own."""
+    for module in (cuda_libdevice, hip_libdevice):
+        for name, member in vars(module).items():
+            if tl.core.is_builtin(member):
 
-            def call(*args: Any, _member: Any = member, **kwargs: Any) -> Any:
-                return _member(*args, **kwargs, _semantic=stock.interpreter_semantic)
+                def call(*args: Any, _member: Any = member, **kwargs: Any) -> Any:
+                    return _member(*args, **kwargs, _semantic=stock.interpreter_semantic)
 
-            yield cuda_libdevice, name, call
-            if name in vars(libdevice):
-                yield libdevice, name, call
+                yield module, name, call
+    for name, member in (vars(libdevice) | vars(hip_libdevice)).items():
+        if isinstance(member, FunctionType):
+
+            def choose(*args: Any, _name: str = name, **kwargs: Any) -> Any:
+                module = hip_libdevice if stock.interpreter_builder.gpu.is_amd else cuda_libdevice
+                return getattr(module, _name)(*args, **kwargs)
+
+            yield libdevice, name, choose
+
+
+def _dot_scaled(*args: Any, **kwargs: Any) -> Any:
+    """Call `tl.dot_scaled` with its formats as constexprs, which is how the compiler passes them."""
+    args, kwargs = tree_map_only(str, tl.constexpr, (args, kwargs))
+    return tl.core.dot_scaled(*args, **kwargs)
 
 
 def _runtime_value(value: Any, memory: Memory, annotation: str = "") -> Any:

@@ -17,11 +17,21 @@ def _float8_values(mantissa_bits: int, bias: int, beyond_finite: list[float]) ->
     """The value of each of a float8 type's 256 codes."""
     exponent, mantissa = np.divmod(np.arange(128), 2**mantissa_bits)
     values = (mantissa / 2**mantissa_bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
-    values[-len(beyond_finite) :] = beyond_finite
+    values[128 - len(beyond_finite) :] = beyond_finite
     return np.concatenate((values, -values)).astype(np.float32)
 
 
+def _fnuz_values(mantissa_bits: int, bias: int) -> NDArray[np.float32]:
+    """The same for AMD's `fnuz` types, which have no infinity, and whose one NaN takes the place of -0."""
+    values = _float8_values(mantissa_bits, bias, [])
+    values[128] = np.nan
+    return values
+
+
+_FLOAT4 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 _FLOAT8 = {
+    tl.float8e4b8.name: _fnuz_values(3, 8),
+    tl.float8e5b16.name: _fnuz_values(2, 16),
     tl.float8e4nv.name: _float8_values(3, 7, [np.nan]),
     tl.float8e5.name: _float8_values(2, 15, [np.inf, np.nan, np.nan, np.nan]),
 }
@@ -71,7 +81,28 @@ def _to_float8(values: NDArray[Any], dtype: Any, toward_zero: bool) -> NDArray[n
         midpoints = (finite[:-1] + finite[1:]) / 2
         below, above = np.searchsorted(midpoints, size, "left"), np.searchsorted(midpoints, size, "right")
         codes = np.where(below % 2, above, below)
-    return np.where(np.isnan(values), 0x7F, codes + 128 * np.signbit(values)).astype(np.uint8)
+    is_fnuz = np.isnan(_values_of(dtype)[128])
+    negative = np.signbit(values) & ((codes > 0) | ~is_fnuz)
+    return np.where(np.isnan(values), 0x80 if is_fnuz else 0x7F, codes + 128 * negative).astype(np.uint8)
+
+
+def scaled_rows(operand: Handle, scale: Handle | None, is_float4: bool, packed_along_k: bool) -> NDArray[np.float32]:
+    """The values of an operand of `tl.dot_scaled`, whose last axis is K. Each scale covers a run along that axis."""
+    if is_float4:  # two to a byte, the first in the low bits
+        axis = -1 if packed_along_k else -2
+        packed = operand.data.swapaxes(axis, -1)
+        codes = np.stack((packed & 15, packed >> 4), axis=-1).reshape(*packed.shape[:-1], -1)
+        values = _FLOAT4[codes].swapaxes(axis, -1)
+    else:
+        values = widen(operand).data.astype(np.float32)
+    if scale is None:
+        return values
+    if scale.dtype.scalar.is_floating():
+        factors = widen(scale).data
+    else:  # an exponent alone
+        exponents = scale.data.view(np.uint8).astype(np.int32)
+        factors = np.where(exponents == 255, np.nan, 2.0 ** (exponents - 127))
+    return (values * np.repeat(factors, values.shape[-1] // factors.shape[-1], axis=-1)).astype(np.float32)
 
 
 def to_integer(values: NDArray[Any], dtype: Any) -> Handle:

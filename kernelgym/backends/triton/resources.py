@@ -12,15 +12,27 @@ from rewards.evidence import Launch
 
 @cache
 def resources(compiled: Any) -> Launch:
-    """Return a kernel's resources. Typical figures are used if it was not compiled, or `cuobjdump` omits one."""
+    """Return a kernel's resources. Typical figures are used if it was not compiled, or its binary omits one."""
     if compiled is None:
         return Launch()
+    metadata = compiled.metadata
+    registers, spill_bytes = (_amd_usage if metadata.target.backend == "hip" else _nvidia_usage)(compiled)
+    return Launch(
+        threads=metadata.target.warp_size * metadata.num_warps,
+        registers=int(registers or Launch.registers),
+        spill_bytes=int(spill_bytes or 0),
+        shared_bytes=metadata.shared,
+    )
+
+
+def _amd_usage(compiled: Any) -> tuple[str | None, str | None]:
+    """A thread's vector registers, accumulators included, and its bytes of scratch memory."""
+    usage = dict(re.findall(r"\.(vgpr_count|private_segment_fixed_size): +(\d+)", compiled.asm["amdgcn"]))
+    return usage.get("vgpr_count"), usage.get("private_segment_fixed_size")
+
+
+def _nvidia_usage(compiled: Any) -> tuple[str | None, str | None]:
     cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
     command = [knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", subprocess.run(command, capture_output=True, text=True).stdout))
-    return Launch(
-        threads=32 * compiled.metadata.num_warps,
-        registers=int(usage.get("REG", Launch.registers)),
-        spill_bytes=int(usage.get("STACK", 0)),
-        shared_bytes=compiled.metadata.shared,
-    )
+    return usage.get("REG"), usage.get("STACK")
