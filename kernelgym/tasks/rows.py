@@ -1,4 +1,4 @@
-"""Turning a data set's rows into tasks. A row may have KernelBench's columns, Dr. Kernel's, or a mix of them."""
+"""Turning a data set's rows into tasks. A row may have the columns of KernelBench, Dr. Kernel or KernelBook."""
 
 import json
 import math
@@ -13,11 +13,31 @@ from kernelgym.tasks.reporting import read_valid
 from kernelgym.tasks.task import Task
 from kernelgym.text import printable
 
-_SOURCES = ("code", "source", "reference_code", "ground_truth", "reward_model.ground_truth")
+_SOURCES = ("code", "source", "reference_code", "python_code", "ground_truth", "reward_model.ground_truth")
 _IDS = ("problem_id", "id", "uuid")
-_DETAILS = ("name", "level", "entry_point", *_IDS)  # at the top of the row, or else in `extra_info`
+_DETAILS = ("name", "module_name", "level", "entry_point", *_IDS)  # at the top of the row, or else in `extra_info`
 _COLUMNS = frozenset((*_SOURCES, *_DETAILS, "prompt", "reward_model", "extra_info"))
 _ROLES = ("system", "user", "assistant")
+
+# KernelBook's rows import these from a module of the tool that made them, which no package has.
+_HELPER_IMPORT = re.compile(r"^from _paritybench_helpers import ([\w, ]+)$", re.MULTILINE)
+_HELPERS = {
+    "_mock_config": """\
+class _mock_config(dict):
+    def __getattr__(self, name):
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    __setattr__ = dict.__setitem__
+""",
+    "_mock_layer": """\
+def _mock_layer(in_features=None, out_features=None, bias=True):
+    from torch import nn
+
+    return nn.Linear(in_features, out_features, bias) if in_features and out_features else nn.ReLU()
+""",
+}
 
 
 def from_rows(rows: Iterable[tuple[str, object]], origin: str) -> list[Task]:
@@ -30,7 +50,8 @@ def _from_row(row: object) -> Task:
     if reward_model := _fields(fields.get("reward_model", {}), "'reward_model'", ("ground_truth",)):
         fields["reward_model.ground_truth"] = reward_model["ground_truth"]
     fields = _fields(fields.get("extra_info", {}), "'extra_info'", _DETAILS) | fields
-    source, entry_point = _source(fields), _label(fields, "entry_point") or "Model"
+    source, module = _HELPER_IMPORT.sub(_helpers, _source(fields)), _label(fields, "module_name")
+    entry_point = _label(fields, "entry_point") or "Model"
     if not entry_point.isidentifier() or entry_point not in source:
         raise UserError(f"the source has no class '{entry_point:.40}'. Give the class's name as 'entry_point'.")
     task = Task(
@@ -41,7 +62,13 @@ def _from_row(row: object) -> Task:
         level=_level(fields),
         id=_label(fields, *_IDS),
     )
-    return task if task.name else replace(task, name=_default_name(task))
+    return task if task.name else replace(task, name=f"{module}_{task.hash[:8]}" if module else _default_name(task))
+
+
+def _helpers(statement: re.Match[str]) -> str:
+    """Define what an import of KernelBook's helpers names. An import of any other name is left to fail."""
+    names = [name.strip() for name in statement[1].split(",")]
+    return "\n\n".join(_HELPERS[name] for name in names) if set(names) <= set(_HELPERS) else statement[0]
 
 
 def _fields(value: object, what: str, wanted: Iterable[str]) -> dict[str, Any]:
