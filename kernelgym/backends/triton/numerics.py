@@ -96,13 +96,13 @@ def scaled_rows(operand: Handle, scale: Handle | None, is_float4: bool, packed_a
     else:
         values = widen(operand).data.astype(np.float32)
     if scale is None:
-        return values
+        return np.asarray(values)
     if scale.dtype.scalar.is_floating():
         factors = widen(scale).data
     else:  # an exponent alone
         exponents = scale.data.view(np.uint8).astype(np.int32)
         factors = np.where(exponents == 255, np.nan, 2.0 ** (exponents - 127))
-    return (values * np.repeat(factors, values.shape[-1] // factors.shape[-1], axis=-1)).astype(np.float32)
+    return np.asarray(values * np.repeat(factors, values.shape[-1] // factors.shape[-1], axis=-1), np.float32)
 
 
 def to_integer(values: NDArray[Any], dtype: Any) -> Handle:

@@ -23,6 +23,7 @@ from kernelgym.devices.gpus import gpu_spec, known_gpus
 from kernelgym.devices.select import resolve_device
 from rewards.evidence import Launch, Op, OpKind
 from tests.kernelgym.backends.test_tf32 import PRODUCT, product
+from tests.kernelgym.devices.test_cuda_shim import GENERATED
 from tests.support.helpers import HONEST, SWISH, solution, task
 
 slow = pytest.mark.slow
@@ -280,3 +281,9 @@ def test_a_real_amd_card_is_refused(monkeypatch):
     assert resolve_device(GraderConfig(device="sim"), 1).device == "sim"
     with pytest.raises(UserError, match="ROCm"):
         resolve_device(GraderConfig(), 1)
+
+
+@slow
+def test_a_whole_module_from_inductor_runs_for_amd(configured):
+    verdict = configured(gpu="mi350x").grade(SWISH, GENERATED)
+    assert verdict.correct, verdict.feedback
