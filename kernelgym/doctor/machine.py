@@ -53,9 +53,9 @@ def _gpus() -> Finding:
     return Finding(Result.OK, found, log=listing)
 
 
-def _arch(config: GraderConfig) -> int:
+def _arch(config: GraderConfig) -> int | None:
     if not local_gpus():
-        return gpu_spec(config.gpu).arch
+        return None if (gpu := gpu_spec(config.gpu)).is_amd else gpu.arch
     major, minor = torch.cuda.get_device_capability()
     return 10 * major + minor
 

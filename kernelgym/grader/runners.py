@@ -31,6 +31,10 @@ class Runners:
     _bundle: SourceBundle | None = None
     _kept: KeptRunners | None = None
 
+    @property
+    def are_shared(self) -> bool:
+        return self._kept is not None
+
     def budget(self) -> Budget:
         return Budget(self.config.timeout, self.config.build_timeout)
 

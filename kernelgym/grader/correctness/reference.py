@@ -14,6 +14,7 @@ import torch
 from torch.jit import optimized_execution  # type: ignore[attr-defined]
 
 from kernelgym.config import GraderConfig
+from kernelgym.devices.arena import TensorSpec
 from kernelgym.devices.base import DTYPES, Device, MeasuringDevice
 from kernelgym.devices.meta import META
 from kernelgym.devices.torch_errors import is_device_fault, is_device_full, is_host_full
@@ -88,6 +89,7 @@ class Reference:
         self._keeps_inputs = _share_memory(inputs, self.inputs(0, "plain"))  # the task reuses a tensor
         self.input_shapes: Shapes = tuple(tuple(x.shape) for x in tensors_of(inputs[:-1] if training else inputs))
         self.meta_inputs = map_tensors(lambda x: Layout.of(x).empty(x.dtype, META), inputs)
+        self._refuse_lacking_types(inputs)
         self.workload = self._resized_from(original)
         try:
             packed, tensors = pack(DryRun("", self.workload, inputs, shrunk=False))
@@ -235,6 +237,17 @@ class Reference:
         if training.backward and not (training.inputs or training.parameters):
             raise TaskError("it has no backward pass: no output has a gradient for any input or parameter")
         self.workload, self._model = replace(self.workload, training=training), TrainingStep(self._model, training)
+
+    def _refuse_lacking_types(self, inputs: list[Any]) -> None:
+        """Raise `TaskError` if the task needs instructions that the GPU lacks. A kernel can unpack most types."""
+        gpu, tensors = self._device.gpu, (*tensors_of(inputs), *(weight.tensor for weight in self.weights))
+        if not (lacking := sorted(filter(gpu.lacks, {TensorSpec.of(tensor).dtype for tensor in tensors}))):
+            return
+        with suppress(TaskError):
+            unloadable = "float8_e4m3fn" in lacking and not gpu.is_amd  # Triton refuses a pointer to it
+            if not unloadable and not any("scaled_mm" in op.name for op in self.trace.ops):
+                return
+        raise TaskError(f"it needs the type {' and '.join(lacking)}, which {gpu.name} lacks")
 
     def _load(self) -> Defaults:
         """Run the task's module, and return the defaults that it set."""

@@ -22,6 +22,7 @@ from rewards.verdict import Status
 # The choice of size rests on counts and not on a clock, so that a verdict is the same on every machine.
 STEPS_PER_SECOND = 12_000  # the interpreter's, on a slow core
 COMFORTABLE_STEPS = 20_000  # in one call
+LATER_STEPS = COMFORTABLE_STEPS // 4  # for a workload whose kernels have passed every trial on an earlier one
 INTERPRETER_SHARE = 0.75  # of the time limit, so that only a program that does not end meets the limit itself
 MAX_STRETCHES = 4
 REACH_STEPS = 8 * COMFORTABLE_STEPS  # in all the calls at a length that a scan or a window needs
@@ -99,10 +100,11 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
         def dry_run(size: MetaTask) -> Candidate:
             return _candidate(task.full, full, size, run_at(size))
 
-        main = _choose(task, dry_run, max_steps)
+        comfortable = LATER_STEPS if executor.runners.are_shared else COMFORTABLE_STEPS
+        main = _choose(task, dry_run, comfortable, max_steps)
         if any(validity.does_less((task.full, size), (full, run_at(size))) for size in (task.usual, main.size)):
             full = _sampled_again(executor, task, bundle, full)
-            main = _choose(task, dry_run, max_steps)
+            main = _choose(task, dry_run, comfortable, max_steps)
         _refuse_unjudgeable(main, full, max_steps)
         loops, stretch_steps = validity.loops(full.trace), _steps_for_a_stretch(executor.config)
         stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
@@ -139,17 +141,19 @@ def _candidate(task: MetaTask, full: Reply, size: MetaTask, run: Reply) -> Candi
     return Candidate(size, run, validity.other_path(*pairs), validity.needs_full_size(*pairs), ragged)
 
 
-def _choose(task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], max_steps: float) -> Candidate:
+def _choose(
+    task: ShrunkTask, dry_run: Callable[[MetaTask], Candidate], comfortable: int, max_steps: float
+) -> Candidate:
     """Choose the largest size that is quick and gives a valid check, or else the one with the fewest drawbacks."""
 
     def drawbacks(r: Candidate) -> tuple[float, ...]:
-        return r.steps > max_steps, bool(r.other_path), bool(r.needs_full_size), max(r.steps - COMFORTABLE_STEPS, 0)
+        return r.steps > max_steps, bool(r.other_path), bool(r.needs_full_size), max(r.steps - comfortable, 0)
 
     def better(best: Candidate, other: Candidate) -> Candidate:
         return other if drawbacks(other) < drawbacks(best) and task.at(other.size) else best
 
     best, smaller = dry_run(task.usual), task.smaller()
-    while best.steps > COMFORTABLE_STEPS and (size := next(smaller, None)):
+    while best.steps > comfortable and (size := next(smaller, None)):
         other = dry_run(size)
         best = better(best, replace(other, other_path=other.other_path or best.other_path))  # shrinking cannot cure it
     longer = task.larger(best.size)

@@ -190,11 +190,13 @@ def test_measured_calls_are_verified_and_split_between_the_passes(configured):
     assert "In a timed call, the gradient of input 0" in grader.grade(TASK, lazy).feedback
 
 
+LAYERS = """\
+        self.{} = torch.nn.Parameter(torch.randn(columns))
+        self.{} = torch.nn.BatchNorm1d(columns)
+
+    def forward"""
 NORMED = edited(
-    *(
-        "    def forward",
-        "        self.shift = torch.nn.Parameter(torch.randn(columns))\n        self.norm = torch.nn.BatchNorm1d(columns)\n\n    def forward",
-    ),
+    *("    def forward", LAYERS.format("shift", "norm")),
     *("return x * torch.sigmoid(x) * self.gain", "return self.norm(x * torch.sigmoid(x) * self.gain + self.shift)"),
     source=TASK.source,
 )
@@ -205,10 +207,7 @@ def test_training_mode_compares_running_statistics(configured, gradients):
     """The shift's gradient is zero but for rounding, since the norm takes the mean away."""
     grader, task = configured(backward=gradients, training_mode=True), Task("normed", NORMED)
     solution = edited(
-        *(
-            "    def forward(self",
-            "        self.b = torch.nn.Parameter(torch.randn(columns))\n        self.bn = torch.nn.BatchNorm1d(columns)\n\n    def forward(self",
-        ),
+        *("    def forward(self", LAYERS.format("b", "bn") + "(self"),
         *(APPLY, "return self.bn(Gain.apply(x, self.gain) + self.b)"),
     )
     assert (verdict := grader.grade(task, solution)).correct and verdict.training_mode, verdict.feedback

@@ -152,3 +152,9 @@ def test_a_pool_with_compilers_gives_the_same_verdicts(grader):
         "None.",
     ):
         assert pool.submit(LISTED, solution).result() == grader.grade(LISTED, solution)
+
+
+def test_a_type_that_the_gpu_lacks_is_the_tasks_fault(configured):
+    source = SOURCE.replace("+ 1]", ".to(torch.float8_e4m3fn)]").replace("(x * x * x)", "x.float()")
+    verdict = configured(gpu="a100").grade(Task("quantised", source), SOLUTION)
+    assert verdict.status is Status.TASK_ERROR and "float8_e4m3fn, which a100 lacks" in verdict.feedback
