@@ -79,7 +79,11 @@ def _evaluation(result: WorkloadResult, verdict: Verdict) -> dict[str, Any]:
         ESTIMATE if result.speedup is not None and verdict.timing_source == "estimated" else "",
         "Its outputs were checked at a smaller size." if result.checked_size == "shrunk" else "",
     )
-    facts = {"protocol": verdict.protocol, "checked_size": result.checked_size, "errors_recorded": False}
+    facts: dict[str, object] = {
+        "protocol": verdict.protocol,
+        "checked_size": result.checked_size,
+        "errors_recorded": False,
+    }
     facts |= {"timing_source": verdict.timing_source, "roofline_score": result.roofline_score}
     times = {"latency_ms": result.solution_ms, "reference_latency_ms": result.reference_ms}
     times |= {"speedup_factor": result.speedup}
