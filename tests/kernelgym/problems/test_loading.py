@@ -130,5 +130,6 @@ def shrunk(tmp_path, half, body="", limit=2**18):
 def test_const_axes_shrink_last_and_only_if_the_reference_allows(tmp_path):
     assert shrunk(tmp_path, 4096) == (32, 8192)
     assert shrunk(tmp_path, 2**24) == (4, 2**16)
+    assert shrunk(tmp_path, 2**24, f"    width = {2**25}\n    x = x.view(-1, width)\n") == (4, 2**16)
     assert shrunk(tmp_path, 2**24, f"    gain = gain / {2**24}\n") == (4, 2**25)
     assert shrunk(tmp_path, 2**24, f"    assert x.shape[1] == {2**25}\n") == (4, 2**25)
