@@ -29,6 +29,8 @@ VANISHING, ROUNDING_REACH = (
     0.01,
     64,
 )  # a gradient that float64 shrinks so far is rounding, and may be so many times more
+# By Chebyshev's inequality, at most 1/36 of a gradient's errors pass 6 times their root mean square.
+KINK_REACH, MAX_TYPICAL = 6, 0.05
 EXPONENTIALS = ("exp", "exp_", "exp2", "exp2_")
 _TF32_DROPS = 13  # of float32's 23 bits of mantissa
 
@@ -83,6 +85,8 @@ class ReferenceNoise:
     is_gradient: bool = False
     _vanishes: bool = False  # it is nothing but rounding error
     _deviations: list[Deviation] = field(default_factory=list)
+    _typical: float = 0  # the root mean square of a gradient's errors, in the worst run
+    _largest: float = 0
     _tipped: float = 0  # the most elements of a quantised output that differed at all
 
     def observe_exact(self, exact: torch.Tensor) -> None:
@@ -96,11 +100,15 @@ class ReferenceNoise:
         weight = COARSE_NUDGE_WEIGHT if coarse else 1
         limits = (LOOSEST, LOOSEST_IN_16_BITS) if self.in_16_bits else (LOOSEST,)
         deviations = [Deviation(loosest, coarse) for loosest in limits]
+        squares = 0.0
         for errors in self._errors(other):
             errors.mul_(weight)
+            if self.is_gradient:
+                squares, self._largest = squares + float(errors.square().sum()), max(self._largest, float(errors.max()))
             for deviation in deviations:
                 deviation.add(errors)
         self._deviations += deviations
+        self._typical = max(self._typical, math.sqrt(squares / other.numel()))
         if self._step:
             differences = excesses(other.to(self.expected.dtype), self.expected, Tolerance())
             self._tipped = max(self._tipped, weight * sum(int((errors > 0).sum()) for errors in differences))
@@ -112,8 +120,20 @@ class ReferenceNoise:
         tolerance = self._from_runs(self._deviations)
         # A task that quantises its input jumps at every coarse nudge, though its answer is exact.
         if not tolerance and self.lenient and (fine := [run for run in self._deviations if not run.coarse]):
-            return self._from_runs(fine)
-        return tolerance
+            tolerance = self._from_runs(fine)
+        return tolerance or self._across_kinks()
+
+    def _across_kinks(self) -> Tolerance | None:
+        """The tolerance for a gradient that passes a kink, as a ReLU's does, and then a sum or a matrix product.
+
+        Rounding puts a few values on the other side of the kink, and each of those moves a whole row of the gradient.
+        """
+        if not (self.is_gradient and self._typical <= MAX_TYPICAL):
+            return None
+        usual = max(FLOOR.get(self.expected.dtype.to_real(), LOOSEST), KINK_REACH * self._typical)
+        most = Tolerance(usual * self.scale, usual, math.ceil(self.expected.numel() / KINK_REACH**2))
+        worst = max(2 * self._largest, usual)
+        return Tolerance(worst * self.scale, worst, also=most)
 
     def _from_runs(self, runs: list[Deviation]) -> Tolerance | None:
         tight = self._allowing([run for run in runs if run.loosest == LOOSEST])

@@ -3,6 +3,7 @@ import pytest
 from kernelgym import Task
 from kernelgym.devices.gpus import gpu_spec
 from rewards.verdict import Status
+from tests.kernelgym.grader.helpers import trials_of
 from tests.support.helpers import HostClock
 
 TASK = Task(
@@ -213,3 +214,53 @@ def test_training_mode_compares_running_statistics(configured, gradients):
     assert (verdict := grader.grade(task, solution)).correct and verdict.training_mode, verdict.feedback
     verdict = grader.grade(task, solution.replace("BatchNorm1d(columns)", "BatchNorm1d(columns, momentum=0.0)"))
     assert verdict.status is Status.INCORRECT and "the buffer norm.running_mean is wrong" in verdict.feedback
+
+
+KINKED = """\
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x, w):
+        return torch.relu(x @ w)
+
+def get_inputs():
+    return [torch.randn(512, 128), torch.randn(128, 128)]
+
+def get_init_inputs():
+    return []
+"""
+KINKED_SOLUTION = """\
+import torch, triton
+import triton.language as tl
+
+@triton.jit
+def kernel(x_ptr, w_ptr, y_ptr):
+    i = tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :]
+    rows = tl.program_id(0) * 128 * 128 + i
+    tl.store(y_ptr + rows, tl.maximum(tl.dot(tl.load(x_ptr + rows), tl.load(w_ptr + i)), 0))
+
+class Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        kernel[(len(x) // 128,)](x, w, y := torch.empty_like(x))
+        ctx.save_for_backward(x, w, y)
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, w, y = ctx.saved_tensors
+        dy = dy * (y > 0)
+        return dy @ w.T, x.T @ dy
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x, w):
+        return Layer.apply(x, w)
+"""
+
+
+def test_a_gradient_through_a_kink_allows_for_tf32_and_no_more(backward):
+    task = Task("linear_relu", KINKED)
+    assert (verdict := backward.grade(task, KINKED_SOLUTION)).correct, verdict.feedback
+    assert len(trials_of(backward, task).trials) == 8  # none was dropped as too sensitive to rounding
+    for wrong in ("(y > 0)", "(y > 0.5)"), ("x.T @ dy", "x[1:].T @ dy[1:]"):
+        assert backward.grade(task, edited(*wrong, source=KINKED_SOLUTION)).status is Status.INCORRECT
