@@ -1,23 +1,34 @@
 """Tasks as the rows that TRL and verl train on."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from kernelgym.config import GradingConfig, validate
+from kernelgym.config import LocalPoolConfig, validate
 from kernelgym.envs.prompts import Prompts
 from kernelgym.tasks import TaskSource, load_tasks
 
 
 def task_dataset(
-    tasks: TaskSource = "builtin", prompt: str = "default", dtype: str | None = None, backend: str = "triton"
+    tasks: TaskSource = "builtin",
+    prompt: str = "default",
+    dtype: str | None = None,
+    backend: str = "triton",
+    *,
+    grader: Mapping[str, Any] | None = None,
+    pool: Mapping[str, Any] | None = None,
 ) -> Any:
     """Return the tasks as a `datasets.Dataset` in verl's format, which TRL and `load_tasks` read too.
 
-    Pass the same `dtype` and `backend` as the grader gets, because the prompts name them.
+    Pass the same `grader` and `pool` as the reward function gets, because the prompts say what is graded, and where.
+    `dtype` and `backend` are short for those keys of `grader`.
     """
     from datasets import Dataset  # slow to import, and a process that only scores does not need it
 
-    grader = validate(GradingConfig, {"grader": {"dtype": dtype, "backend": backend}}).grader
-    prompts = Prompts(prompt, grader.dtype, grader.backend)
+    config = validate(LocalPoolConfig, {"grader": {"dtype": dtype, "backend": backend, **(grader or {})}, "pool": pool})
+    if grader is None and pool is None:  # nothing says that the rows will be graded on this machine
+        prompts = Prompts(prompt, config.grader.dtype, config.grader.backend)
+    else:
+        prompts = Prompts.under(prompt, config.grader, config.pool)
     return Dataset.from_list(
         [
             {

@@ -27,6 +27,7 @@ class KernelData(vf.TaskData):
 
     source: str
     entry_point: str
+    own_prompt: tuple[tuple[str, str], ...] = ()  # `prompt`, as `Task` holds it
 
 
 class KernelTask(vf.Task[KernelData, vf.State, vf.TaskConfig]):
@@ -48,7 +49,12 @@ class KernelTaskset(vf.Taskset[KernelTask, KernelTasksetConfig]):
             # With no prompt of the data set's own, `KernelEnv.run` builds one from the templates.
             own: Any = [{"role": role, "content": text} for role, text in task.prompt] or None
             data = KernelData(
-                id=task.hash, name=task.name, prompt=own, source=task.source, entry_point=task.entry_point
+                id=task.hash,
+                name=task.name,
+                prompt=own,
+                own_prompt=task.prompt,
+                source=task.source,
+                entry_point=task.entry_point,
             )
             yield KernelTask(data, self.config.task)
 
@@ -108,8 +114,8 @@ class KernelEnv(vf.Env[KernelEnvConfig]):
 
     async def start(self) -> None:
         settings = self.config.model_dump(include=set(Settings.model_fields))
-        grader = validate(Settings, settings).grader
-        self._prompts = Prompts(self.config.prompt, grader.dtype, grader.backend)
+        config = validate(Settings, settings)
+        self._prompts = Prompts.under(self.config.prompt, config.grader, config.pool)
         self._scorer = Scorer(settings)
 
     async def stop(self) -> None:
@@ -118,8 +124,11 @@ class KernelEnv(vf.Env[KernelEnvConfig]):
 
     async def run(self, task: KernelTask, agents: vf.Agents) -> None:
         assert self._scorer, "episodes run inside `serving()`"
-        ours = Task(task.data.name or "", task.data.source, entry_point=task.data.entry_point)
+        data = task.data
+        ours = Task(data.name or "", data.source, entry_point=data.entry_point, prompt=data.own_prompt)
         dialogue = Dialogue(ours, self._scorer.pool, self._prompts, self.config.max_turns)
+        if dialogue.task.prompt != ours.prompt:  # it now says what else is graded
+            task = KernelTask(KernelData.model_validate(dict(data) | {"prompt": dialogue.messages}), task.config)
         verdicts: list[Verdict] = []
         async with agents.agent.interaction(task) as interaction:
             message = None if task.data.prompt else dialogue.observation

@@ -15,8 +15,9 @@ from rich.progress import track
 
 from kernelgym.cli.arguments import Overrides, Source, grading_config, pooled_config
 from kernelgym.cli.batch import in_order
-from kernelgym.errors import InfraError, UserError
+from kernelgym.errors import InfraError, TaskError, UserError
 from kernelgym.tasks import Task, load_tasks
+from kernelgym.tasks.workloads import MAX_WORKLOADS, describe_axes, workloads_of
 from kernelgym.tasks.writing import check_new, write_tasks
 from kernelgym.text import printable
 
@@ -57,12 +58,14 @@ def list_tasks(
 
 @app.command(epilog="Example: kernelgym tasks show builtin/softmax")
 def show(source: Source) -> None:
-    """Print one task: its metadata, its own prompt if it has one, and its source."""
+    """Print one task: its metadata, its own prompt and workloads if it has any, and its source."""
     task, *others = dict.fromkeys(load_tasks(source))
     if others:
         raise UserError(f"'{source}' holds {len(others) + 1} tasks. Choose one with a filter, as in :hash={task.hash}")
     header = "\n".join(f"{key}: {printable(str(value))}" for key, value in _metadata(task).items() if value is not None)
-    sections = (f"--- {title} ---\n{text.rstrip()}" for title, text in (*task.prompt, ("source", task.source)))
+    workloads = [("workloads", listed)] if (listed := _workloads(task)) else []
+    parts = (*task.prompt, *workloads, ("source", task.source))
+    sections = (f"--- {title} ---\n{text.rstrip()}" for title, text in parts)
     print(printable("\n\n".join((header, *sections)), keep="\n\t"))
 
 
@@ -92,9 +95,12 @@ def synth(
     seed: Annotated[int | None, typer.Option(min=0, help="The same as seed=N.")] = None,
     scale: Annotated[Scale, typer.Option(help="Small enough for a CPU, or milliseconds on a GPU.")] = Scale.CPU,
     avoid: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="Skip near-duplicates of these.")] = None,
+    workloads: Annotated[int, typer.Option(min=0, max=MAX_WORKLOADS, help="List this many sizes in each task.")] = 0,
 ) -> None:
     """Compose new tasks of one to five operators. Each is audited, and no two are alike."""
     config = grading_config([*(overrides or ()), *([] if seed is None else [f"seed={seed}"])])
+    if workloads and config.grader.shapes:
+        raise UserError("grader.shapes replaces a task's own workloads, so it cannot go with --workloads.")
     check_new(out)
     avoided = load_tasks(avoid) if avoid else []
 
@@ -108,10 +114,21 @@ def synth(
         found = auditor.under_strict(task)
         return found.usable and not found.passes["strict"]
 
-    stream = islice(synthesise(config.seed, scale.value, usable, avoided), count)
+    stream = islice(synthesise(config.seed, scale.value, usable, avoided, workloads), count)
     console = Console(stderr=True)
     write_tasks(track(stream, "Synthesising", count, console=console, disable=not console.is_terminal), out)
     print(f"Wrote {count} tasks to {out}")
+
+
+def _workloads(task: Task) -> str:
+    try:
+        specs = workloads_of(task)
+    except TaskError as error:
+        return f"The task is unusable: {error}"
+    return "\n".join(
+        f"{number}. {describe_axes(spec.axes)}" + f" (weight {spec.weight:g})" * (spec.weight != 1)
+        for number, spec in enumerate(specs, 1)
+    )
 
 
 def _submit_audit(pool: "BasePool", task: Task) -> "Future[Audit]":
@@ -124,7 +141,9 @@ def _submit_audit(pool: "BasePool", task: Task) -> "Future[Audit]":
 def _as_text(found: "Audit") -> str:
     time = "" if found.reference_ms is None else f"{found.reference_ms:.4g} ms ({found.timing_source})"
     word = "usable" if found.usable else "UNKNOWN" if found.failed else "UNUSABLE"
-    heading = f"{word:8}  {time:24}  {printable(found.name)}"
+    heading = f"{word:8}  {time:24}  {printable(found.name)}" + f" ({found.workloads} workloads)" * (
+        found.workloads > 1
+    )
     return "\n".join((heading, *(f"    - {printable(' '.join(problem.split()))}" for problem in found.problems)))
 
 

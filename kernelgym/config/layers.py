@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel
 
-from kernelgym.config.scalars import as_meant, section_of
+from kernelgym.config.scalars import SHAPES, as_meant, section_of
 from kernelgym.errors import UserError, suggest
 from kernelgym.files import CONFIGS, read_text
 
@@ -23,14 +23,25 @@ def merged_layers(schema: type[BaseModel], source: str | Path | None, overrides:
         layers = [] if source is None else _layers(schema, _find(str(source), Path()), ())
         for layer in layers:
             _drop_empty_sections(schema, layer)
-        given = OmegaConf.merge({}, *(_override(schema, item) for item in overrides))
+        each = [_override(schema, item) for item in overrides]
+        given = OmegaConf.merge({}, *each)
         assert isinstance(given, DictConfig)
+        if any(_clears_shapes(OmegaConf.to_container(layer)) for layer in each):  # a later override may set new ones
+            layers.append(OmegaConf.from_dotlist([f"{'.'.join(SHAPES)}=null"]))
         layers.append(given)
         if recipes := getattr(schema, "recipes", None):
             _insert_recipe(schema, layers, recipes)
-        return OmegaConf.to_container(OmegaConf.merge({}, *layers), resolve=True)
+        merged: Any = OmegaConf.to_container(OmegaConf.merge({}, *layers), resolve=True)
+        if _clears_shapes(merged):
+            del merged["grader"]["shapes"]
+        return merged
     except (OmegaConfBaseException, TypeError) as error:
         raise UserError(f"Bad config: {' '.join(str(error).split()).partition(' object_type')[0]}") from None
+
+
+def _clears_shapes(values: Any) -> bool:
+    """Layers add to `grader.shapes` axis by axis, and null drops all the axes of those below."""
+    return isinstance(grader := values.get("grader"), dict) and grader.get("shapes", {}) is None
 
 
 def _insert_recipe(schema: type[BaseModel], layers: list[DictConfig], folder: Path) -> None:

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from kernelgym.errors import UserError
 
 _TAG = "tag:yaml.org,2002:"
+SHAPES = ["grader", "shapes"]
 _NEVER_EMPTY = ("gpus", "url", "dir")  # for these, null does not mean none, so an empty value is a mistake
 
 
@@ -34,6 +35,8 @@ def as_meant(node: yaml.Node | None, schema: type[BaseModel], path: list[str], s
 
 def _respelled(node: yaml.Node, schema: type[BaseModel], path: list[str], stored: bool) -> yaml.Node:
     types = _types_at(schema, _set_by(path))
+    if _set_by(path) == SHAPES and node.value in ([], "None"):  # merging `{}` would keep the sizes of earlier layers
+        return yaml.ScalarNode(f"{_TAG}null", "null")
     if isinstance(node, yaml.MappingNode):
         items = [
             (key, _respelled(value, schema, [*path, *str(key.value).split(".")], stored)) for key, value in node.value

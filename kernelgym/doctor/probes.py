@@ -50,7 +50,9 @@ class KernelProbes:
     """A compiler and a worker, with the checks that grade known kernels on them."""
 
     def __init__(self, config: GradingConfig) -> None:
-        self._seed, self._config = config.seed, resolve_device(config.grader, local_gpus())
+        # The probes are forward kernels, each at a size of its own, whatever a job on this machine will grade.
+        grader = config.grader.model_copy(update={"backward": False, "shapes": {}})
+        self._seed, self._config = config.seed, resolve_device(grader, local_gpus())
         self._worker, self._compiler = DeviceWorker(self._config, config.seed), Compiler(self._config)
         self._task = _task(SHAPES[self._config.device])
         on_gpu = self._config.device == "cuda"

@@ -16,8 +16,9 @@ _REMEDY = "It needs the package installed with its 'vllm' extra. To see all its 
 
 def two_steps(overrides: Sequence[str]) -> Finding:
     ranks = 1 if local_gpus() == 1 else 2
-    # The tiny policy writes Triton, whichever backend the other checks were for.
-    settings = [item for item in overrides if not item.startswith("grader.backend=") and item != "grader.device=cpu"]
+    # The tiny policy writes Triton for tasks of one size, whatever the other checks were for.
+    others = ("grader.backend=", "grader.device=cpu", "grader.shapes")
+    settings = [item for item in overrides if not item.startswith(others)]
     settings[:0] = ["train.processes=1", "train.parallel=ddp"] if ranks == 1 else []
     remedy = _REMEDY.format(" ".join(settings)).strip()
     with tempfile.TemporaryDirectory() as folder:

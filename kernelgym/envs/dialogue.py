@@ -1,6 +1,7 @@
 """The state of one episode, as the environments, the verifiers adapter and the trainer all keep it."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 
 from kernelgym.envs.prompts import Prompts
 from kernelgym.pool.base import BasePool
@@ -15,10 +16,12 @@ class Dialogue:
     """
 
     def __init__(self, task: Task, pool: BasePool, prompts: Prompts, max_turns: int) -> None:
-        self.task = task
         self.turn = 0
         self.over = False
         self.messages = prompts.opening(task)
+        # A task's own messages are stored with its episodes, so they must be those that the policy was shown.
+        shown = tuple((message["role"], message["content"]) for message in self.messages)
+        self.task = replace(task, prompt=shown) if task.prompt and task.prompt != shown else task
         self._pool, self._prompts, self._max_turns = pool, prompts, max_turns
         self._pending: Future[Verdict] | None = None
 

@@ -43,7 +43,7 @@ class EnvCore:
         self._config = validate(_Settings, settings)
         check_score(self._config.reward, self._config.grader.baseline)
         self._tasks = load_tasks("builtin" if tasks is None else tasks)
-        self._prompts = Prompts(self._config.prompt, self._config.grader.dtype, self._config.grader.backend)
+        self._prompts = Prompts.under(self._config.prompt, self._config.grader, self._config.pool)
         self.pool = open_pool(self._config.pool, self._config.grader, self._config.seed, num_envs)
 
     def start(self, wanted: Task | str | None, rng: Any) -> tuple[Dialogue, dict[str, Any]]:

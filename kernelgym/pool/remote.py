@@ -17,6 +17,7 @@ from kernelgym.grader.messages import infra_verdict
 from kernelgym.pool.base import CLOSE_SECONDS, BasePool, Counters
 from kernelgym.service.contract import TOKEN_VARIABLE, disagreement, expectations, read_token
 from kernelgym.tasks import Task
+from kernelgym.tasks.workloads import LIST_NAME, without_list
 from kernelgym.text import printable
 from rewards.verdict import Status, Verdict
 
@@ -116,9 +117,13 @@ class RemotePool(BasePool):
         if response.is_client_error:
             raise _refused(self._url, response)
         try:
-            return Verdict.from_dict(response.raise_for_status().json())
+            verdict = Verdict.from_dict(fields := response.raise_for_status().json())
         except (httpx.HTTPError, ValueError):
             return infra_verdict(task, f"the service at {self._url} gave no verdict. {_detail(response)}")
+        if "workloads" not in fields and _lists_workloads(task):
+            words = f"The service at {self._url} is of an earlier release, which ignores the task's {LIST_NAME}."
+            return Verdict(status=Status.TASK_ERROR, feedback=words, task_hash=task.hash)
+        return verdict
 
     async def _post(self, body: dict[str, Any]) -> httpx.Response:
         """Send one request, and wait for as long as the service answers health checks, since its queue may be long."""
@@ -134,6 +139,10 @@ class RemotePool(BasePool):
         finally:
             if not request.cancelling():  # a second one would stop httpx from closing the connection
                 request.cancel()
+
+
+def _lists_workloads(task: Task) -> bool:
+    return without_list(task.source) != task.source
 
 
 def _authorisation() -> dict[str, str]:

@@ -18,6 +18,12 @@ _MACHINE_KEYS = (
     *("timeout", "build_timeout", "memory_gb", "sandbox", "spare_runner", "transport"),
     *("cache", "reuse_gb", "reference_seconds", "task_timeout", "task_memory_gb", "sandbox_tasks"),
 )
+# Every release has these, and a remote pool always sends them. It sends another only if that is not at its default.
+_ALWAYS_SENT = frozenset(
+    {"device", "gpu", "backend", "protocol", "atol", "rtol", "skip_checks", "baseline", "tf32", "dtype"}
+    | {"other_shapes", "timed_calls", "timing_error"}
+)
+_DEFAULTS = GraderConfig().model_dump(mode="json", exclude={*_MACHINE_KEYS, *_ALWAYS_SENT})
 
 
 class GradeRequest(BaseModel):
@@ -42,14 +48,20 @@ def read_token() -> str | None:
 
 
 def expectations(grader: GraderConfig) -> dict[str, Any]:
-    """Return the settings that decide what a verdict means. A run records them, so the service must have the same."""
-    return grader.model_dump(mode="json", exclude=set(_MACHINE_KEYS))
+    """Return the settings that decide what a verdict means. A run records them, so the service must have the same.
+
+    Later releases' settings are left out at their defaults, since an earlier service refuses a name that it lacks.
+    """
+    settings = grader.model_dump(mode="json", exclude=set(_MACHINE_KEYS))
+    return {key: value for key, value in settings.items() if key in _ALWAYS_SENT or value != _DEFAULTS[key]}
 
 
 def disagreement(expected: Mapping[str, Any], served: Mapping[str, Any]) -> str | None:
     """Describe how the service's settings differ from those that a client expects, or return None if they match."""
     if (unknown := next((key for key in expected if key not in served), None)) is not None:
         return f"The service has no grader setting '{unknown:.100}'. {suggest(unknown[:100], served)}"
+    if expected.keys() >= _ALWAYS_SENT:  # a remote pool's, of any release, so it expects the defaults of the rest
+        expected = {key: value for key, value in _DEFAULTS.items() if key in served} | dict(expected)
     keys = [key for key, value in expected.items() if not _fits(key, value, served)]
     if not keys:
         return None
@@ -63,6 +75,8 @@ def _fits(key: str, value: Any, served: Mapping[str, Any]) -> bool:
         return True
     if isinstance(value, list) and isinstance(served[key], list):  # the checks to skip, in any order
         return set(map(str, value)) == set(served[key])
+    if isinstance(value, dict) and isinstance(served[key], dict):  # the axes' order decides which workloads are hidden
+        return list(value.items()) == list(served[key].items())
     return bool(served[key] == value)
 
 
@@ -72,6 +86,8 @@ def _settings(keys: list[str], values: Mapping[str, Any]) -> str:
     def spelled(value: Any) -> str:
         if isinstance(value, list):
             return f"[{','.join(map(str, value))}]"
+        if isinstance(value, dict):
+            return "'{" + ", ".join(f"{name}: {spelled(part)}" for name, part in value.items()) + "}'"
         return value if isinstance(value, str) else json.dumps(value)
 
     return " ".join(f"grader.{key}={spelled(values.get(key))}" for key in keys)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from kernelgym.grader.sizes import Sizes
 from kernelgym.runner.dtypes import computable, is_castable
 from kernelgym.runner.structures import map_tensors, tensors_of
 from kernelgym.tasks import Task
+from kernelgym.tasks.workloads import at_workload, describe_axes, workloads_of
 from rewards.evidence import Trace
 from rewards.verdict import Status, Verdict
 
@@ -35,6 +37,7 @@ LARGE, LARGE_WITH_MATMUL, LARGE_FOR_A_REDUCTION = 2**22, 2**19, 2**24
 MOSTLY_ZERO = 0.9
 FEW_OUTPUTS = 2**12
 TIMED_CALLS = 5
+MAX_COPIES = 64  # ways to fill a training step's results with copies of its inputs
 FIXED = [name for name, protocol in PROTOCOLS.items() if protocol.tolerance]
 Outputs = list[torch.Tensor]
 Tolerances = Mapping[str, Sequence[Tolerance]]  # by protocol
@@ -57,6 +60,7 @@ class Audit:
     timing_source: str | None = None
     checked_size: str | None = None
     failed: bool = False
+    workloads: int = 0
 
     @staticmethod
     def ended_by(task: Task, verdict: Verdict) -> "Audit":
@@ -78,26 +82,34 @@ class Auditor:
         audit = self.under_strict(task)
         if audit.runs is not False:
             with suppress(TaskError, InfraError):  # the problems so far are recorded, and the rest stays unknown
-                self._under_fixed_tolerances(task, audit)
+                self._under_fixed_tolerances(self._at_workloads(task)[0][1], audit)
         for shortcut in dict.fromkeys(name for names in audit.passes.values() for name in names):
             protocols = ", ".join(protocol for protocol, names in audit.passes.items() if shortcut in names)
             audit.problems.append(f"{SHORTCUTS[shortcut]} would pass under {protocols}")
         return audit
 
     def under_strict(self, task: Task) -> Audit:
-        """Audit a task under the `strict` protocol alone, which decides whether the task is usable."""
+        """Audit a task under the `strict` protocol alone, which decides whether the task is usable.
+
+        Every workload must be usable. Shortcuts are tried on the first, since a solution must pass that one too.
+        """
         audit = Audit(task.name, task.hash, timing_source=self._device.timing_source)
+        where, passes, shrunk = "", dict[str, list[str]](), False
         try:
-            prepared = self._preparer.prepare(task)
-            if not prepared.trial_sets:
-                audit.problems.append("it is too large for the simulator even when shrunk, and needs a GPU")
-                return audit
-            (trial_set,) = prepared.trial_sets
-            audit.checked_size = "full" if trial_set.reference.task is task else "shrunk"
-            audit.passes = _passing(trial_set.reference, _strict_trials(trial_set))
+            audit.workloads = len(workloads_of(task, self._config.shapes))
+            original = self._preparer.meta_task(task) if audit.workloads else None
+            for where, sized in self._at_workloads(task):
+                if not (prepared := self._preparer.prepare(sized, original)).trial_sets:
+                    audit.problems.append(f"{where}it is too large for the simulator even when shrunk, and needs a GPU")
+                    return audit
+                (trial_set,) = prepared.trial_sets
+                shrunk |= prepared.checked_size == "shrunk"
+                passes = passes or _passing(trial_set.reference, _strict_trials(trial_set))
+                del prepared, trial_set  # so that two workloads' weights are never held at once
+            audit.passes, audit.checked_size = passes, "shrunk" if shrunk else "full"
             audit.usable = audit.runs = audit.reproducible = audit.depends_on_input = True
         except (TaskError, InfraError) as error:
-            audit.problems.append(tidy(str(error)))
+            audit.problems.append(tidy(f"{where}{error}"))
             if isinstance(error, ConstantOutputError):
                 audit.runs, audit.reproducible, audit.depends_on_input = True, True, False
             elif isinstance(error, IrreproducibleError):
@@ -119,6 +131,11 @@ class Auditor:
         for trial_set in prepared.trial_sets[:1]:
             if passing := _passing(trial_set.reference, _strict_trials(trial_set), ("zeros", "copy"))["strict"]:
                 raise TaskError(f"{SHORTCUTS[passing[0]]} would pass under strict")
+
+    def _at_workloads(self, task: Task) -> list[tuple[str, Task]]:
+        """The task at each size that it is graded at, after the words that start a problem with that size."""
+        specs = workloads_of(task, self._config.shapes)
+        return [(f"at {describe_axes(spec.axes)}, ", at_workload(task, spec)) for spec in specs] or [("", task)]
 
     def _estimate(self, trace: Trace) -> float:
         return estimated_baseline_ms(trace, self._device.gpu, self._config.baseline)
@@ -144,8 +161,9 @@ class Auditor:
             audit.reference_ms = growth * self._estimate(reference.trace)
 
         outputs = reference.outputs(reference.inputs(0, "plain"), 0)
-        nonzero = sum(int(computable(out).count_nonzero()) for out in outputs)
-        zeros = 1 - nonzero / max(sum(out.numel() for out in outputs), 1)
+        # Gradients are left out, since those of a maximum or an embedding are rightly sparse.
+        nonzero = sum(int(computable(out).count_nonzero()) for out in outputs.returned)
+        zeros = 1 - nonzero / max(sum(out.numel() for out in outputs.returned), 1)
         if MOSTLY_ZERO < zeros < 1:
             audit.problems.append(f"{zeros:.0%} of its output underflows or is zero, and so tests nothing")
         tolerances: Tolerances = {name: list(map(PROTOCOLS[name].fixed_tolerance, outputs)) for name in FIXED}
@@ -178,6 +196,9 @@ def _passing(reference: Reference, trials: Trials, shortcuts: Iterable[str] = SH
     constant = cache(lambda: _expectation(reference))
 
     def guesses(shortcut: str, inputs: list[Any], expected: Outputs, number: int) -> list[Outputs]:
+        if shortcut == "copy" and reference.workload.training:  # a gradient may be a copy of the upstream one
+            alike = ([x for x in tensors_of(inputs) if TensorSpec.of(x) == spec] for spec in _specs(expected))
+            return list(map(list, islice(product(*alike), MAX_COPIES)))
         if shortcut == "copy":
             return [[x] for x in tensors_of(inputs)]
         if shortcut == "half":

@@ -57,7 +57,8 @@ def find_size_literals(source: str) -> list[SizeLiteral]:
 def find_integers(source: str) -> list[int]:
     """Every constant integer in a task's source: its sizes, its settings and those in the model's own code."""
     with warnings.catch_warnings(action="ignore"):
-        return [value for _, value, _ in named_integers(ast.parse(source))]
+        statements = [statement for statement in ast.parse(source).body if not is_list(statement)]
+    return [value for statement in statements for _, value, _ in named_integers(statement)]
 
 
 def with_values(source: str, literals: Sequence[SizeLiteral], values: Sequence[int]) -> str:

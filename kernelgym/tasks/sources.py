@@ -119,4 +119,5 @@ _SETS = {
     "builtin": lambda: from_path(DATA / "tasks"),
     "chains": lambda: [Task(chain.name, chain.task_source()) for chain in all_chains()],
     "row-chains": lambda: [Task(chain.name, chain.task_source()) for chain in row_chains()],
+    "sized-chains": lambda: [Task(chain.name, chain.task_source(sized=True)) for chain in all_chains()],
 }

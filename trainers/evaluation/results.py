@@ -15,17 +15,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kernelgym.config import GraderConfig
 from kernelgym.text import printable
 from rewards.verdict import Status
 from trainers.evaluation.samples import REASON_CHARS, Sample, commonest_errors, samples_of
 from trainers.evaluation.statistics import GEOMEAN, Figure, figures
+from trainers.report.conditions import FORWARD, describe_shapes, mode_of, passes_of
 from trainers.report.results import describe_errors
 from trainers.run.disk import atomic, write_atomically
 from trainers.run.episodes import StoredEpisode
 from trainers.run.folder import RESULTS
 from trainers.types import StopReason
 
-CONDITIONS = ("device", "gpu", "protocol", "timing_source", "dtype")
+_VERDICT_FIELDS = ("device", "gpu", "protocol", "timing_source", "dtype")
+CONDITIONS = (*_VERDICT_FIELDS, "passes", "mode", "shapes", "hidden_workloads")
 SHOWN_ERRORS = 5
 _COUNTED_APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
 
@@ -34,6 +37,7 @@ _COUNTED_APART = (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
 class Results:
     """An evaluation's figures, with its samples, its errors and the conditions of grading."""
 
+    grader: GraderConfig = field(default_factory=GraderConfig)
     rows: list[Figure] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
     samples: list[Sample] = field(default_factory=list)
@@ -56,8 +60,11 @@ class Results:
         self.cut_off += sum(turn.stop is not StopReason.END for episode in episodes for turn in episode.turns)
         self.errors["out_of_context_episodes"] += sum(episode.out_of_context for episode in episodes)
         self.errors["skipped_tasks"] = tasks - len({episode.task_hash for episode in episodes if episode.turns})
-        for name, values in self.seen.items():
-            values.update(filter(None, (getattr(verdict, name) for verdict in verdicts)))
+        found = {name: [getattr(verdict, name) for verdict in verdicts] for name in _VERDICT_FIELDS}
+        found |= {"passes": list(map(passes_of, verdicts)), "mode": list(map(mode_of, verdicts))}
+        found |= {"shapes": [describe_shapes(self.grader.shapes)], "hidden_workloads": [self.grader.hidden_workloads]}
+        for name, values in found.items():
+            self.seen[name].update(map(str, filter(None, values)))
 
     @property
     def conditions(self) -> dict[str, str | None]:
@@ -126,7 +133,14 @@ def _error_line(error: tuple[int, Sample]) -> Text:
 def describe(conditions: dict[str, str | None]) -> str:
     times = "Times are estimates: no kernel ran on a GPU" if conditions["timing_source"] == "estimated" else "Times are"
     times += f" {conditions['timing_source']}" * (conditions["timing_source"] != "estimated")
-    return f"Device: {conditions['device']} ({conditions['gpu']}). Protocol: {conditions['protocol']}. {times}."
+    # Only what is not the default is said, which is also all that results from before these conditions can have.
+    usual = {"passes": FORWARD, "mode": "eval", "shapes": None, "hidden_workloads": None}
+    others = "".join(
+        f" {name.replace('_', ' ').capitalize()}: {printable(value)}."
+        for name, default in usual.items()
+        if (value := conditions.get(name)) and value != default
+    )
+    return f"Device: {conditions['device']} ({conditions['gpu']}). Protocol: {conditions['protocol']}.{others} {times}."
 
 
 def write_json(path: Path, content: Any) -> None:

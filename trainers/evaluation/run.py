@@ -46,7 +46,7 @@ def run_evaluation(plan: EvalPlan) -> None:
 
 
 def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monitor]:
-    config, results, gpus = plan.config, Results(), sampling_gpus(plan.config)
+    config, results, gpus = plan.config, Results(plan.config.grader), sampling_gpus(plan.config)
     with ExitStack() as stack:
         pools = pools or stack.enter_context(closing(Pools()))
         folder = stack.enter_context(closing(RunFolder(config, plan.resumed)))
@@ -98,10 +98,10 @@ async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: BasePool) ->
     ready = [(task, text) for task in tasks for text in plan.solutions.get(task.hash, [""])]
     verdicts = await wait_for_verdicts([pool.submit(task, text, evaluation=True) for task, text in ready])
     # Each is stored as a reply to the task's prompt, so that `export` can make a chat of it.
-    prompts = {task.hash: Dialogue(task, pool, plan.prompts, 1).observation for task in tasks}
+    dialogues = (Dialogue(task, pool, plan.prompts, 1) for task, _ in ready)
     return [
-        Episode(task, 0, (Turn((), (), (), StopReason.END, 0, prompts[task.hash], text, verdict),))
-        for (task, text), verdict in zip(ready, verdicts, strict=True)
+        Episode(dialogue.task, 0, (Turn((), (), (), StopReason.END, 0, dialogue.observation, text, verdict),))
+        for dialogue, (_, text), verdict in zip(dialogues, ready, verdicts, strict=True)
     ]
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelgym.grader.feedback import reason_in
-from rewards.verdict import Status
+from kernelgym.tasks.workloads import describe_axes
+from rewards.verdict import Status, Verdict, WorkloadResult
 from trainers.run.episodes import StoredEpisode
 
 REASON_CHARS = 160
@@ -30,6 +31,14 @@ class Sample:
     coverage: float | None
     timing_source: str | None
     error: str | None
+    workloads: int
+    worst_workload: str | None  # the one that failed, or else the one with the least speedup
+    forward_ms: float | None
+    backward_ms: float | None
+    peak_bytes: int | None
+    reference_forward_ms: float | None
+    reference_backward_ms: float | None
+    reference_peak_bytes: int | None
 
 
 def samples_of(episodes: Sequence[StoredEpisode], step: int, files: Mapping[str, Sequence[str]]) -> Iterator[Sample]:
@@ -38,6 +47,7 @@ def samples_of(episodes: Sequence[StoredEpisode], step: int, files: Mapping[str,
     for episode in (episode for episode in episodes if episode.turns):
         number, verdict = seen[episode.task_hash], episode.turns[-1].verdict
         seen[episode.task_hash] += 1
+        worst, ours, theirs = _worst_workload(verdict), verdict.solution_passes, verdict.reference_passes
         yield Sample(
             step=step,
             level=episode.level,
@@ -51,8 +61,24 @@ def samples_of(episodes: Sequence[StoredEpisode], step: int, files: Mapping[str,
             compiled_speedup=verdict.compiled_speedup,
             coverage=verdict.coverage,
             timing_source=verdict.timing_source,
-            error=None if verdict.correct else reason_in(verdict.feedback),
+            # The verdict's own feedback is for the policy, and gives no reason if the workload is hidden.
+            error=None if verdict.correct else reason_in((worst if worst and worst.hidden else verdict).feedback),
+            workloads=len(verdict.workloads),
+            worst_workload=describe_axes(worst.axes) if worst else None,
+            forward_ms=ours.forward_ms if ours else None,
+            backward_ms=ours.backward_ms if ours else None,
+            peak_bytes=ours.peak_bytes if ours else None,
+            reference_forward_ms=theirs.forward_ms if theirs else None,
+            reference_backward_ms=theirs.backward_ms if theirs else None,
+            reference_peak_bytes=theirs.peak_bytes if theirs else None,
         )
+
+
+def _worst_workload(verdict: Verdict) -> WorkloadResult | None:
+    if not verdict.correct:
+        return next((result for result in verdict.workloads if result.status is verdict.status), None)
+    timed = [result for result in verdict.workloads if result.speedup is not None]
+    return min(timed, key=lambda result: result.speedup or 0, default=None)
 
 
 def commonest_errors(samples: Sequence[Sample], most: int) -> list[tuple[int, Sample]]:

@@ -13,7 +13,7 @@ from kernelgym.config import load_config
 from kernelgym.errors import UserError
 from rewards.plugins import ScoreError
 from rewards.scores import check_score
-from trainers.config import AblationConfig, Config, changed
+from trainers.config import DEMONSTRATIONS, AblationConfig, Config, changed
 from trainers.run.folder import ABLATION, check_unused
 from trainers.run.resume import holds_same_run
 
@@ -21,6 +21,7 @@ from trainers.run.resume import holds_same_run
 _OF_THE_COLD_START = re.compile(
     r"(sft|policy\.lora)\.|(policy\.(model|chat_template|enable_thinking)|env\.prompt|tasks\.(source|eval_source|holdout))="
 )
+_OF_THE_DEMONSTRATIONS = re.compile(r"grader\.(backward|training_mode|shapes|hidden_workloads)[.=]")
 _STRICT = {"protocol": "strict", "skip_checks": (), "atol": None, "rtol": None}
 
 
@@ -69,6 +70,8 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
             cold_start = None
             if training.sft.data:
                 cold = sorted(filter(_OF_THE_COLD_START.match, own))
+                if training.sft.data == DEMONSTRATIONS:
+                    cold += filter(_OF_THE_DEMONSTRATIONS.match, own)
                 label = hashlib.sha256(str(cold).encode()).hexdigest()[:8] if cold else "base"
                 cold_start = configured(seed, cold, place := folder / "cold-starts" / label / f"seed-{seed}")
                 holds_same_run(cold_start)

@@ -170,7 +170,7 @@ def check_grader(config: Config) -> None:
 
 
 def prompts_for(config: Config) -> Prompts:
-    return Prompts(config.env.prompt, config.grader.dtype, config.grader.backend)
+    return Prompts.under(config.env.prompt, config.grader, config.pool)
 
 
 def run_folder(config: Config, name: str) -> Path:

@@ -4,7 +4,8 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import cycle, islice
 
-from kernelgym.envs.prompts import example_solution
+from kernelgym.config import GraderConfig
+from kernelgym.envs.prompts import backward_example, example_solution
 from kernelgym.errors import InfraError, UserError
 from kernelgym.files import EXAMPLE_TASK
 from kernelgym.pool.base import BasePool
@@ -27,14 +28,7 @@ MAX_LOST_TASKS = 3  # a task that is too large for the device can fail alone
 
 def check_graders(plan: Plan, pool: BasePool, chat: ChatFormat) -> Task:
     """Grade the prompt's example solution, and return the first of the run's own tasks that is usable."""
-    backend = plan.config.grader.backend_spec
-    verdict = pool.submit(Task.from_file(EXAMPLE_TASK), backend.example).result()
-    compiled_only = not backend.interpretable and verdict.status is Status.UNVERIFIED  # all that `sim` can do
-    if not (verdict.correct or compiled_only):
-        raise InfraError(
-            f"The graders call a known good kernel {verdict.status}, so RL could learn nothing. "
-            f"`kernelgym doctor` may say why. {verdict.feedback}"
-        )
+    _check_example(plan.config.grader, pool)
     lost, problem = list[Verdict](), ""
     for task in islice(task_order(plan.train_tasks, plan.config.seed, 0), len(plan.train_tasks)):
         if len(chat.prompt_ids(plan.prompts.opening(task))) >= chat.context:
@@ -50,6 +44,20 @@ def check_graders(plan: Plan, pool: BasePool, chat: ChatFormat) -> Task:
     if lost:
         raise InfraError(f"The graders could not prepare {len(lost)} of the training tasks. {lost[0].feedback}")
     raise UserError(NONE_USABLE + problem)
+
+
+def _check_example(grader: GraderConfig, pool: BasePool) -> None:
+    backend, with_backward = grader.backend_spec, backward_example(grader.backend) if grader.backward else None
+    axes = "".join(f"{name} = 1\n" for name in grader.shapes)  # a task must have each, and this one uses none
+    task = Task("example", axes + EXAMPLE_TASK.read_text())
+    verdict = pool.submit(task, with_backward or backend.example).result()
+    compiled_only = not backend.interpretable and verdict.status is Status.UNVERIFIED  # all that `sim` can do
+    lacks_gradients = grader.backward and not with_backward and verdict.status is Status.INCORRECT
+    if not (verdict.correct or compiled_only or lacks_gradients):
+        raise InfraError(
+            f"The graders call a known good kernel {verdict.status}, so RL could learn nothing. "
+            f"`kernelgym doctor` may say why. {verdict.feedback}"
+        )
 
 
 def check_vllm(plan: Plan, gpus: GpuPlan, model: str, chat: ChatFormat) -> None:

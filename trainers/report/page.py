@@ -18,6 +18,7 @@ from pygments.lexers.python import PythonLexer
 from pygments.token import Name
 
 from kernelgym.files import DATA
+from kernelgym.tasks.workloads import describe_axes
 from kernelgym.text import strip_controls
 from trainers.report import browser, tables
 from trainers.report.figures import page_figures, save
@@ -68,7 +69,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.globals.update(tables=tables, browser=browser, status_colours=STATUS_COLOURS)
     templates.filters.update(highlighted=_highlighted, clipped=browser.clipped, number=_number)
-    templates.filters.update(numbered=_numbered, described_errors=describe_errors)
+    templates.filters.update(numbered=_numbered, described_errors=describe_errors, described_axes=describe_axes)
     return templates
 
 

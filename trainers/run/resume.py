@@ -97,7 +97,7 @@ def _same(key: str, stored: Any, given: Any) -> bool:
 
 def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if isinstance(value, dict) and key not in ("body", "variants", "grid"):
+        if isinstance(value, dict) and key not in ("body", "variants", "grid", "shapes"):
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -68,7 +68,7 @@ async def _search(plan: EvalPlan, rounds: int, gpus: GpuPlan, pool: BasePool, mo
             for code in _fastest_first(kernels)[:1]:
                 opening += [("assistant", f"```python\n{code}```"), ("user", plan.prompts.for_feedback(kernels[code]))]
             seed = derive_seed(config.seed, "optimize", number)
-            episodes = await rollout.run(
+            episodes = await replace(rollout, prompts=plan.prompts.verbatim()).run(
                 [replace(task, prompt=tuple(opening))], config.eval.samples, seed, 0, config.eval.top_p
             )
             save_episodes(plan.folder, f"eval-{number}", episodes)
@@ -89,4 +89,6 @@ def _fastest_first(kernels: Kernels) -> list[str]:
 
 def _describe(verdict: Verdict) -> str:
     baseline = "torch.compile" if verdict.baseline == "compile" else "eager PyTorch"
-    return f"{verdict.speedup:.2f}x as fast as {baseline} ({verdict.timing_source}, {verdict.gpu})"
+    scope = ", forward and backward" * verdict.backward + ", in training mode" * verdict.training_mode
+    scope += f", over {len(verdict.workloads)} workloads" * (len(verdict.workloads) > 1)
+    return f"{verdict.speedup:.2f}x as fast as {baseline}{scope} ({verdict.timing_source}, {verdict.gpu})"

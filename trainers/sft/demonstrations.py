@@ -1,4 +1,4 @@
-"""Cold-start chats of mixed quality for the `chains` and `row-chains` tasks.
+"""Cold-start chats of mixed quality for the `chains`, `sized-chains` and `row-chains` tasks.
 
 Their feedback is the real grader's. Grading thousands of attempts would take longer than the whole quickstart, so the
 first few of each kind are graded, and the rest borrow the feedback of one of those.
@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from enum import Enum, auto
 
 from kernelgym.envs.prompts import Prompts
+from kernelgym.envs.visibility import shown_workloads
 from kernelgym.errors import InfraError, UserError
 from kernelgym.pool.base import BasePool
 from kernelgym.seeds import derive_seed
@@ -61,24 +62,58 @@ class ModelNew(torch.nn.Module):
 {host}
         return x
 ```"""
+# One kernel serves both passes. It carries the gradient along with the value, so each operator is still one line.
+_REPLY_WITH_BACKWARD = """\
+```python
+import torch
+import triton
+import triton.language as tl
+
+@triton.jit
+def kernel(src, up, dst, n, BACK: tl.constexpr):
+    i = tl.program_id(0) * 1024 + tl.arange(0, {block})
+    x, d = tl.load(src + i{mask}), tl.load(up + i, i < n)
+{kernel}
+    tl.store(dst + i, d if BACK else x, i < n)
+
+def run(x, up, back):
+    out = torch.empty_like(x)
+    kernel[(triton.cdiv(x.numel(), 1024),)](x, up, out, x.numel(), back)
+    return out
+
+class Fused(torch.autograd.Function):
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return run(x, x, False)
+    def backward(ctx, up):
+        return run(*ctx.saved_tensors, up.contiguous(), True)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        y = Fused.apply(x)
+{host}
+        return x
+```"""
 
 
-def write_reply(chain: Chain, style: Style, draws: random.Random) -> str:
+def write_reply(chain: Chain, style: Style, draws: random.Random, backward: bool = False) -> str:
     in_kernel: Sequence[Step] = chain.steps if style in (Style.FUSED, *BUGS) else chain.steps[:1]
     host = chain.steps if style is Style.DECOY else chain.steps[len(in_kernel) :]
     if style is Style.WRONG_OPERATOR:
         in_kernel = [*in_kernel[:-1], draws.choice([step for step in STEPS if step not in in_kernel])]
     lines = [*([] if style is Style.DECOY else ["y"]), *(step.torch for step in host)]
-    return _REPLY.format(
+    body = (f"x, d = {step.triton}, {step.gradient}" if backward else f"x = {step.triton}" for step in in_kernel)
+    return (_REPLY_WITH_BACKWARD if backward else _REPLY).format(
         block=1000 if style is Style.BAD_BLOCK else 1024,
         mask="" if style is Style.NO_MASK else ", i < n",
-        kernel="\n".join(f"    x = {step.triton}" for step in in_kernel),
+        kernel="\n".join(f"    {line}" for line in body),
         host="\n".join(f"        x = {line}" for line in lines),
     )
 
 
 def chains_of(tasks: Sequence[Task]) -> list[Chain]:
     by_source = {chain.task_source(): chain for chain in (*all_chains(), *row_chains())}
+    by_source |= {chain.task_source(sized=True): chain for chain in all_chains()}
     if other := next((task for task in tasks if task.source not in by_source), None):
         raise UserError(f"sft.data=demonstrations needs tasks.source=chains, but the task '{other.name}' is no chain.")
     return [by_source[task.source] for task in tasks]
@@ -88,18 +123,21 @@ def demonstrate(tasks: Sequence[Task], pool: BasePool, prompts: Prompts, config:
     """Write `sft.demonstrations` chats on the given tasks, with feedback from the grader between the replies."""
     draws = random.Random(derive_seed(config.seed, "demonstrations"))
     chosen = draws.choices(tasks, k=config.sft.demonstrations)
-    graded: defaultdict[tuple[Style, int, bool], list[Future[Verdict]]] = defaultdict(list)
-    drafts = []
+    graded: defaultdict[tuple[Style, int, bool, str], list[Future[Verdict]]] = defaultdict(list)
+    backward, drafts = config.grader.backward, []
     for task, chain in zip(chosen, chains_of(chosen), strict=True):
         style, replies, verdicts = _draw(_FIRST, draws), [], []
+        sizes = repr(
+            shown_workloads(task, config.grader)
+        )  # borrowed feedback must name no workload that is hidden here
         for _ in range(config.env.max_turns - 1):  # no feedback follows the last reply
-            replies.append(write_reply(chain, style, draws))
-            alike = graded[style, len(chain.steps), chain.steps[0] in ROW_STEPS]
+            replies.append(write_reply(chain, style, draws, backward))
+            alike = graded[style, len(chain.steps), chain.steps[0] in ROW_STEPS, sizes]
             if is_graded := len(alike) < GRADED_PER_KIND:
                 alike.append(pool.submit(task, replies[-1]))
             verdicts.append(alike[-1] if is_graded else draws.choice(alike))
             style = _draw(_NEXT[style], draws)
-        drafts.append((task, [*replies, write_reply(chain, style, draws)], verdicts))
+        drafts.append((task, [*replies, write_reply(chain, style, draws, backward)], verdicts))
     return [_chat(task, replies, [v.result() for v in verdicts], prompts) for task, replies, verdicts in drafts]
 
 

@@ -1,7 +1,7 @@
-"""The task sets `chains` and `row-chains`, for the quickstart's tiny policy.
+"""The task sets `chains`, `sized-chains` and `row-chains`, for the quickstart's tiny policy.
 
 A chain applies a few elementwise operators in turn. A row chain starts with an operator over whole rows, which the tiny
-policy cannot write.
+policy cannot write. A sized chain names its sizes, and lists three workloads.
 """
 
 import math
@@ -19,16 +19,23 @@ class Step:
     torch: str
     triton: str
     python: Callable[[float], float]
+    gradient: str = "d"  # in Triton: `d` times the derivative at `x`
 
 
 STEPS = (
-    Step("relu", "torch.relu(x)", "tl.maximum(x, 0.0)", lambda x: max(x, 0.0)),
-    Step("sigmoid", "torch.sigmoid(x)", "tl.sigmoid(x)", lambda x: 1 / (1 + math.exp(-x))),
-    Step("abs", "torch.abs(x)", "tl.abs(x)", abs),
-    Step("sin", "torch.sin(x)", "tl.sin(x)", math.sin),
-    Step("neg", "torch.neg(x)", "-x", lambda x: -x),
-    Step("square", "torch.square(x)", "x * x", lambda x: x * x),
-    Step("scale", "torch.mul(x, 1.5)", "x * 1.5", lambda x: x * 1.5),
+    Step("relu", "torch.relu(x)", "tl.maximum(x, 0.0)", lambda x: max(x, 0.0), "tl.where(x > 0, d, 0.0)"),
+    Step(
+        "sigmoid",
+        "torch.sigmoid(x)",
+        "tl.sigmoid(x)",
+        lambda x: 1 / (1 + math.exp(-x)),
+        "d * tl.sigmoid(x) * tl.sigmoid(-x)",
+    ),
+    Step("abs", "torch.abs(x)", "tl.abs(x)", abs, "tl.where(x > 0, d, 0.0) - tl.where(x < 0, d, 0.0)"),
+    Step("sin", "torch.sin(x)", "tl.sin(x)", math.sin, "d * tl.cos(x)"),
+    Step("neg", "torch.neg(x)", "-x", lambda x: -x, "-d"),
+    Step("square", "torch.square(x)", "x * x", lambda x: x * x, "2 * d * x"),
+    Step("scale", "torch.mul(x, 1.5)", "x * 1.5", lambda x: x * 1.5, "d * 1.5"),
     Step("shift", "torch.sub(x, 0.25)", "x - 0.25", lambda x: x - 0.25),
 )
 # These need a whole row. Their Triton lines are the obvious guess, which is wrong in an elementwise kernel.
@@ -40,7 +47,7 @@ ROW_STEPS = (
 _TASK = """\
 import torch
 import torch.nn as nn
-
+{constants}
 
 class Model(nn.Module):
     def forward(self, x):
@@ -49,12 +56,13 @@ class Model(nn.Module):
 
 
 def get_inputs():
-    return [torch.randn(32, 60)]
+    return [torch.randn({shape})]
 
 
 def get_init_inputs():
     return []
 """
+_WORKLOADS = '\n\nWORKLOADS = [{"rows": 32}, {"rows": 5}, {"rows": 77}]\n'
 
 
 @dataclass(frozen=True)
@@ -67,8 +75,11 @@ class Chain:
     def name(self) -> str:
         return "_".join(step.name for step in self.steps)
 
-    def task_source(self) -> str:
-        return _TASK.format(body="\n".join(f"        x = {step.torch}" for step in self.steps))
+    def task_source(self, sized: bool = False) -> str:
+        body = "\n".join(f"        x = {step.torch}" for step in self.steps)
+        if sized:
+            return _TASK.format(constants="\nrows, columns = 32, 60\n", body=body, shape="rows, columns") + _WORKLOADS
+        return _TASK.format(constants="", body=body, shape="32, 60")
 
     def __call__(self, x: float) -> float:
         for step in self.steps:

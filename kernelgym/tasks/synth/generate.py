@@ -1,5 +1,6 @@
 """Generating new tasks at random from the catalogue of operators."""
 
+import json
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,8 +10,9 @@ from kernelgym.seeds import derive_seed
 from kernelgym.tasks.similarity import DuplicateIndex
 from kernelgym.tasks.synth.catalogue import CATALOGUE, CHANNELS, NOTHING, Fact, Layout, Operator
 from kernelgym.tasks.synth.composition import MAX_PROJECTIONS, Composition
-from kernelgym.tasks.synth.scales import Scale, choose_constants
+from kernelgym.tasks.synth.scales import Scale, choose_constants, choose_workloads
 from kernelgym.tasks.task import Task
+from kernelgym.tasks.workloads import LIST_NAME
 
 MAX_REJECTED = 300  # synthesis gives up after this many rejected candidates in a row
 LENGTHS = (1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5)
@@ -20,8 +22,13 @@ EARLY_REDUCTION = 0.2  # the probability that a reduction is allowed before the 
 REPEATABLE = ("activation", "arithmetic")  # the families that may come twice in a row
 
 
-def synthesise(seed: int, scale: Scale, usable: Callable[[Task], bool], avoid: Sequence[Task] = ()) -> Iterator[Task]:
-    """Yield usable tasks without end. No two have the same operators, and none nearly duplicates one in `avoid`."""
+def synthesise(
+    seed: int, scale: Scale, usable: Callable[[Task], bool], avoid: Sequence[Task] = (), workloads: int = 0
+) -> Iterator[Task]:
+    """Yield usable tasks without end. No two have the same operators, and none nearly duplicates one in `avoid`.
+
+    With `workloads`, each task lists that many.
+    """
     rng = random.Random(derive_seed(seed, "synth"))
     avoided = DuplicateIndex(avoid)
     seen: set[str] = set()
@@ -34,7 +41,9 @@ def synthesise(seed: int, scale: Scale, usable: Callable[[Task], bool], avoid: S
         seen.add(composition.name)
         if not (constants := choose_constants(composition, scale, rng)):
             rejected[f"had no sizes for the {scale} scale"] += 1
-        elif avoided.nearest(task := Task(composition.name, composition.source(constants))):
+        elif not (source := _source(composition, constants, workloads, seed)):
+            rejected[f"had too few sizes for {workloads} workloads"] += 1
+        elif avoided.nearest(task := Task(composition.name, source)):
             rejected["were too near a task to avoid"] += 1
         elif not usable(task):
             rejected["were unusable"] += 1
@@ -43,6 +52,16 @@ def synthesise(seed: int, scale: Scale, usable: Callable[[Task], bool], avoid: S
             yield task
     reasons = ", ".join(f"{count} {reason}" for reason, count in rejected.most_common())
     raise UserError(f"Synthesis found no new task in {MAX_REJECTED} candidates: {reasons}.")
+
+
+def _source(composition: Composition, constants: dict[str, float], workloads: int, seed: int) -> str | None:
+    if not workloads:
+        return composition.source(constants)
+    rng = random.Random(derive_seed(seed, "workloads", composition.name))  # so that the same operators are drawn
+    if not (sizes := choose_workloads(composition, constants, workloads, rng)):
+        return None
+    entries = "".join(f"    {json.dumps(axes)},\n" for axes in sizes)
+    return f"{composition.source(constants)}\n\n{LIST_NAME} = [\n{entries}]\n"
 
 
 def _compose(rng: random.Random) -> Composition:

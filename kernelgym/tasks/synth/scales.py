@@ -40,6 +40,7 @@ _SIZES: dict[Scale, dict[str, tuple[int, ...]]] = {
     },
 }
 MAX_ATTENTION_FEATURES = 2048
+SMALLEST_SHARE = 1 / 4  # of an axis's own length, in another workload
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,24 @@ def choose_constants(composition: Composition, scale: Scale, rng: random.Random)
         if cost and (batches := [batch for batch in _BATCHES if cost.suits(scale, batch)]):
             return constants | {"batch_size": rng.choice(batches)}
     return None
+
+
+def choose_workloads(
+    composition: Composition, constants: Mapping[str, float], count: int, rng: random.Random
+) -> list[dict[str, int]] | None:
+    """Draw `count` distinct batch sizes and extents, none of them larger than the task's own, which come first.
+
+    Channels and features stay as they are, as a model's do. Return None if there are too few such sizes.
+    """
+    own = {name: int(constants[name]) for name in ("batch_size", *composition.steps[0].before.extents)}
+    found = [own]
+    for _ in range(TRIES * count):
+        if len(found) == count:
+            break
+        drawn = {name: max(round(size * SMALLEST_SHARE ** rng.random()), 2) for name, size in own.items()}
+        if drawn not in found and _cost(composition, {**constants, **drawn, "batch_size": 1}):
+            found.append(drawn)
+    return found if len(found) == count else None
 
 
 def _cost(composition: Composition, constants: Mapping[str, float]) -> Cost | None:
