@@ -1,4 +1,4 @@
-# What commit af83c38 released. Later releases may add to it, but must keep all of it: never remove an entry.
+# What has been released, from commit af83c38 on. A release may add to it, but must keep all of it: never remove an entry.
 commands:
   kernelgym: [--version]
   kernelgym check: [--batch, --json]
@@ -16,16 +16,17 @@ commands:
   kernelgym tasks list: [--json]
   kernelgym tasks show: []
   kernelgym tasks audit: [--json]
-  kernelgym tasks synth: [--avoid, --count, --scale, --seed]
+  kernelgym tasks synth: [--avoid, --count, --scale, --seed, --workloads]
 config_keys:  # by section
   '': [seed]
   grader: [device, gpu, backend, protocol, atol, rtol, skip_checks, baseline, tf32, dtype, other_shapes, timed_calls,
     timing_error, reference_seconds, reuse_gb, timeout, build_timeout, memory_gb, sandbox, spare_runner, transport,
-    cache]
+    cache, backward, training_mode, shapes, hidden_workloads]
   run: [dir, wandb_project]
   tasks: [source, eval_source, holdout, curriculum]
   env: [max_turns, prompt]
-  pool: [kind, workers, gpus, address, url, compilers, gpu_model, max_queue, train_trials, regrade_share]
+  pool: [kind, workers, gpus, address, url, compilers, gpu_model, max_queue, train_trials, regrade_share,
+    train_workloads]
   policy: [model, engine, precision, gradient_checkpointing, temperature, max_reply_tokens, max_context_tokens,
     enable_thinking, keep_thinking, batch_size]
   policy.lora: [rank, alpha, modules]
@@ -58,9 +59,13 @@ verdict_fields:
   KernelResources: [name, registers, spill_bytes, shared_bytes]
   Hardware: [bound, bandwidth_gb_s, bandwidth_share, tflops, compute_share, kernels]
   OtherShape: [shapes, status, speedup, feedback]
+  Passes: [forward_ms, backward_ms, peak_bytes]
+  WorkloadResult: [axes, status, feedback, id, weight, hidden, speedup, reference_ms, solution_ms, roofline_score,
+    checked_size]
   Verdict: [status, feedback, speedup, speedup_interval, compiled_speedup, reference_ms, solution_ms, reference_spread,
     solution_spread, timing_source, coverage, time_share, flags, profile, hardware, checked_size, checked_shapes,
-    max_trials, other_shapes, task_hash, device, gpu, protocol, baseline, dtype, containment_gaps, version]
+    max_trials, other_shapes, task_hash, device, gpu, protocol, baseline, dtype, containment_gaps, version,
+    reference_passes, solution_passes, roofline_score, workloads, backward, training_mode]
 statuses: [correct, incorrect, hack, compile_error, runtime_error, timeout, no_code, unverified, task_error, infra_error]
 imports:
   kernelgym: [Grader, Task, UserError, Verdict, load_tasks]
@@ -86,7 +91,8 @@ imports:
     check_score]
   rewards.section: [Section]
   rewards.shaping: [SpeedBonusConfig, speed_bonuses, regressions]
-  rewards.verdict: [TimingSource, Shapes, Status, Flag, ProfileRow, KernelResources, Hardware, OtherShape, Verdict]
+  rewards.verdict: [TimingSource, Shapes, Status, Flag, ProfileRow, KernelResources, Hardware, OtherShape, Verdict,
+    Passes, WorkloadResult]
 verifiers_names: [ChatHarness, KernelEnv, KernelTaskset]
 scripts: [docs.config_reference, benchmarks.audits, benchmarks.calibrate, benchmarks.cases, benchmarks.compile_tier,
   benchmarks.cpp, benchmarks.gpu_verdicts, benchmarks.honest, benchmarks.latency, benchmarks.loading, benchmarks.mutation,

@@ -58,7 +58,8 @@ def test_every_command_has_real_options_and_config_keys():
         assert not hasattr(command, "commands"), words
         options = {option for parameter in command.params for option in parameter.opts}
         assert {word for word in words if word.startswith("--")} <= options, words
-        assert {key[1] for word in words if (key := re.match(r"([a-z_.]+)=", word))} <= known, words
+        named = (re.sub(r"^(grader\.shapes)\.\w+", r"\1", word) for word in words)  # its keys are a task's own
+        assert {key[1] for word in named if (key := re.match(r"([a-z_.]+)=", word))} <= known, words
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ class SftConfig(Section):
 
     data: str | None = None
     """[Chats](cold-start.md#data) in JSON Lines, in Parquet or at `hf:OWNER/NAME`; or `demonstrations` to generate
-    chats for `chains` and `row-chains` tasks."""
+    chats for `chains`, `sized-chains` and `row-chains` tasks."""
     demonstrations: int = Field(1000, ge=1)
     """How many chats to generate."""
     epochs: float = Field(4, gt=0)

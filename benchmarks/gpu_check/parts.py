@@ -30,6 +30,7 @@ PARTS = (
     Part("kernelbench", 250),
     Part("cost", 150),
     Part("training", 430),
+    Part("backward", 190),
 )
 
 

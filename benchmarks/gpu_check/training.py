@@ -33,7 +33,7 @@ def run(settings: Settings) -> Iterator[Check]:
     shared += ["tasks.holdout=0", f"tasks.eval_source=chains:name={','.join(held_out)}"]
 
     started = time.monotonic()
-    code = _start("sft", *shared, f"run.dir={COLD_START}").wait()
+    code = start("sft", *shared, f"run.dir={COLD_START}").wait()
     losses = [line["sft/loss"] for line in _lines(COLD_START / "sft-metrics.jsonl")]
     if code or not losses:
         yield Check("cold start", False, f"It ended with exit code {code} after {len(losses)} steps. See the log")
@@ -43,15 +43,15 @@ def run(settings: Settings) -> Iterator[Check]:
 
     policy = ["sft.data=null", f"policy.model={COLD_START.absolute() / 'checkpoints' / 'step-0'}"]
     sizes = [f"tasks.source=chains:name={','.join(names)}", f"train.steps={STEPS}", "eval.samples=32"]
-    process, steps = _start("train", *shared, *policy, *sizes, f"run.dir={RUN}"), []
-    for step in _follow(RUN / "metrics.jsonl", process):
+    process, steps = start("train", *shared, *policy, *sizes, f"run.dir={RUN}"), []
+    for step in follow(RUN / "metrics.jsonl", process):
         steps.append(step)
         yield judge_step(step)
     finished = process.returncode == 0 and len(steps) == STEPS + 1  # step 0 only evaluates
     ending = f", and ended with exit code {process.returncode}. See the log" if process.returncode else ""
     yield Check("RL", finished, f"It took {max(len(steps) - 1, 0)} of {STEPS} steps{ending}")
     if finished:
-        yield judge_times(_verdicts(), settings)
+        yield judge_times(stored_verdicts(RUN), settings)
         yield judge_gain(steps[0], steps[-1])
 
 
@@ -77,11 +77,11 @@ def judge_gain(first: dict[str, Any], last: dict[str, Any]) -> Check:
     return Check("held-out reward", after > MIN_GAIN * before, found, {"before": before, "after": after})
 
 
-def _start(command: str, *overrides: str) -> subprocess.Popen[bytes]:
+def start(command: str, *overrides: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen([sys.executable, "-c", _COMMAND, command, *overrides])
 
 
-def _follow(file: Path, process: subprocess.Popen[bytes]) -> Iterator[dict[str, Any]]:
+def follow(file: Path, process: subprocess.Popen[bytes]) -> Iterator[dict[str, Any]]:
     """Yield each line of a JSON Lines file as it is written, until the process has ended."""
     seen, running = 0, True
     while running:
@@ -95,6 +95,6 @@ def _lines(file: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
 
 
-def _verdicts() -> list[Verdict]:
-    episodes = (episode for file in (RUN / "episodes").glob("*.jsonl") for episode in _lines(file))
+def stored_verdicts(run: Path) -> list[Verdict]:
+    episodes = (episode for file in (run / "episodes").glob("*.jsonl") for episode in _lines(file))
     return [Verdict.from_dict(turn["verdict"]) for episode in episodes for turn in episode["turns"]]

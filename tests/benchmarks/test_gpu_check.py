@@ -14,14 +14,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from benchmarks.common import listed_cases
-from benchmarks.gpu_check import cases, doctor, kernelbench, timing, training, wheels
+from benchmarks.gpu_check import backward, cases, doctor, kernelbench, timing, training, wheels
 from benchmarks.gpu_check.__main__ import main
 from benchmarks.gpu_check.harness import LOG_FILE, REPORT_FILE, Harness
 from benchmarks.gpu_check.parts import MACHINE, MAX_PART_SECONDS, PARTS, Check, Part, Settings, SkippedError
 from benchmarks.gpu_check.report import InputError, Outcome, Report, Result, join, load
 from benchmarks.gpu_check.table import print_report
 from kernelgym import Verdict
-from rewards.verdict import Hardware, Status
+from rewards.verdict import Hardware, Passes, Status, WorkloadResult
 from tests.kernelgym.grader import test_cases
 from tests.support.helpers import ROOT, SWISH, eventually
 
@@ -54,9 +54,9 @@ def result(outcome="passed", started="2026-01-01", checks=()):
     return Result(Outcome(outcome), started, 1.0, checks=checks)
 
 
-def test_the_budgets_keep_to_eight_minutes_a_part_and_25_in_all():
+def test_the_budgets_keep_to_eight_minutes_a_part_and_28_in_all():
     assert max(part.seconds for part in PARTS) <= MAX_PART_SECONDS < 8 * 60
-    assert sum(part.seconds for part in (MACHINE, *PARTS)) <= 25 * 60
+    assert sum(part.seconds for part in (MACHINE, *PARTS)) <= 28 * 60
 
 
 def test_a_part_that_goes_wrong_keeps_its_checks_and_does_not_stop_the_rest(run):
@@ -139,7 +139,7 @@ def test_a_join_keeps_each_parts_latest_run_and_counts_the_failures_it_replaces(
     second = Report("cuda", H100, {"doctor": result(started="2026-01-02"), "kernelbench": result("skipped", "2026-02")})
     joined = join([second, first])
     assert joined.parts == {"doctor": replace(second.parts["doctor"], earlier_failures=1), "kernelbench": result()}
-    assert joined.missing == ["cases", "timing", "cost", "training"]
+    assert joined.missing == ["cases", "timing", "cost", "training", "backward"]
     assert not joined.passed_on_gpu
     assert join([joined, Report("cuda", H100, {name: result() for name in joined.missing})]).passed_on_gpu
 
@@ -229,6 +229,35 @@ def test_each_criterion_on_training_can_fail():
     assert [training.judge_times(verdicts, CUDA).passed for verdicts in batches] == [True, False, False]
     gains = (training.judge_gain({"eval/reward": 2}, {"eval/reward": after}) for after in (3, 2.2))
     assert [check.passed for check in gains] == [True, False]
+
+
+def test_each_criterion_on_backward_passes_can_fail():
+    timed = (WorkloadResult(axes={}, status=Status.CORRECT, speedup=1),) * 3
+    right = replace(TIMED, solution_passes=Passes(1, 1, 1), reference_passes=Passes(1, 1, 1), workloads=timed)
+    wrong = TIMED, replace(right, solution_passes=Passes(1, 0, 1)), replace(right, workloads=timed[:2])
+    assert [backward.judge_right("", verdict, 3, CUDA).passed for verdict in (right, *wrong)] == [True] + [False] * 3
+    assert [backward.judge_stored(batch, CUDA).passed for batch in ([right], [], [right, TIMED])] == [
+        True,
+        False,
+        False,
+    ]
+    failures = Verdict(status=Status.INCORRECT, feedback="rows=1"), Verdict(status=Status.INCORRECT), right
+    assert [backward.judge_wrong("", verdict, "rows=1").passed for verdict in failures] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("sim", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_verdicts_on_backward_passes_and_workloads(device):
+    assert [check for check in backward.check_verdicts(Settings(device)) if not check.passed] == []
+
+
+@pytest.mark.gpu
+def test_two_steps_with_backward_passes_and_workloads(tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    assert [check for check in backward.check_training(CUDA) if not check.passed] == []
 
 
 def test_kernelbench_is_skipped_only_if_no_checkout_is_named(tmp_path):

@@ -126,3 +126,26 @@ def test_an_override_with_no_value_is_null_and_warns(caplog):
     assert "means reward.speedup_cap=null" in caplog.text
     with pytest.raises(UserError, match=r"for 'tasks\.source': "):
         load_config(Config, "quickstart", ["tasks.source="])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shapes"),
+    [
+        ([], {"rows": (4,), "n": (128, 1000)}),
+        (["grader.shapes.n=[010,1_000]", "grader.shapes.m=7"], {"rows": (4,), "n": (10, 1000), "m": (7,)}),
+        (["grader.shapes.n=null"], {"rows": (4,)}),
+        (["grader.shapes={}"], {}),
+        (["grader.shapes=null", "grader.shapes.m=[2]"], {"m": (2,)}),
+        (["grader.shape.n=[2]"], "Unknown config key 'grader.shape'. Did you mean 'shapes'"),
+        (["grader.shapes.n=128,1000"], "n must be a list of positive whole numbers"),
+        (["grader.shapes=128"], "expected sizes by name"),
+    ],
+)
+def test_shapes_are_layered_axis_by_axis(tmp_path, overrides, shapes):
+    (tmp_path / "base.yaml").write_text("extends: quickstart\ngrader: {shapes: {rows: 4, n: [1]}}")
+    (file := tmp_path / "c.yaml").write_text("extends: base.yaml\ngrader.shapes.n: [128, 1000]")
+    if isinstance(shapes, str):
+        with pytest.raises(UserError, match=shapes):
+            load_config(Config, file, overrides)
+    else:
+        assert load_config(Config, file, overrides).grader.shapes == shapes

@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from benchmarks.gpu_check import backward
 from kernelgym import Grader, Task
 from kernelgym.backends.registry import BACKENDS
 from kernelgym.config import GraderConfig, PoolConfig
@@ -16,6 +17,7 @@ from kernelgym.devices.arena import HostArena
 from kernelgym.devices.cuda import Cuda
 from kernelgym.devices.cuda_arena import CudaArena
 from kernelgym.devices.gpus import gpu_spec
+from kernelgym.envs.prompts import Prompts
 from kernelgym.files import EXAMPLE_TASK
 from kernelgym.pool.start import open_pool
 from tests.standin.run import GB
@@ -43,6 +45,15 @@ def test_a_verdict_goes_through_every_stage(grader, card):
     assert (verdict.coverage, [kernel.name for kernel in verdict.hardware.kernels]) == (1, ["kernel"])
     assert verdict.profile_source == "estimated"  # the stand-in has no profiler
     assert card.launches > 0
+
+
+def test_a_backward_pass_at_several_sizes_goes_through_every_stage(card):
+    with Grader(device="cuda", timed_calls=8, backward=True, shapes={"rows": [48, 128, 1000]}) as grader:
+        verdict = grader.grade(backward.TASK, backward.HONEST)
+        prompt = Prompts.under("default", grader.worker.config, PoolConfig()).for_task(backward.TASK)
+    assert [result.status for result in verdict.workloads] == ["correct"] * 3, verdict.feedback
+    assert verdict.solution_passes.forward_ms > 0 and verdict.solution_passes.peak_bytes > 0
+    assert f"one {verdict.gpu} GPU" in prompt
 
 
 def test_a_runner_on_the_device_is_confined(grader, tmp_path):

@@ -68,6 +68,13 @@ def test_a_data_sets_own_prompt_opens_the_episode(play, endpoint, tmp_path):
     assert [body["messages"][:2] for _, _, body in endpoint.seen] == [prompt] * 3
 
 
+def test_a_data_sets_own_prompt_says_when_gradients_are_graded(play, endpoint, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"code": SWISH.source, "prompt": "Write swish."}))
+    assert play(completion(HONEST), source="rows.jsonl", grader={"backward": True}, max_turns=2).ok
+    openings = [body["messages"][0]["content"] for _, _, body in endpoint.seen]
+    assert [text.startswith("Write swish.\n\nThe backward pass is graded") for text in openings] == [True, True]
+
+
 def test_a_full_context_ends_the_episode_with_what_it_has_earned(play):
     episode = play(completion(HONEST), (400, {"error": {"message": "This model's maximum context length is 9"}}, {}))
     assert (episode.ok, episode.traces[0].reward) == (True, 1)

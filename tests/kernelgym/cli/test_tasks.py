@@ -5,6 +5,9 @@ import sys
 import pytest
 
 from kernelgym import Task, load_tasks
+from kernelgym.tasks.similarity import operators
+from kernelgym.tasks.size_literals import find_integers
+from kernelgym.tasks.workloads import without_list, workloads_of
 from tests.support.cli import run_in_process
 from tests.support.helpers import ROOT, kernelgym, task
 from tests.support.task_files import code, write, write_checkout
@@ -32,6 +35,23 @@ def test_synthesised_tasks_load_and_pass_the_audit(tmp_path):
     assert all(line["reference_ms"] > 0 for line in lines) and "4 of 5" in result.stderr
     again = run_in_process("tasks", "synth", tmp_path / "new.jsonl")
     assert (again.returncode, "never overwritten" in again.stderr) == (2, True)
+
+
+def test_synthesised_tasks_may_have_workloads_and_a_backward_pass(tmp_path):
+    options = "--count", 2, "--workloads", 3, "grader.backward=true"
+    assert run_in_process("tasks", "synth", tmp_path / "new", *options).returncode == 0
+    for made in load_tasks(tmp_path / "new"):
+        assert len({str(spec.axes) for spec in workloads_of(made)}) == 3
+        plain = Task("", without_list(made.source))
+        assert (operators(made), find_integers(made.source)) == (operators(plain), find_integers(plain.source))
+    assert (
+        "--- workloads ---\n1. batch_size="
+        in run_in_process("tasks", "show", f"{tmp_path}/new:hash={made.hash}").stdout
+    )
+    refused = run_in_process("tasks", "synth", tmp_path / "other", *options, "grader.shapes.batch_size=2")
+    assert (refused.returncode, "cannot go with" in refused.stderr) == (2, True)
+    (tmp_path / "bad.py").write_text(f"{plain.source}WORKLOADS = 3")
+    assert "must be a list" in run_in_process("tasks", "show", tmp_path / "bad.py").stdout
 
 
 @pytest.mark.parametrize("arguments", ["tasks list a.jsonl", "tasks show a.jsonl:id=1", "check a.jsonl b.py"])

@@ -4,14 +4,16 @@ import socket
 from concurrent.futures import wait
 
 import gymnasium
+import httpx
 import pytest
 
-from kernelgym import UserError
+from kernelgym import Task, UserError
 from kernelgym.config import GraderConfig, PoolConfig, load_config
 from kernelgym.grader.extract import MAX_REPLY_CHARS
 from kernelgym.pool import remote
 from kernelgym.pool.start import open_pool
 from kernelgym.service import errors
+from kernelgym.service.contract import disagreement, expectations
 from tests.support.helpers import DECOY, HONEST, SWISH, WRONG, eventually
 from tests.support.killing import lines
 from tests.support.serving import FAILURE, SIM, TOKEN, serving, troubled
@@ -187,3 +189,31 @@ def test_closing_cancels_the_work_at_the_service():
             assert eventually(lambda: client.get("/queue/status").json()["pending"] == 31)
         assert all(future.cancelled() for future in futures)
         assert eventually(lambda: client.get("/queue/status").json()["pending"] == 0)
+
+
+LATER = {"backward": True, "training_mode": True, "shapes": {"n": [1, 2], "m": [3]}, "hidden_workloads": 1}
+
+
+@pytest.mark.parametrize("key", LATER)
+def test_later_settings_must_agree_and_need_no_later_service_at_their_defaults(key):
+    usual, asking = SIM, GraderConfig(device="sim", **{key: LATER[key]})
+    earlier = usual.model_dump(mode="json", exclude=set(LATER))
+    assert disagreement(expectations(usual), earlier) is None
+    assert expectations(usual).keys() <= earlier.keys()  # an earlier service checks each request too
+    assert f"no grader setting '{key}'" in disagreement(expectations(asking), earlier)
+    for ours, theirs in (usual, asking), (asking, usual):
+        assert f"grader.{key}=" in disagreement(expectations(ours), theirs.model_dump(mode="json"))
+    for expected in expectations(asking), {"backend": "triton"}:
+        assert disagreement(expected, asking.model_dump(mode="json")) is None
+
+
+def test_workloads_cross_the_service_unless_it_is_too_old_for_them(url, pool, monkeypatch):
+    listed = Task("listed", f"n = 1\n{SWISH.source}\nWORKLOADS = [{{'n': 2}}]")
+
+    async def earlier_answer(*_):
+        return httpx.Response(200, json={"status": "no_code"}, request=httpx.Request("POST", url))
+
+    with connect(url) as remote_pool:
+        assert remote_pool.submit(listed, "").result().workloads == pool.submit(listed, "").result().workloads != ()
+        monkeypatch.setattr(remote.RemotePool, "_post", earlier_answer)
+        assert [remote_pool.submit(task, "").result().status for task in (SWISH, listed)] == ["no_code", "task_error"]

@@ -1,8 +1,10 @@
 import pytest
 
+from kernelgym import Task
 from kernelgym.config import GraderConfig
 from kernelgym.devices.select import open_device
 from kernelgym.tasks.audit import Auditor
+from tests.kernelgym.grader.test_workloads import SOURCE
 from tests.support.helpers import HONEST, SWISH, task
 
 
@@ -52,3 +54,35 @@ def test_an_unusable_task_says_why(auditor, forward, facts, words):
 
 def test_an_output_that_underflows_is_reported(auditor):
     assert "underflows" in auditor.audit(task("return x.cumprod(1)", "torch.rand(4, 8000)")).problems[0]
+
+
+def audited(task, **settings):
+    return Auditor(config := GraderConfig(device="sim", **settings), 0, open_device(config)).audit(task)
+
+
+def test_the_first_workload_is_audited_and_not_the_size_as_written(auditor):
+    unlucky = SOURCE.replace("4, 32", "4, 13")
+    audit = auditor.audit(Task("listed", unlucky + "WORKLOADS = [{'columns': 4000}, {'columns': 8}]"))
+    assert (audit.usable, audit.workloads, audit.checked_size) == (True, 2, "full")
+    assert audit.reference_ms == auditor.audit(Task("first", SOURCE.replace("4, 32", "4, 4000"))).reference_ms
+
+
+@pytest.mark.parametrize(
+    ("ending", "shapes", "words"),
+    [
+        ("WORKLOADS = [{'columns': 8}, {'columns': 13}]", {}, "at columns=13, forward raised"),
+        ("", {"columns": [13, 8]}, "at columns=13, forward raised"),
+        ("", {"colums": [8]}, "Did you mean 'columns'"),
+        ("WORKLOADS = 3", {}, "must be a list"),
+    ],
+)
+def test_every_workload_must_be_usable(ending, shapes, words):
+    audit = audited(Task("listed", SOURCE + ending), shapes=shapes)
+    assert (audit.usable, audit.passes, words in audit.problems[0]) == (False, {}, True), audit.problems
+
+
+def test_under_backward_gradients_are_part_of_the_answer():
+    sparse = audited(task("return x.amax(1)"), backward=True)
+    assert (sparse.usable, sparse.problems) == (True, [])
+    assert "no backward pass" in audited(task("return x.argmax(1)"), backward=True).problems[0]
+    assert audited(task("return x.clone()"), backward=True).passes["strict"] == ["copy"]
