@@ -59,7 +59,8 @@ def expectations(grader: GraderConfig) -> dict[str, Any]:
 def disagreement(expected: Mapping[str, Any], served: Mapping[str, Any]) -> str | None:
     """Describe how the service's settings differ from those that a client expects, or return None if they match."""
     if (unknown := next((key for key in expected if key not in served), None)) is not None:
-        return f"The service has no grader setting '{unknown:.100}'. {suggest(unknown[:100], served)}"
+        hint = "It is of an earlier release." if unknown in _DEFAULTS else suggest(unknown[:100], served)
+        return f"The service has no grader setting '{unknown:.100}'. {hint}"
     if expected.keys() >= _ALWAYS_SENT:  # a remote pool's, of any release, so it expects the defaults of the rest
         expected = {key: value for key, value in _DEFAULTS.items() if key in served} | dict(expected)
     keys = [key for key, value in expected.items() if not _fits(key, value, served)]

@@ -63,19 +63,19 @@ def test_ready_solutions_become_verified_chats(tmp_path, caplog):
     told = f"Fuse it.\n```python\n{HONEST}```"
     for name, text in {"a.py": HONEST, "b.md": told, "c.py": WRONG, "d.py": DECOY, "../7_b.py": HONEST}.items():
         (ready / name).write_text(text)
-    evaluate("c.yaml", ["eval.solutions=ready"])
+    evaluate("c.yaml", ["eval.solutions=ready", "grader.device=sim"])
     export(tmp_path / "out", keep=Keep.ALL)
     examples = read_examples("out/sft-all.jsonl")
     replies = [example.messages[1]["content"] for example in examples]
     assert replies == [fenced := f"```python\n{HONEST.strip()}\n```", told, fenced]
-    assert examples[0].messages[:1] == Prompts().opening(SWISH)
+    assert examples[0].messages[:1] == Prompts(gpu="H100").opening(SWISH)
 
     held_out = ["policy.model=tiny", "sft.data=out/sft-all.jsonl", "tasks.eval_source=tasks:level=1", "run.dir=new"]
     assert make_plan(load_config(Config, "c.yaml", held_out), "", Job.TRAIN).examples == examples[2:]
     assert "Left out 2 cold-start chats" in caplog.text
 
     stored = tmp_path / "out" / "episodes" / "eval-0.jsonl"  # as format 1 first had it, with no prompt
-    prompt, source = json.dumps(Prompts().for_task(SWISH)), json.dumps(SWISH.source)
+    prompt, source = json.dumps(Prompts(gpu="H100").for_task(SWISH)), json.dumps(SWISH.source)
     stored.write_text(stored.read_text().replace(prompt, source))
     with pytest.raises(UserError, match="without their prompts"):
         export(tmp_path / "out")
