@@ -168,6 +168,10 @@ def test_a_task_may_work_in_place_and_may_mark_the_inputs_that_need_gradients(ba
     assert "the gradient of input 1 is missing" in backward.grade(unmarked, solution).feedback
 
 
+def test_a_sound_device_passes_its_probe(backward):
+    assert backward.worker.probe() is None
+
+
 def test_a_task_without_gradients_is_unusable(backward):
     verdict = backward.grade(
         Task("argmax", TASK.source.replace("x * torch.sigmoid(x) * self.gain", "x.argmax(1)")), SOLUTION
