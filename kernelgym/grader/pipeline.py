@@ -67,8 +67,8 @@ def run_shared_stages(
     """The stages that leave a runner fit for the next workload. With no `baseline`, the solution is not timed."""
     with executor.check(task, build, trials) as checked:
         check = _charged(executor, task, checked)
-        times = baseline and executor.time(check, baseline)
-        profile = baseline and executor.profile(check)
+        times = executor.time(check, baseline) if baseline else None
+        profile = executor.profile(check) if baseline else None
     if not (verdict := _hack(executor, check, times, survives_knockout=False)):
         covered = coverage(task.reference_trace, check.full_size_traces, executor.device.gpu)
         untimed = Verdict(status=Status.CORRECT, coverage=covered, checked_shapes=check.shapes)
