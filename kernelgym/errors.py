@@ -22,6 +22,10 @@ class ConstantOutputError(TaskError):
     """The task's reference gives the same output for every input."""
 
 
+class LackingTypeError(TaskError):
+    """The task needs a type that the GPU has no instructions for."""
+
+
 class InfraError(RuntimeError):
     """KernelGym itself or the machine failed. Such a failure is never scored."""
 

@@ -18,7 +18,7 @@ from kernelgym.devices.arena import TensorSpec
 from kernelgym.devices.base import DTYPES, Device, MeasuringDevice
 from kernelgym.devices.meta import META
 from kernelgym.devices.torch_errors import is_device_fault, is_device_full, is_host_full
-from kernelgym.errors import DeviceError, DeviceFullError, InfraError, TaskError
+from kernelgym.errors import DeviceError, DeviceFullError, InfraError, LackingTypeError, TaskError
 from kernelgym.grader.correctness.axes import Axis, AxisFinder
 from kernelgym.grader.correctness.inputs import PRODUCT_VARIATIONS, RANKING_VARIATIONS, draw_with_edges, vary
 from kernelgym.grader.correctness.state import state_inputs
@@ -249,7 +249,7 @@ class Reference:
             unloadable = "float8_e4m3fn" in lacking and not gpu.is_amd  # Triton refuses a pointer to it
             if not unloadable and not any("scaled_mm" in op.name for op in self.trace.ops):
                 return
-        raise TaskError(f"it needs the type {' and '.join(lacking)}, which {gpu.name} lacks")
+        raise LackingTypeError(f"it needs the type {' and '.join(lacking)}, which {gpu.name} lacks")
 
     def _load(self) -> Defaults:
         """Run the task's module, and return the defaults that it set."""

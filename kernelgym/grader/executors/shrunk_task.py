@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from kernelgym.errors import TaskError
+from kernelgym.errors import LackingTypeError, TaskError
 from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.grader.feedback import describe_shapes
 from kernelgym.grader.meta_task import MetaTask
@@ -35,6 +35,14 @@ class ShrinkingPreparer(Preparer):
             if usual is not full or not fits:
                 return self._shrunk(full, original, sizes, usual, fits)
         return super().prepare(task, original)
+
+    def meta_task(self, task: Task) -> MetaTask | None:
+        try:
+            return MetaTask(task, self.config, self.seed)
+        except LackingTypeError:  # a run with values would find the same, and at the full size
+            raise
+        except TaskError:
+            return None
 
     def _shrunk(
         self, full: MetaTask, original: MetaTask | None, sizes: Sizes, usual: MetaTask, fits: bool

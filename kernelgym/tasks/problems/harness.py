@@ -53,11 +53,13 @@ def make_inputs(constants: Mapping[str, Any], custom: CustomInputs | None = None
     given = {name: constants[name] for name in problem.given if constants[name] is not None}
     given |= {name: axes[tensor.drawn[1:]] for name, tensor in problem.inputs.items() if tensor.drawn.startswith("=")}
     numbers = {problem.original(name): value for name, value in (axes | given).items() if not isinstance(value, str)}
+    # Files come first, so that a missing one is reported before anything large is drawn.
+    given |= {n: _load(place, n, problem.inputs[n], axes) for n, place in given.items() if isinstance(place, str)}
     made = _custom_inputs(custom, numbers) if custom else {}
     inputs = {}
     for name, tensor in problem.inputs.items():
         if name in given:
-            inputs[name] = _load(given[name], name, tensor, axes) if isinstance(given[name], str) else given[name]
+            inputs[name] = given[name]
         elif tensor.drawn != "custom":
             inputs[name] = _draw(tensor, axes)
         elif problem.original(name) in made:

@@ -94,7 +94,9 @@ def test_a_broken_constraint_and_a_missing_type_are_named(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float4_e2m1fn_x2", "int8", "bool"])
 def test_narrow_types_are_drawn(tmp_path, dtype):
-    x = inputs_of(problem(tmp_path, inputs=INPUTS | {"x": {"shape": ["rows", "width"], "dtype": dtype}}))[0]
+    reference = DEFINITION["reference"].replace("x * norm_weight * gain", "x.view(torch.uint8)")
+    inputs = INPUTS | {"x": {"shape": ["rows", "width"], "dtype": dtype}}
+    x = inputs_of(problem(tmp_path, inputs=inputs, reference=reference))[0]
     assert x.dtype is getattr(torch, dtype) and x.view(torch.uint8).any()
 
 
