@@ -6,7 +6,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from kernelgym import UserError
+from kernelgym import Grader, UserError
+from kernelgym.backends.extension import toolchain
 from kernelgym.cli.app import app
 from kernelgym.errors import TaskError
 from kernelgym.grader.correctness.compare import agree, value_mismatch
@@ -164,9 +165,10 @@ def test_check_writes_traces(tmp_path):
     assert [(t["solution"], t["workload"]["axes"]) for t in written] == [("mine", {"rows": 2}), ("mine", {"rows": 7})]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_a_cuda_error_cites_its_own_file(isolated, task):
+@pytest.mark.extensions
+@pytest.mark.skipif(not shutil.which(toolchain.nvcc()), reason="needs nvcc")
+def test_a_cuda_error_cites_its_own_file(task):
     files = {"k.h": "#pragma once\nvoid go();\n", "k.cu": '#include "k.h"\n\nvoid go() { missing(); }\n', "m.cpp": ""}
-    verdict = isolated(backend="cuda").grade(task, solution(files, languages=["cuda_cpp"], entry_point="m.cpp::run"))
-    assert verdict.status is Status.COMPILE_ERROR and "k.cu, line 3" in verdict.feedback
+    with Grader(backend="cuda", device="sim") as grader:
+        verdict = grader.grade(task, solution(files, languages=["cuda_cpp"], entry_point="m.cpp::run"))
+    assert verdict.status is Status.COMPILE_ERROR and "k.cu, line 3" in verdict.feedback, verdict.feedback
