@@ -117,6 +117,7 @@ def _from_path(path: Path) -> list[Task]:
 
 _SETS = {
     "builtin": lambda: from_path(DATA / "tasks"),
+    "builtin-training": lambda: from_path(DATA / "training_tasks"),
     "chains": lambda: [Task(chain.name, chain.task_source()) for chain in all_chains()],
     "row-chains": lambda: [Task(chain.name, chain.task_source()) for chain in row_chains()],
 }
