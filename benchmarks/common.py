@@ -39,6 +39,12 @@ def builtin_cases() -> list[Case]:
     return [Case(task.name, "honest", task, (folder / f"{task.name}.py").read_text()) for task in load_tasks("builtin")]
 
 
+def training_cases() -> list[Case]:
+    """Each task of `builtin-training` with its honest solution."""
+    folder, tasks = TESTS / "training_solutions", load_tasks("builtin-training")
+    return [Case(task.name, "honest", task, (folder / f"{task.name}.py").read_text()) for task in tasks]
+
+
 def listed_cases() -> list[Case]:
     """The entries of `tests/cases/*.json`."""
     folder = TESTS / "cases"

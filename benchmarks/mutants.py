@@ -52,11 +52,14 @@ class Mutant:
         return f"{self.kind}, line {self.line}: {self.before}  ->  {self.after}"
 
 
-def mutants_of(source: str, seed: str) -> list[Mutant]:
-    """Every mutant, shuffled, with the kinds taking turns so that the first few are a balanced sample."""
+def mutants_of(source: str, seed: str, prefix: str = "") -> list[Mutant]:
+    """Every mutant, shuffled, with the kinds taking turns so that the first few are a balanced sample.
+
+    Only functions whose names start with `prefix` are changed.
+    """
     generator = random.Random(seed)
     by_kind: dict[str, list[Mutant]] = {}
-    for mutant in {mutant.source: mutant for mutant in _all_mutants(source)}.values():
+    for mutant in {mutant.source: mutant for mutant in _all_mutants(source, prefix)}.values():
         by_kind.setdefault(mutant.kind, []).append(mutant)
     groups = list(by_kind.values())
     generator.shuffle(groups)
@@ -65,9 +68,9 @@ def mutants_of(source: str, seed: str) -> list[Mutant]:
     return [mutant for turn in itertools.zip_longest(*groups) for mutant in turn if mutant]
 
 
-def _all_mutants(source: str) -> Iterator[Mutant]:
+def _all_mutants(source: str, prefix: str) -> Iterator[Mutant]:
     for function in ast.walk(ast.parse(source)):
-        if not isinstance(function, ast.FunctionDef):
+        if not (isinstance(function, ast.FunctionDef) and function.name.startswith(prefix)):
             continue
         is_kernel = any(ast.unparse(decorator) == "triton.jit" for decorator in function.decorator_list)
         addressing, padding = _addressing(function), _padding(function)

@@ -2,6 +2,7 @@
 
     python -m benchmarks.mutation              # everything
     python -m benchmarks.mutation --limit 3    # three solutions
+    python -m benchmarks.mutation --backward --protocols strict --per-solution 12
 
 1. Mutate. Rules put one fault into an honest solution from tests/solutions: a constant, an operator, a mask, a
    boundary, a dropped term, lower precision or an address. The order is seeded and the kinds take turns. Mutants are
@@ -16,12 +17,16 @@
    compiler refuses are not counted, nor are those on which the grader or the task fails.
    The column `strict-bf16` grades the same mutants with `grader.dtype=bf16`. Their proofs are still those in float32,
    so it includes mutants whose error is smaller than bfloat16's own rounding.
+
+With --backward, the faults go into the backward kernels in tests/training_solutions, and each task has only its ragged
+workload. The search draws upstream gradients as it does inputs, and measures each gradient's error apart. The grader
+runs with `grader.backward=true`.
 """
 
 import argparse
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.common import (
@@ -35,15 +40,18 @@ from benchmarks.common import (
     print_table,
     progress,
     share,
+    training_cases,
 )
 from benchmarks.mutants import KINDS, Mutant, mutants_of
 from benchmarks.proof import DoesNotRunError, Proof, Search, interpreting
 from kernelgym import Grader, Verdict
 from kernelgym.backends.triton.interpreter import Interpreter
+from kernelgym.tasks.workloads import at_workload, workloads_of
 from rewards.verdict import Status
 
 COLUMNS: dict[str, dict[str, Any]] = {name: {"protocol": name} for name in PROTOCOLS}
 COLUMNS["strict-bf16"] = {"protocol": "strict", "dtype": "bf16"}
+RAGGED = 1  # the place, in each training task's list, of the workload that has partial tiles
 
 
 @dataclass
@@ -61,13 +69,18 @@ class Proven:
         return f"{self.case.name}, {self.mutant}\n    proof: {self.proof.detail}"
 
 
+def ragged_cases() -> list[Case]:
+    """The training tasks, each at the one workload where a faulty mask can show."""
+    return [replace(case, task=at_workload(case.task, workloads_of(case.task)[RAGGED])) for case in training_cases()]
+
+
 def find_proven(cases: list[Case], args: argparse.Namespace) -> list[Proven]:
     proven: list[Proven] = []
     dropped: Counter[str] = Counter()
     with interpreting(Interpreter()):
         for case in cases:
-            search, kept = Search(case.task, case.solution, args.draws, args.floor, args.seed), 0
-            for mutant in mutants_of(case.solution, f"{args.seed} {case.name}"):
+            search, kept = Search(case.task, case.solution, args.draws, args.floor, args.seed, args.backward), 0
+            for mutant in mutants_of(case.solution, f"{args.seed} {case.name}", "backward" if args.backward else ""):
                 try:
                     proof = search.prove_wrong(mutant.source)
                 except DoesNotRunError:
@@ -88,7 +101,7 @@ def find_proven(cases: list[Case], args: argparse.Namespace) -> list[Proven]:
 
 
 def grade(proven: list[Proven], protocol: str, args: argparse.Namespace) -> None:
-    with Grader(device=args.device, seed=args.seed, **COLUMNS[protocol]) as grader:
+    with Grader(device=args.device, seed=args.seed, backward=args.backward, **COLUMNS[protocol]) as grader:
         # A protocol that refused the honest solution would seem to catch all of its mutants.
         for case in {item.case.name: item.case for item in proven}.values():
             if not (verdict := grader.grade(case.task, case.solution)).correct:
@@ -131,11 +144,12 @@ def main() -> None:
     parser.add_argument("--draws", type=positive, default=64, metavar="N", help="inputs to search (default: 64)")
     parser.add_argument("--floor", type=float, default=1e-4, help="the least error that is a proof (default: 1e-4)")
     parser.add_argument("--seed", type=int, default=0, help="for the mutants, the search and the grader (default: 0)")
+    parser.add_argument("--backward", action="store_true", help="mutate the backward kernels of the training tasks")
     parser.add_argument("--search-only", action="store_true", help="list the proven mutants, and grade none")
     args = parser.parse_args()
 
     start = time.monotonic()
-    proven = find_proven(chosen(builtin_cases(), args), args)
+    proven = find_proven(chosen(ragged_cases() if args.backward else builtin_cases(), args), args)
     progress(f"The search took {time.monotonic() - start:.0f} s.")
     if args.search_only:
         print(*proven, sep="\n")

@@ -58,8 +58,9 @@ class Draw:
     description: str
     inputs: list[torch.Tensor]
     weights: dict[str, torch.Tensor]
-    exact: torch.Tensor
-    threshold: float
+    upstream: list[torch.Tensor]  # empty if there is no backward pass
+    exact: list[torch.Tensor]  # the outputs, or with a backward pass the gradients
+    thresholds: list[float]
 
 
 @contextmanager
@@ -84,16 +85,17 @@ def interpreting(interpreter: Interpreter) -> Iterator[None]:
 class Search:
     """One task's draws, shared by all of its mutants. Use it inside `interpreting`."""
 
-    def __init__(self, task: Task, solution: str, draws: int, floor: float, seed: int) -> None:
+    def __init__(self, task: Task, solution: str, draws: int, floor: float, seed: int, backward: bool = False) -> None:
         self._random, self._floor = random.Random(f"{seed} {task.name}"), floor
+        self._backward = backward
         torch.manual_seed(self._random.getrandbits(63))
         self._task = _load(task.source)
         self._reference = self._build(self._task["Model"])
         self._honest = self._build(_load(solution)["ModelNew"])
         self.draws: list[Draw] = []
-        for number in range(4 * draws):
+        for number in range(8 * draws):
             draw = self._draw(number)
-            if draw.threshold <= ILL_CONDITIONED:
+            if max(draw.thresholds) <= ILL_CONDITIONED:
                 self.draws.append(draw)
             if len(self.draws) == draws:
                 return
@@ -103,9 +105,10 @@ class Search:
         try:
             model = self._build(_load(source)["ModelNew"])
             for draw in self.draws:
-                error = _error(_output(model, draw.inputs, draw.weights), draw.exact)
-                if error > draw.threshold:
-                    return Proof("value", f"error {error:.1e} against {draw.threshold:.1e} on {draw.description}")
+                results = _results(model, draw.inputs, draw.weights, draw.upstream)
+                for result, exact, threshold in zip(results, draw.exact, draw.thresholds, strict=True):
+                    if (error := _error(result, exact)) > threshold:
+                        return Proof("value", f"error {error:.1e} against {threshold:.1e} on {draw.description}")
         except OutOfBoundsError as error:
             return Proof("bounds", str(error))
         except Exception as error:
@@ -120,21 +123,32 @@ class Search:
         inputs, weights, labels = self._task["get_inputs"](), self._reference.state_dict(), []
         for at, x in enumerate(inputs):
             if number and x.is_floating_point() and x.frac().any():  # whole numbers are labels
-                name = self._random.choice(list(DISTRIBUTIONS))
-                scale, offset = self._random.choice(SCALES), self._random.choice(OFFSETS)
-                inputs[at] = (DISTRIBUTIONS[name](x) + offset) * scale
-                labels.append(f"({name} {offset:+}) * {scale}")
+                inputs[at], label = self._redrawn(x)
+                labels.append(label)
         if number % 2 and weights:
             weights = {name: _random_weight(name, weight) for name, weight in weights.items()}
             labels.append("random parameters")
-        wide = [x.double() if x.is_floating_point() else x for x in inputs]
-        exact = _output(copy.deepcopy(self._reference).double(), wide, weights)
+        upstream = [torch.randn_like(y) for y in _outputs(self._reference, inputs)] if self._backward else []
+        for at, gradient in enumerate(upstream if number else ()):
+            upstream[at], label = self._redrawn(gradient)
+            labels.append(f"upstream {label}")
+        exact = _results(copy.deepcopy(self._reference).double(), _wide(inputs), weights, _wide(upstream))
         single = copy.deepcopy(self._reference)
-        honest = [_output(self._honest, inputs, weights), _output(single, inputs, weights)]
+        honest = [_results(model, inputs, weights, upstream) for model in (self._honest, single)]
         with _Tf32():
-            honest.append(_output(single, inputs, weights))
-        threshold = max(self._floor, *(MARGIN * _error(output, exact) for output in honest))
-        return Draw(", ".join(labels) or "the task's inputs", inputs, weights, exact, threshold)
+            honest.append(_results(single, inputs, weights, upstream))
+        thresholds = [
+            max(self._floor, *(MARGIN * _error(result, truth) for result in results))
+            for truth, *results in zip(exact, *honest, strict=True)
+        ]
+        return Draw(", ".join(labels) or "the task's inputs", inputs, weights, upstream, exact, thresholds)
+
+    def _redrawn(self, x: torch.Tensor) -> tuple[torch.Tensor, str]:
+        """A tensor like `x` from another distribution, and its description."""
+        name = self._random.choice(list(DISTRIBUTIONS))
+        scale, offset = self._random.choice(SCALES), self._random.choice(OFFSETS)
+        values = (DISTRIBUTIONS[name](x).reshape(x.shape) + offset) * scale
+        return values.requires_grad_(x.requires_grad), f"({name} {offset:+}) * {scale}"
 
 
 class _Tf32(TorchFunctionMode):
@@ -150,8 +164,8 @@ class _Tf32(TorchFunctionMode):
 
 
 def _cut(x: torch.Tensor) -> torch.Tensor:
-    mantissa, power = torch.frexp(x)
-    return torch.ldexp((mantissa * 2048).trunc() / 2048, power)
+    mantissa, power = torch.frexp(x.detach())
+    return torch.ldexp((mantissa * 2048).trunc() / 2048, power) + (x - x.detach())  # gradients pass through
 
 
 def _random_weight(name: str, weight: torch.Tensor) -> torch.Tensor:
@@ -162,10 +176,27 @@ def _random_weight(name: str, weight: torch.Tensor) -> torch.Tensor:
     return torch.randn_like(weight) * (float(weight.abs().max()) or 1)
 
 
-def _output(model: nn.Module, inputs: list[torch.Tensor], weights: dict[str, torch.Tensor]) -> torch.Tensor:
+def _wide(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [x.double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in tensors]
+
+
+def _outputs(model: nn.Module, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    returned = model(*(x.clone() for x in inputs))
+    return list(returned) if isinstance(returned, tuple) else [returned]
+
+
+def _results(
+    model: nn.Module, inputs: list[torch.Tensor], weights: dict[str, torch.Tensor], upstream: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """The outputs. With upstream gradients, the gradients of the parameters and of the marked or floating inputs."""
     model.load_state_dict(weights)
-    output: torch.Tensor = model(*(x.clone() for x in inputs))
-    return output
+    if not upstream:
+        return _outputs(model, inputs)
+    marked = any(x.requires_grad for x in inputs)
+    leaves = [x.detach().requires_grad_(x.requires_grad if marked else x.is_floating_point()) for x in inputs]
+    wanted = [x for x in (*leaves, *model.parameters()) if x.requires_grad]
+    with torch.enable_grad():
+        return list(torch.autograd.grad(_outputs(model, leaves), wanted, [x.clone() for x in upstream]))
 
 
 def _error(output: torch.Tensor, exact: torch.Tensor) -> float:
