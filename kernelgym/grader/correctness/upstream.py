@@ -6,7 +6,7 @@ from kernelgym.devices.arena import TensorSpec
 from kernelgym.grader.correctness.inputs import vary
 from kernelgym.runner.training_step import StepInputs, Training
 
-VARIED = ("large", "spiked")  # the variations that apply to upstream gradients too
+VARIED = ("large", "spiked", "huge")  # the variations that apply to upstream gradients too
 UPDATED = ("signed", "small")  # those whose trials have other parameters
 UPDATE = 0.5  # a power of two can be undone exactly, so no copy of the parameters is needed
 

@@ -108,6 +108,7 @@ def test_a_right_backward_pass_gets_times_and_memory_for_both_sides(backward):
         ((APPLY, APPLY + ".detach()"), "the gradient of input 0 (and 1 more) is missing"),
         ((APPLY, APPLY + ".flatten()"), "the output has shape (240,)"),
         (("dy * x * s", "tl.minimum(dy, 6.0) * x * s"), "8 times as large"),
+        (("dy * x * s", "tl.minimum(dy, 65504.0) * x * s"), "131072 times as large"),
         (
             (APPLY, "self.kept = getattr(self, 'kept', self.gain.clone())\n        return Gain.apply(x, self.kept)"),
             "after the parameters were halved",
