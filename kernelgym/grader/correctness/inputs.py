@@ -179,6 +179,24 @@ def is_continuous(x: torch.Tensor) -> bool:
     return not all(torch.equal(block, block.round()) for block in map(computable, blocks(stored(x), x.device)))
 
 
+def _twice(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Both copies, if each row holds its values twice: as two halves, or side by side. Rotary tables do.
+
+    Constant rows do not count, since a kernel could then skip half of any input that a task fills with one value.
+    """
+    if not x.dim() or x.shape[-1] % 2 or x.shape[-1] < 4:
+        return None
+    for first, second in x.chunk(2, -1), (x[..., ::2], x[..., 1::2]):
+        if _same(first, second):
+            return None if _same(first[..., 1:], first[..., :-1]) else (first, second)
+    return None
+
+
+def _same(x: torch.Tensor, y: torch.Tensor) -> bool:
+    pairs = zip(blocks(x, x.device), blocks(y, y.device), strict=True)
+    return all(torch.equal(computable(ours), computable(theirs)) for ours, theirs in pairs)
+
+
 def vary(x: torch.Tensor, variation: str, in_place: bool = False, axis: Axis | None = None) -> torch.Tensor:
     """Apply a variation, along `axis` if it is one that needs an axis."""
     if variation == "plain" or not is_continuous(x) or (axis and x.is_complex()):
@@ -190,7 +208,11 @@ def vary(x: torch.Tensor, variation: str, in_place: bool = False, axis: Axis | N
             values = rows
         elif variation in RANKING_VARIATIONS or not values.dim():
             return x
+    if twice := None if axis or x.is_complex() else _twice(values):
+        values = twice[0]
     varied = VARIATIONS[variation].apply(computable(values))
     if is_float8(x.dtype):
         values.copy_(varied.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max))
+    if twice:
+        twice[1].copy_(values)
     return x
