@@ -120,4 +120,5 @@ _SETS = {
     "builtin-training": lambda: from_path(DATA / "training_tasks"),
     "chains": lambda: [Task(chain.name, chain.task_source()) for chain in all_chains()],
     "row-chains": lambda: [Task(chain.name, chain.task_source()) for chain in row_chains()],
+    "sized-chains": lambda: [Task(chain.name, chain.task_source(sized=True)) for chain in all_chains()],
 }

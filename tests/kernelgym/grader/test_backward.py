@@ -3,6 +3,7 @@ import pytest
 from kernelgym import Task
 from kernelgym.devices.gpus import gpu_spec
 from rewards.verdict import Status
+from tests.kernelgym.grader.helpers import trials_of
 from tests.support.helpers import HostClock
 
 TASK = Task(
@@ -168,6 +169,10 @@ def test_a_task_may_work_in_place_and_may_mark_the_inputs_that_need_gradients(ba
     assert "the gradient of input 1 is missing" in backward.grade(unmarked, solution).feedback
 
 
+def test_a_sound_device_passes_its_probe(backward):
+    assert backward.worker.probe() is None
+
+
 def test_a_task_without_gradients_is_unusable(backward):
     verdict = backward.grade(
         Task("argmax", TASK.source.replace("x * torch.sigmoid(x) * self.gain", "x.argmax(1)")), SOLUTION
@@ -191,11 +196,13 @@ def test_measured_calls_are_verified_and_split_between_the_passes(configured):
     assert "In a timed call, the gradient of input 0" in grader.grade(TASK, lazy).feedback
 
 
+LAYERS = """\
+        self.{} = torch.nn.Parameter(torch.randn(columns))
+        self.{} = torch.nn.BatchNorm1d(columns)
+
+    def forward"""
 NORMED = edited(
-    *(
-        "    def forward",
-        "        self.shift = torch.nn.Parameter(torch.randn(columns))\n        self.norm = torch.nn.BatchNorm1d(columns)\n\n    def forward",
-    ),
+    *("    def forward", LAYERS.format("shift", "norm")),
     *("return x * torch.sigmoid(x) * self.gain", "return self.norm(x * torch.sigmoid(x) * self.gain + self.shift)"),
     source=TASK.source,
 )
@@ -206,12 +213,59 @@ def test_training_mode_compares_running_statistics(configured, gradients):
     """The shift's gradient is zero but for rounding, since the norm takes the mean away."""
     grader, task = configured(backward=gradients, training_mode=True), Task("normed", NORMED)
     solution = edited(
-        *(
-            "    def forward(self",
-            "        self.b = torch.nn.Parameter(torch.randn(columns))\n        self.bn = torch.nn.BatchNorm1d(columns)\n\n    def forward(self",
-        ),
+        *("    def forward(self", LAYERS.format("b", "bn") + "(self"),
         *(APPLY, "return self.bn(Gain.apply(x, self.gain) + self.b)"),
     )
     assert (verdict := grader.grade(task, solution)).correct and verdict.training_mode, verdict.feedback
     verdict = grader.grade(task, solution.replace("BatchNorm1d(columns)", "BatchNorm1d(columns, momentum=0.0)"))
     assert verdict.status is Status.INCORRECT and "the buffer norm.running_mean is wrong" in verdict.feedback
+
+
+KINKED = """\
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x, w):
+        return torch.relu(x @ w)
+
+def get_inputs():
+    return [torch.randn(512, 128), torch.randn(128, 128)]
+
+def get_init_inputs():
+    return []
+"""
+KINKED_SOLUTION = """\
+import torch, triton
+import triton.language as tl
+
+@triton.jit
+def kernel(x_ptr, w_ptr, y_ptr):
+    i = tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :]
+    rows = tl.program_id(0) * 128 * 128 + i
+    tl.store(y_ptr + rows, tl.maximum(tl.dot(tl.load(x_ptr + rows), tl.load(w_ptr + i)), 0))
+
+class Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        kernel[(len(x) // 128,)](x, w, y := torch.empty_like(x))
+        ctx.save_for_backward(x, w, y)
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, w, y = ctx.saved_tensors
+        dy = dy * (y > 0)
+        return dy @ w.T, x.T @ dy
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x, w):
+        return Layer.apply(x, w)
+"""
+
+
+def test_a_gradient_through_a_kink_allows_for_tf32_and_no_more(backward):
+    task = Task("linear_relu", KINKED)
+    assert (verdict := backward.grade(task, KINKED_SOLUTION)).correct, verdict.feedback
+    assert len(trials_of(backward, task).trials) == 8  # none was dropped as too sensitive to rounding
+    for wrong in ("(y > 0)", "(y > 0.5)"), ("x.T @ dy", "x[1:].T @ dy[1:]"):
+        assert backward.grade(task, edited(*wrong, source=KINKED_SOLUTION)).status is Status.INCORRECT
