@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from kernelgym.errors import TaskError
+from kernelgym.errors import LackingTypeError, TaskError
 from kernelgym.grader.correctness.trials import TrialSet
 from kernelgym.grader.feedback import describe_shapes
 from kernelgym.grader.meta_task import MetaTask
@@ -36,15 +36,23 @@ class ShrinkingPreparer(Preparer):
                 return self._shrunk(full, original, sizes, usual, fits)
         return super().prepare(task, original)
 
+    def meta_task(self, task: Task) -> MetaTask | None:
+        try:
+            return MetaTask(task, self.config, self.seed)
+        except LackingTypeError:  # a run with values would find the same, and at the full size
+            raise
+        except TaskError:
+            return None
+
     def _shrunk(
         self, full: MetaTask, original: MetaTask | None, sizes: Sizes, usual: MetaTask, fits: bool
     ) -> "ShrunkTask":
         try:
             return ShrunkTask(self, full, original, sizes, usual, fits)
         except TaskError:  # values may show that the reference needs a const axis whole
-            if not (whole := sizes.whole(SMALL)) or whole is usual:
+            if not (whole := sizes.whole(SMALL)) or whole is usual or whole.excess(SMALL) > MAX_EXCESS:
                 raise
-        return ShrunkTask(self, full, original, sizes, whole, whole.excess(SMALL) <= MAX_EXCESS)
+        return ShrunkTask(self, full, original, sizes, whole, fits=True)
 
     def shrink_anyway(self, task: Task, original: MetaTask | None) -> "ShrunkTask | None":
         """Shrink a task that is small enough for most kernels. Return None if it is tiny already, or cannot shrink."""
