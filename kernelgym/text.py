@@ -3,6 +3,7 @@
 import re
 
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+HINT = "Hint: "
 
 
 def strip_controls(text: str) -> str:
@@ -15,3 +16,12 @@ def printable(text: str, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() or letter in keep else ascii(letter)[1:-1] for letter in text)
+
+
+def with_hint(text: str, hint: str | None) -> str:
+    """Add advice to feedback, on a line of its own that a short prompt can leave out."""
+    return f"{text}\n{HINT}{hint}" if hint else text
+
+
+def without_hints(text: str) -> str:
+    return "\n".join(line for line in text.split("\n") if not line.startswith(HINT))

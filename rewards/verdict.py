@@ -57,10 +57,12 @@ class KernelResources:
     registers: int
     spill_bytes: int
     shared_bytes: int
+    config: str = ""  # the autotune config that won, if the kernel has several
 
     def __str__(self) -> str:
         memory = f"{self.spill_bytes} bytes spilled, {self.shared_bytes} bytes of shared memory"
-        return f"{self.name}: {self.registers} registers, {memory}."
+        tuned = f" Autotuning chose {self.config}." if self.config else ""
+        return f"{self.name}: {self.registers} registers, {memory}.{tuned}"
 
 
 @dataclass(frozen=True)

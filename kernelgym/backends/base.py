@@ -134,6 +134,10 @@ class Backend(ABC):
         """Return the kernels that were compiled so far, and treat them as `Mode.precompiled` from now on."""
         return {}
 
+    def hint(self, message: str) -> str | None:
+        """Return advice on an error with this message, if the language has any."""
+        return None
+
     @abstractmethod
     def binary(self) -> Binary:
         """Describe the kernels that have been built so far."""

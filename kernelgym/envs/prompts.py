@@ -15,6 +15,7 @@ from kernelgym.errors import UserError
 from kernelgym.files import DATA, EXAMPLE_TASK, read_text
 from kernelgym.tasks import Task
 from kernelgym.tasks.workloads import WorkloadSpec, describe_axes, without_list
+from kernelgym.text import printable, without_hints
 from rewards.verdict import Status, Verdict
 
 # The values of a template's variables where the grader asks for one forward pass in eval mode.
@@ -56,6 +57,7 @@ class Prompts:
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(DATA / "prompts"), undefined=jinja2.StrictUndefined
         )
+        environment.filters.update(without_hints=without_hints, printable=printable)
         spec, with_backward = BACKENDS[backend], backward_example(backend) if grader.backward else None
         environment.globals.update(
             example_task=EXAMPLE_TASK.read_text().strip(),

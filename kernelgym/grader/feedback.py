@@ -112,7 +112,10 @@ def describe_shapes(shapes: Shapes) -> str:
 def kernels_of(binary: Binary) -> list[KernelResources]:
     """The few kernels with the most spills and registers, with names that are safe to print."""
     kernels = sorted(binary.kernels, key=lambda kernel: (-kernel.spill_bytes, -kernel.registers))
-    return [replace(kernel, name=strip_controls(kernel.name)[:80]) for kernel in kernels[:MAX_KERNELS]]
+    return [
+        replace(kernel, name=strip_controls(kernel.name)[:80], config=strip_controls(kernel.config)[:200])
+        for kernel in kernels[:MAX_KERNELS]
+    ]
 
 
 def on_races(trace: Trace) -> str:

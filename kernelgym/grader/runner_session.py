@@ -10,6 +10,7 @@ from typing import Any
 from kernelgym.errors import SolutionError
 from kernelgym.grader import feedback
 from kernelgym.grader.correctness.compare import layout_mismatch, value_mismatch
+from kernelgym.grader.correctness.error_pattern import error_pattern
 from kernelgym.grader.correctness.inputs import FAR_REACHING, VARIATIONS
 from kernelgym.grader.correctness.trials import Trial, TrialSet
 from kernelgym.grader.correctness.upstream import is_updated
@@ -18,6 +19,7 @@ from kernelgym.grader.reuse import ValueCache
 from kernelgym.runner.client import Runner
 from kernelgym.runner.commands import LoadModel, TimedCall, TracedCall
 from kernelgym.runner.wire import Reply
+from kernelgym.text import with_hint
 from rewards.evidence import Binary, Trace
 from rewards.verdict import Status
 
@@ -140,11 +142,22 @@ class RunnerSession:
             trial = self.trial_set.with_own_tolerances(trial)
             mismatch = self.compare(reply, trial, self._values.inputs(self._reference, trial))
         if mismatch:
+            inputs = []  # so that their memory is free for the reference's second run
             where = "In a timed call" if kind is TimedCall else f"On {VARIATIONS[trial.variation].description}"
             if is_updated(self._reference.workload.training, trial.variation):
                 where += ", after the parameters were halved in place (training changes them between calls)"
-            raise SolutionError(Status.INCORRECT, f"{where}, {mismatch}.{feedback.on_races(reply.trace)}")
+            message = f"{where}, {mismatch}.{feedback.on_races(reply.trace)}"
+            raise SolutionError(
+                Status.INCORRECT, with_hint(message, None if options.get("knock_out") else self._pattern(reply, trial))
+            )
         return reply
+
+    def _pattern(self, reply: Reply, trial: Trial) -> str | None:
+        expected = self._values.outputs(self._reference, trial, self._values.inputs(self._reference, trial))
+        if layout_mismatch(reply.outputs, expected.specs):
+            return None
+        assert self._runner.arena
+        return error_pattern(self._runner.arena.views(reply.outputs, reply.orders), expected, trial.tolerances)
 
     def compare(self, reply: Reply, trial: Trial, inputs: list[Any]) -> str | None:
         """How the outputs in the runner's arena differ from the reference's, or None if they are right."""

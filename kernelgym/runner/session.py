@@ -41,6 +41,7 @@ from kernelgym.runner.training_step import TrainingStep, of_its_own
 from kernelgym.runner.weights import WeightTransfer
 from kernelgym.runner.wire import HEADER, MAX_PRECOMPILED, Failure, Reply, RunnerSpec, Setup, frame, is_name
 from kernelgym.runner.workload import Constants, Workload, is_size
+from kernelgym.text import with_hint
 from rewards.evidence import Trace
 
 MAX_MESSAGE_CHARS = 4000
@@ -363,7 +364,7 @@ class Session:
             message = str(error)
         elif isinstance(error, UnsupportedError) or (self._device.interprets and needs_real_gpu(error)):
             status, message = "unverified", str(error)
-        message = message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+        message = with_hint(message[:MAX_MESSAGE_CHARS], self._backend.hint(message)).encode(errors="replace").decode()
         return Failure(
             status=status,
             message=message,

@@ -31,6 +31,7 @@ from kernelgym.backends.triton.inductor import fake_inductor_runtime, restore_gr
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, MetaMemory
+from kernelgym.backends.triton.names import nearest_name
 from kernelgym.backends.triton.origin import source_files
 from kernelgym.backends.triton.resources import resources
 from kernelgym.backends.triton.schedule import Order, Schedule
@@ -134,7 +135,20 @@ class TritonBackend(Backend):
 
     def binary(self) -> Binary:
         used = {name: resources(compiled) for name, compiled in self._launched.items()}
-        return Binary(tuple(KernelResources(n, u.registers, u.spill_bytes, u.shared_bytes) for n, u in used.items()))
+        return Binary(
+            tuple(
+                KernelResources(n, u.registers, u.spill_bytes, u.shared_bytes, self._winner(n)) for n, u in used.items()
+            )
+        )
+
+    def hint(self, message: str) -> str | None:
+        return nearest_name(message)
+
+    def _winner(self, kernel: str) -> str:
+        if not (config := getattr(self._tuners.get(kernel), "best_config", None)):
+            return ""
+        settings = config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+        return ", ".join(f"{name}={value}" for name, value in settings.items())
 
     def build_failure(self, error: BaseException, source: str) -> BuildFailure | None:
         if error not in self._build_errors and not isinstance(error, OutOfResources):
