@@ -34,6 +34,7 @@ class _Settings(Settings, EnvConfig):
     """The keyword arguments of `gymnasium.make`."""
 
     tasks: None = None  # never set here; listed so that the error for a misspelt key can suggest it
+    unscored_reward: float | None = None  # for a turn that the task or the grader failed. None gives NaN
 
 
 class EnvCore:
@@ -71,7 +72,8 @@ class EnvCore:
         reward = score(verdict, self._config.reward)
         info = {"task": dialogue.task.name, "turn": dialogue.turn, "verdict": verdict.to_dict()}
         if reward is None:  # the policy is not at fault, so a reward of 0 would be wrong
-            return dialogue.observation, math.nan, False, True, info
+            unscored = self._config.unscored_reward
+            return dialogue.observation, math.nan if unscored is None else unscored, False, True, info
         return dialogue.observation, reward, dialogue.over, False, info
 
     def _choose(self, wanted: Task | str | None, rng: Any) -> Task:

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from kernelgym.envs.dialogue import Dialogue
-from kernelgym.envs.kernel_env import AnyText, EnvCore, check_options, check_step
+from kernelgym.envs.kernel_env import AnyText, EnvCore, Step, check_options, check_step
 from kernelgym.errors import UserError
 from kernelgym.tasks import TaskSource
 
@@ -21,7 +21,7 @@ Texts = tuple[str, ...]
 class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
     """The vector form of `KernelGym-v0`, which grades the replies of all its episodes in parallel.
 
-    The autoreset mode is `SAME_STEP` or `DISABLED`. `NEXT_STEP` would throw away one generated reply in each episode.
+    The default autoreset mode is `SAME_STEP`, since `NEXT_STEP` throws away one reply after each episode.
     """
 
     def __init__(
@@ -32,9 +32,9 @@ class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
         render_mode: None = None,
         **settings: Any,
     ) -> None:
-        modes = {key: mode for mode in (AutoresetMode.SAME_STEP, AutoresetMode.DISABLED) for key in (mode, mode.value)}
+        modes = {key: mode for mode in AutoresetMode for key in (mode, mode.value)}
         if autoreset_mode not in modes:
-            raise UserError(f"autoreset_mode must be 'SameStep' or 'Disabled', but got {autoreset_mode!r}.")
+            raise UserError(f"autoreset_mode must be 'SameStep', 'NextStep' or 'Disabled', but got {autoreset_mode!r}.")
         if num_envs < 1:
             raise UserError(f"num_envs must be at least 1, but got {num_envs}.")
         self.num_envs = num_envs
@@ -62,20 +62,26 @@ class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
 
     def step(self, actions: Sequence[str]) -> tuple[Texts, Any, Any, Any, dict[str, Any]]:
         self._check_length("actions", [actions] if isinstance(actions, str) else actions)
-        dialogues = list(map(check_step, self._dialogues, actions))
+        restarts = self.metadata["autoreset_mode"] is AutoresetMode.NEXT_STEP
+        playing = {
+            index: check_step(dialogue, actions[index])
+            for index, dialogue in enumerate(self._dialogues)
+            if not (restarts and dialogue and dialogue.over)
+        }
+        steps = dict(zip(playing, self._core.step(list(playing.values()), [actions[i] for i in playing]), strict=True))
         observations, rewards, terminated, truncated, step_infos = zip(
-            *self._core.step(dialogues, actions), strict=True
+            *(steps.get(index) or self._restart(index) for index in range(self.num_envs)), strict=True
         )
-        verdicts = [info.pop("verdict") for info in step_infos]
+        verdicts = [info.pop("verdict", None) for info in step_infos]
         infos: dict[str, Any] = {}
         for index, info in enumerate(step_infos):
-            if dialogues[index].over and self.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP:
+            if self.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP and playing[index].over:
                 self._dialogues[index], first = self._core.start(None, self.np_random)
                 info = first | {"final_obs": observations[index], "final_info": info}
             infos = self._add_info(infos, info, index)
         # Verdicts stay whole: `_add_info` would split them into an array for each field, and turn null into 0.
         infos["verdict"] = np.array(verdicts, dtype=object)
-        infos["_verdict"] = np.ones(self.num_envs, dtype=bool)
+        infos["_verdict"] = np.array([verdict is not None for verdict in verdicts])
         return self._observations(), np.array(rewards), np.array(terminated), np.array(truncated), infos
 
     def pool_metrics(self) -> dict[str, float]:
@@ -85,6 +91,11 @@ class KernelVectorEnv(VectorEnv[Texts, Sequence[str], Any]):
     def close_extras(self, **_: Any) -> None:
         if hasattr(self, "_core"):  # Gymnasium also closes an environment whose arguments were refused
             self._core.pool.close()
+
+    def _restart(self, index: int) -> Step:
+        dialogue, info = self._core.start(None, self.np_random)
+        self._dialogues[index] = dialogue
+        return dialogue.observation, 0.0, False, False, info
 
     def _observations(self) -> Texts:
         return tuple(dialogue.observation for dialogue in self._dialogues if dialogue)

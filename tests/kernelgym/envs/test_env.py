@@ -156,3 +156,29 @@ def test_an_ambiguous_task_name_is_refused(tmp_path, shared_pool):
         env.reset(options={"task": "1_Op"})
     assert second.source.strip() in env.reset(options={"task": second.hash})[0]
     assert env.reset(options={"task": "a/b"})[1]["task"] == "a/b"
+
+
+def test_next_step_autoreset_lets_vector_observation_wrappers_work(shared_pool):
+    envs = gymnasium.make_vec(ID, 2, tasks=SWISH, max_turns=2, autoreset_mode="NextStep")
+    envs = gymnasium.wrappers.vector.TransformObservation(envs, lambda texts: tuple(map(str.upper, texts)))
+    first, _ = envs.reset(options={"task": [task("raise ValueError"), SWISH]})
+    assert envs.step(["?", "?"])[3].tolist() == [True, False]
+    observations, rewards, terminated, _, infos = envs.step([None, "?"])
+    assert (observations[0], rewards[0], terminated.tolist()) == (first[1], 0, [False, True])
+    assert infos["verdict"][0] is None and infos["verdict"][1]["status"] == "no_code"
+    assert observations[1].startswith("NO CODE")
+
+
+def test_an_unscored_turn_need_not_ruin_a_running_mean(shared_pool):
+    env = gymnasium.wrappers.NormalizeReward(gymnasium.make(ID, tasks=SWISH, unscored_reward=0))
+    env.reset(options={"task": task("raise ValueError")})
+    assert env.step(HONEST)[3]
+    env.reset()
+    assert env.step(HONEST)[1] > 0
+
+
+def test_make_vec_takes_wrappers_in_sync_mode(shared_pool):
+    wrappers = [lambda env: gymnasium.wrappers.TransformReward(env, lambda reward: reward - 1)]
+    envs = gymnasium.make_vec(ID, 2, "sync", wrappers=wrappers, tasks=SWISH)
+    envs.reset()
+    assert envs.step(("?", WRONG))[1].tolist() == [-1, -1]
