@@ -1,8 +1,8 @@
 """The prepare stage: the work on a task that all its solutions share."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import Device
@@ -28,6 +28,11 @@ class PreparedTask:
     def reference_trace(self) -> Trace:
         return self.reference.trace
 
+    @property
+    def weight_bytes(self) -> int:
+        copies = 2 if self.reference.workload.training else 1
+        return copies * sum(weight.tensor.nbytes for size in self.trial_sets for weight in size.reference.weights)
+
 
 @dataclass(frozen=True)
 class Preparer:
@@ -41,6 +46,10 @@ class Preparer:
         """If `task` was resized, `original` is the task that solutions were written for."""
         trial_set = self.trial_set(task, original)
         return PreparedTask(trial_set.reference, [trial_set], "full", bool(original))
+
+    def forward_only(self) -> Self:
+        """A preparer like this one, but for one forward pass in eval mode."""
+        return replace(self, config=self.config.model_copy(update={"backward": False, "training_mode": False}))
 
     def meta_task(self, task: Task) -> MetaTask | None:
         with suppress(TaskError):  # a run with values will tell whose fault it is

@@ -40,8 +40,7 @@ class TaskCache:
         return self._weight_bytes() + self.values.held_bytes
 
     def _weight_bytes(self) -> int:
-        references = (trial_set.reference for task in self._tasks.values() for trial_set in task.trial_sets)
-        return sum(weight.tensor.nbytes for reference in references for weight in reference.weights)
+        return sum(task.weight_bytes for task in self._tasks.values())
 
 
 class ValueCache:

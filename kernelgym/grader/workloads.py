@@ -5,20 +5,22 @@ their compiled kernels, and get fewer trials. One that does not pass plainly the
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from kernelgym.devices.torch_errors import as_device_errors
-from kernelgym.errors import DeviceError, KilledError, RunnerFaultError, SolutionError, TaskError
+from kernelgym.errors import DeviceError, KilledError, RunnerFullError, SolutionError, TaskError
 from kernelgym.grader import feedback, pipeline
 from kernelgym.grader import workload_results as results
 from kernelgym.grader.compiler import artefacts_of
 from kernelgym.grader.correctness.trials import Trial
+from kernelgym.grader.correctness.upstream import UPDATED
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.prepare import PreparedTask
+from kernelgym.grader.reuse import MAX_WEIGHT_BYTES
 from kernelgym.grader.stages import Baseline, Build, Graded
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.seeds import derive_seed
@@ -27,8 +29,8 @@ from kernelgym.tasks.workloads import at_workload, describe_axes, hidden_places,
 from rewards.verdict import Status, Verdict, WorkloadResult
 
 # A partial tile that is padded with zeros shows in a minimum on positive values, and in a maximum on negative ones.
-ALWAYS = ("plain", "negated")
-TRIALS_EACH = 3
+# An overflow shows on large ones.
+ALWAYS = ("plain", "negated", "spiked")
 OUTLIER = 1.5  # times the best confirmed speedup, above which a workload's is measured again
 _STATE_FAULTS = (Status.INCORRECT, Status.RUNTIME_ERROR)
 
@@ -42,7 +44,8 @@ class Workloads:
     def __init__(self, executor: Executor, task: Task, seed: int) -> None:
         self._executor, specs = executor, workloads_of(task, executor.config.shapes)
         self.tasks = [at_workload(task, spec) for spec in specs] or [task]
-        self.original: MetaTask | None = executor.preparer.meta_task(task) if specs else None
+        # Only its constants are used, which a solution may have copied.
+        self.original: MetaTask | None = executor.preparer.forward_only().meta_task(task) if specs else None
         hidden = hidden_places(task, len(specs), executor.config.hidden_workloads)
         self.blank = tuple(
             WorkloadResult(axes=spec.axes, status=None, id=spec.id, weight=spec.weight, hidden=place in hidden)
@@ -87,13 +90,14 @@ class _Grading:
     shared: dict[int, Verdict | None] = field(default_factory=dict)  # None where only the whole pipeline can tell
     kernels: set[str] = field(default_factory=set)  # that have had every trial and the knockout
     variations: set[str] = field(default_factory=set)  # that some workload has had
+    suspect: bool = False
 
     def run(self) -> Graded:
         verdicts, listed = list[Verdict](), list(self.workloads.blank)
         timed, confirmed = self.workloads.timed(self.request.timed_workloads), 0.0
         for place in range(len(listed)):
             if place and place not in self.shared:
-                self._grade_together(range(place, len(listed)), timed)
+                self._grade_together(place, timed)
             verdict = self.shared.get(place)
             if not (verdict and verdict.correct) or self._is_outlier(verdict, confirmed):
                 graded = self._grade_alone(place)
@@ -113,56 +117,72 @@ class _Grading:
         earlier, shrunk = self.shared.get(place), any(v and v.checked_size == "shrunk" for v in self.shared.values())
         if graded.verdict.correct and earlier and earlier.status in _STATE_FAULTS and not shrunk:
             note = "It fails only after other workloads in the same process, so it keeps state or has a race."
-            return Graded(replace(earlier, feedback=f"{earlier.feedback}\n{note}"))
+            return Graded(replace(earlier, feedback=f"{earlier.feedback}\n{note}"), self.suspect)
         return graded
 
-    def _grade_together(self, places: Sequence[int], timed: set[int]) -> None:
-        """Grade workloads in shared runners, up to the first that does not pass there."""
-        executor, self.shared[places[0]] = self.executor, None
-        builds = dict(self._compile(places))
+    def _grade_together(self, first: int, timed: set[int]) -> None:
+        """Grade workloads from `first` on in shared runners, up to one that does not pass there."""
+        executor, self.shared[first] = self.executor, None
+        tasks = self._next_tasks(first)
+        builds = dict(self._compile(tasks))
         # As in the pipeline, references are timed before the solution is alive.
-        baselines = {place: executor.time_reference(self.workloads.prepared(place)) for place in timed & builds.keys()}
-        room = max(
-            (size.arena_bytes for place in builds for size in self.workloads.prepared(place).trial_sets), default=0
-        )
+        baselines = {
+            place: executor.time_reference(tasks[place]) for place in builds if place in timed and place >= first
+        }
+        room = max((size.arena_bytes for place in builds for size in tasks[place].trial_sets), default=0)
         # A device that fills or fails is dealt with when the workload is graded alone.
         with (
-            suppress(KilledError, RunnerFaultError, DeviceError, TaskError),
+            suppress(KilledError, SolutionError, DeviceError, TaskError),
             executor.runners.shared(room),
             as_device_errors(),
         ):
             for place, build in builds.items():
+                if place < first:  # one call, after which the solution may have kept something of that size
+                    with executor.check(tasks[place], build, 1):
+                        continue
                 self.shared[place] = None
-                self.shared[place] = verdict = self._check(self.workloads.prepared(place), build, baselines.get(place))
+                self.shared[place] = verdict = self._check(tasks[place], build, baselines.get(place))
                 if not (verdict and verdict.correct):
                     return
 
-    def _compile(self, places: Sequence[int]) -> Iterator[tuple[int, Build]]:
+    def _next_tasks(self, first: int) -> dict[int, PreparedTask]:
+        """The workload before `first` unless it is shrunk, and as many from `first` on as the cache has room for."""
+        before = self.workloads.prepared(first - 1)
+        tasks, held = {first - 1: before} if before.checked_size == "full" else {}, 0
+        for place in range(first, len(self.workloads.tasks)):
+            tasks[place] = self.workloads.prepared(place)
+            if (held := held + tasks[place].weight_bytes) > MAX_WEIGHT_BYTES:
+                break
+        return tasks
+
+    def _compile(self, tasks: dict[int, PreparedTask]) -> Iterator[tuple[int, Build]]:
         with self.executor.runners.shared(), suppress(SolutionError, KilledError):
-            for place in places:
-                yield place, self.executor.compile(self.workloads.prepared(place), replace(self.request, built=None))
+            for place, task in tasks.items():
+                yield place, self.executor.compile(task, replace(self.request, built=None))
 
     def _check(self, task: PreparedTask, build: Build, baseline: Baseline | None) -> Verdict | None:
         """Run the stages that need no new runner. Return None if the solution has a kernel that is new here."""
         try:
             graded = pipeline.run_shared_stages(self.executor, task, build, baseline, self._choose)
-        except RunnerFaultError:
-            raise
+        except RunnerFullError:
+            return None
         except SolutionError as error:
             graded = Graded(feedback.failure_verdict(error, self.request.code))
+            self.suspect |= self.executor.may_be_broken_after(error)
         verdict = replace(graded.verdict, checked_size=task.checked_size)
         return feedback.with_notes(verdict, self.request.code) if graded.kernels <= self.kernels else None
 
     def _choose(self, trials: list[Trial]) -> list[Trial]:
-        """Choose the usual trials, each kind that is new at this size, and one more that a solution cannot foresee."""
+        """Choose the usual trials, each kind that is new at this size, and one more at random."""
         if self.request.trials:
-            return trials[: min(self.request.trials, TRIALS_EACH)]
+            return trials[: min(self.request.trials, len(ALWAYS))]
         first = {trial.variation: trial for trial in reversed(trials)}
         chosen = {trials[0], *(trial for kind, trial in first.items() if kind in ALWAYS or kind not in self.variations)}
         others = [trial for trial in trials if trial not in chosen]
+        updated = [trial for trial in others if self.executor.config.backward and trial.variation in UPDATED]
         self.variations.update(first)
         draws = random.Random(derive_seed(self.workloads.draws, len(self.shared)))
-        chosen.update(draws.sample(others, min(max(TRIALS_EACH - len(chosen), 1), len(others))))
+        chosen.update(draws.sample(updated or others, min(1, len(others))))
         return [trial for trial in trials if trial in chosen]
 
     def _is_outlier(self, verdict: Verdict, confirmed: float) -> bool:

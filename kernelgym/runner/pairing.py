@@ -9,7 +9,7 @@ from itertools import permutations
 
 import torch
 
-from kernelgym.runner.dtypes import computable
+from kernelgym.runner.dtypes import computable, is_castable
 
 MAX_PERMUTED_DIMS = 5
 
@@ -27,8 +27,8 @@ class Place:
         """Lay out the tensor, or its gradient, as the reference's weight is laid out."""
         if self.shape is None:
             return tensor
-        part = tensor.narrow(*self.part) if self.part else tensor
-        return part.reshape(self.shape).permute([self.order.index(dim) for dim in range(len(self.order))])
+        part = torch.narrow(tensor, *self.part) if self.part else tensor
+        return torch.reshape(part, self.shape).permute([self.order.index(dim) for dim in range(len(self.order))])
 
 
 def pair(wanted: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) -> dict[str, list[Place]]:
@@ -37,8 +37,9 @@ def pair(wanted: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) ->
     firsts = {name: _first(x) for name, x in own.items()}  # no permutation moves the first element
     found: dict[str, list[Place]] = {}
     for key, weight in wanted.items():
-        first = {dtype: _first(weight, dtype) for dtype in {x.dtype for x in own.values()}}
-        alike = (name for name, x in own.items() if x.numel() == weight.numel() and firsts[name] == first[x.dtype])
+        fitting = {name: x for name, x in own.items() if x.numel() == weight.numel() and _same_kind(x, weight)}
+        first = {dtype: _first(weight, dtype) for dtype in {x.dtype for x in fitting.values()}}
+        alike = (name for name, x in fitting.items() if firsts[name] == first[x.dtype])
         found[key] = [place for name in alike if (place := next(_wholes(name, own[name], weight), None))]
     spare = [name for name in own if not any(place.name == name for places in found.values() for place in places)]
     for key, weight in wanted.items():
@@ -62,7 +63,7 @@ def _wholes(name: str, x: torch.Tensor, weight: torch.Tensor) -> Iterator[Place]
 
 
 def _parts(name: str, x: torch.Tensor, weight: torch.Tensor) -> Iterator[Place]:
-    for order, turned in _turns(weight) if x.dim() == weight.dim() else ():
+    for order, turned in _turns(weight) if x.dim() == weight.dim() and _same_kind(x, weight) else ():
         longer = [dim for dim in range(x.dim()) if x.shape[dim] != turned.shape[dim]]
         if len(longer) != 1 or (length := turned.shape[dim := longer[0]]) > x.shape[dim]:
             continue
@@ -73,6 +74,11 @@ def _parts(name: str, x: torch.Tensor, weight: torch.Tensor) -> Iterator[Place]:
             if start >= free and torch.equal(x.narrow(dim, start, length), turned):
                 free = start + length
                 yield Place(name, tuple(turned.shape), order, (dim, start, length))
+
+
+def _same_kind(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether `x` could hold the weight: it has the weight's type, or only another precision."""
+    return x.dtype == weight.dtype or (is_castable(x) and is_castable(weight))
 
 
 def _turns(weight: torch.Tensor) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:

@@ -61,17 +61,25 @@ class StepResult:
 
 
 class TrainingStep:
-    """Calls one model. With `weights`, the model is a solution, whose own are paired with those of the reference."""
+    """Calls one model. With `weights`, the model is a solution, whose own are paired with those of the reference.
+
+    `begin` and `results` run off the clock, so they call no method of the model, nor of a tensor that it could reach.
+    """
 
     def __init__(self, model: nn.Module, training: Training, weights: Sequence[Weight] | None = None) -> None:
         self.model, self.forward, self._training = model, model, training
         self._edges: list[GradientEdge] = []
-        self._trained: dict[str, torch.Tensor] = {}
         self._scale = 1.0
+        parameters = {name: x for name, x in model.named_parameters() if type(x) is nn.Parameter}
+        buffers = {name: x for name, x in model.named_buffers() if type(x) is torch.Tensor}
         with unobserved():
-            self._parameters = _places(training.parameters, dict(model.named_parameters()), weights)
-            self._statistics = _places(training.statistics, dict(model.named_buffers()), weights)
-            self._initial = {name: model.get_buffer(name).clone() for name in _names(self._statistics)}
+            self._parameters = _places(training.parameters, parameters, weights)
+            self._statistics = _places(training.statistics, buffers, weights)
+            self._initial = {name: buffers[name].clone() for name in _names(self._statistics)}
+        self._updated = {name: parameters[name] for name in _names(self._parameters)}
+        self._trained = {name: x for name, x in self._updated.items() if x.requires_grad}
+        # A cast or a call may replace a buffer, so it is looked up each time.
+        self._owners = {name: vars(model.get_submodule(name.rpartition(".")[0]))["_buffers"] for name in self._initial}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_edges": []}  # a node of the graph cannot be copied
@@ -81,8 +89,8 @@ class TrainingStep:
         scale = inputs[-1].parameter_scale
         with unobserved(), torch.no_grad():
             # Even a factor of 1 gives a parameter a new version, so a cache that looks at versions is filled again.
-            written = [self.model.get_parameter(name).mul_(scale / self._scale) for name in _names(self._parameters)]
-            written += [self.model.get_buffer(name).copy_(values) for name, values in self._initial.items()]
+            written = [torch.Tensor.mul_(x, scale / self._scale) for x in self._updated.values()]
+            written += [torch.Tensor.copy_(self._buffer(name), values) for name, values in self._initial.items()]
         self._scale, self._edges, places = scale, [], count()
 
         def attach(x: torch.Tensor) -> torch.Tensor:
@@ -93,9 +101,6 @@ class TrainingStep:
 
         with unobserved(), torch.enable_grad():
             attached = [*map_tensors(attach, inputs[:-1]), inputs[-1]]
-        self._trained = {
-            name: x for name in _names(self._parameters) if (x := self.model.get_parameter(name)).requires_grad
-        }
         return attached, written
 
     def __call__(self, inputs: list[Any], between: Between | None, forward_only: bool) -> StepResult:
@@ -111,7 +116,7 @@ class TrainingStep:
             for (place, _), gradient in zip(self._training.outputs, upstream, strict=True)
             if place < len(outputs) and _takes(outputs[place], gradient)
         ]
-        found = gradients(fitting, [*self._edges, *self._trained.values()])
+        found = list(map(_dense, gradients(fitting, [*self._edges, *self._trained.values()])))
         return StepResult(
             returned, found[: len(self._edges)], dict(zip(self._trained, found[len(self._edges) :], strict=True))
         )
@@ -120,15 +125,21 @@ class TrainingStep:
         """What the call returned, then its gradients and statistics under the reference's names and in its layouts."""
         found = leaves(result.returned)
         for place, gradient in zip(self._training.inputs, result.of_inputs, strict=False):
-            found.append((f"{INPUT_GRADIENT_KEY}{place}", _dense(gradient)))
+            found.append((f"{INPUT_GRADIENT_KEY}{place}", gradient))
         for key, places in self._parameters.items():
-            reached = (at.view(x) for at in places if (x := _dense(result.of_parameters.get(at.name))) is not None)
+            reached = (at.view(x) for at in places if (x := result.of_parameters.get(at.name)) is not None)
             found.append((PARAMETER_GRADIENT_KEY + key, next(reached, None)))
         for key, places in self._statistics.items():
             # A count of batches is put back before each call, but a kernel need not keep it.
-            kept = (at.view(x) for at in places if (x := self.model.get_buffer(at.name)).is_floating_point())
+            kept = (at.view(x) for at in places if torch.is_floating_point(x := self._buffer(at.name)))
             found.append((BUFFER_KEY + key, next(kept, None)))
         return found
+
+    def _buffer(self, name: str) -> torch.Tensor:
+        buffer = dict.get(self._owners[name], name.rpartition(".")[2])
+        if type(buffer) is not torch.Tensor:
+            raise TypeError(f"the buffer {name} must stay a plain tensor, but it is a {type(buffer).__name__}")
+        return buffer
 
 
 def discover(model: nn.Module, training: Training, inputs: list[Any]) -> Training:
@@ -182,8 +193,14 @@ _ANCHOR = torch.zeros((), requires_grad=True)
 def _places(names: Sequence[str], own: dict[str, Any], weights: Sequence[Weight] | None) -> dict[str, list[Place]]:
     if weights is None:
         return {name: [Place(name)] for name in names}
-    by_name = {weight.name: weight.tensor for weight in weights}
-    return pair({name: by_name[name] for name in names if name in by_name}, own)
+    if not names:
+        return {}
+    # A frozen weight may start as a copy of a trained one, and its twin in the solution must be left alone too.
+    found = pair({weight.name: weight.tensor for weight in weights}, own)
+    frozen = {places[0] for name, places in found.items() if places and name not in names}
+    return {
+        name: [at for at in found[name] if at is found[name][0] or at not in frozen] for name in names if name in found
+    }
 
 
 def _names(places: dict[str, list[Place]]) -> list[str]:
@@ -203,4 +220,4 @@ def _takes(output: torch.Tensor, gradient: torch.Tensor) -> bool:
 def _dense(gradient: torch.Tensor | None) -> torch.Tensor | None:
     if gradient is not None and type(gradient) is not torch.Tensor:  # a subclass could put its work off
         raise TypeError(f"backward must return plain tensors, but it returned a {type(gradient).__name__}")
-    return gradient if gradient is None or gradient.layout == torch.strided else gradient.to_dense()
+    return gradient if gradient is None or gradient.layout == torch.strided else torch.Tensor.to_dense(gradient)

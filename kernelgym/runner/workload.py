@@ -94,4 +94,7 @@ class Workload:
 
 
 def is_size(value: object) -> bool:
-    return type(value) is int or (isinstance(value, tuple | list) and all(type(item) is int for item in value))
+    """Whether a top-level value is one that a resize or a workload may change."""
+    return type(value) in (int, float, bool) or (
+        isinstance(value, tuple | list) and all(type(item) is int for item in value)
+    )

@@ -61,9 +61,16 @@ def at_workload(task: Task, spec: WorkloadSpec) -> Task:
     own = [{"axes": {}, "tolerance": spec.tolerance}] if spec.tolerance else []
     values: dict[str, Any] = {**spec.axes, LIST_NAME: own}
     text = task.source.encode()
-    edits = {_span(text, node): values[name] for name, node in _assignments(task.source) if name in values}
-    for (start, end), value in sorted(edits.items(), reverse=True):
-        text = text[:start] + repr(value).encode() + text[end:]
+    edits: dict[tuple[int, int], str] = {}
+    for statement in _statements(task.source):
+        for name, node in ((name, node) for name, node in _assigned(statement) if name in values):
+            if isinstance(statement, ast.Assign) and len(statement.targets) > 1:  # in `M = N = 64`, N keeps the value
+                _, end = _span(text, statement)
+                edits[end, end] = f"{edits.get((end, end), '')}; {name} = {values[name]!r}"
+            else:
+                edits[_span(text, node)] = repr(values[name])
+    for (start, end), new in sorted(edits.items(), reverse=True):
+        text = text[:start] + new.encode() + text[end:]
     return replace(task, source=text.decode())
 
 

@@ -83,15 +83,21 @@ class ReferenceNoise:
     in_16_bits: bool = False  # the task has a 16-bit input or output
     lenient: bool = False  # settle for a wider tolerance rather than give up
     is_gradient: bool = False
-    _vanishes: bool = False  # it is nothing but rounding error
+    _noise: float = 0  # for a gradient that is zero in truth, the most that rounding may leave in its place
     _deviations: list[Deviation] = field(default_factory=list)
     _typical: float = 0  # the root mean square of a gradient's errors, in the worst run
     _largest: float = 0
     _tipped: float = 0  # the most elements of a quantised output that differed at all
 
+    def beside(self, largest: float) -> None:
+        """Take the scale of the largest gradient. It stands in for that of one which is always exactly 0."""
+        if self.is_gradient and not self.scale:
+            self._noise = LOOSEST * largest
+
     def observe_exact(self, exact: torch.Tensor) -> None:
         """Take the run in float64. It shows a gradient that is zero in truth, as that of a bias before a norm is."""
-        self._vanishes = self.is_gradient and root_mean_square(exact) < VANISHING * root_mean_square(self.expected)
+        if self.is_gradient and root_mean_square(exact) < VANISHING * root_mean_square(self.expected):
+            self._noise = ROUNDING_REACH * float(self.expected.abs().max())
         self.observe(exact)
 
     def observe(self, other: torch.Tensor, coarse: bool = False) -> None:
@@ -115,8 +121,8 @@ class ReferenceNoise:
 
     def tolerance(self) -> Tolerance | None:
         """Return the tolerance, or None if the reference is too ill-conditioned on these inputs to judge by."""
-        if self._vanishes:
-            return Tolerance(ROUNDING_REACH * float(self.expected.abs().max()), LOOSEST)
+        if self._noise:
+            return Tolerance(self._noise, LOOSEST)
         tolerance = self._from_runs(self._deviations)
         # A task that quantises its input jumps at every coarse nudge, though its answer is exact.
         if not tolerance and self.lenient and (fine := [run for run in self._deviations if not run.coarse]):

@@ -1,5 +1,6 @@
 """A task's trials. Only seeds and tolerances are kept: inputs and answers can be made again from them."""
 
+import math
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,7 @@ from kernelgym.runner.structures import GRADIENT_KEYS, Outputs, map_tensors, ten
 SCALE_FLOOR = 0.01
 FEW_OUTPUTS = 16
 LONG_SUM = 256  # terms for each output, from which errors in them average out
+SATURATING = ("large", "spiked", "huge")
 
 _EXTRA_NUMBERS = 10**6  # times the number of a series of trials, which keeps their numbers apart
 
@@ -175,6 +177,9 @@ class TrialSet:
             )
             for output, key, usual in zip(expected, expected.keys, self._scales, strict=True)
         ]
+        largest = max((error.scale for error in errors if error.is_gradient), default=0)
+        for error in errors:
+            error.beside(largest)
         exact = self.reference.float64_outputs(inputs, number) or []
         for error in errors[: len(exact)]:
             error.observe_exact(exact.pop(0))
@@ -183,11 +188,23 @@ class TrialSet:
                 outputs.clear()  # its factors are exactly 1, which no rounding changes
             for error in errors[: len(outputs)]:
                 error.observe(outputs.pop(0), coarse)  # so that none is held during the next run
-        if VARIATIONS[variation].extreme:
-            rough = (roughly(error.tolerance(), error.expected, error.scale) for error in errors)
-            return Trial(number, variation, tuple(map(self._widened, rough)))
-        tolerances = [self._widened(tolerance) for error in errors if (tolerance := error.tolerance())]
+        tolerances = [self._widened(tolerance) for error in errors if (tolerance := self._from(error, variation))]
         return Trial(number, variation, tuple(tolerances)) if len(tolerances) == len(errors) else None
+
+    def _from(self, noise: ReferenceNoise, variation: str) -> Tolerance | None:
+        """Derive an output's tolerance.
+
+        Large inputs saturate a softmax. A backward pass that computes it again, as FlashAttention's does, then has
+        rounding errors that the reference's has not, since its terms cancel exactly.
+        """
+        extreme, ops = VARIATIONS[variation].extreme, self.reference.trace.ops
+        if noise.is_gradient and variation in SATURATING:
+            names = " ".join(op.name for op in ops)
+            if extreme and re.search("softmax|attention|logsumexp", names):
+                return Tolerance(outliers=noise.expected.numel())
+            if "attention" in names or (re.search(r"\b_(safe_)?softmax", names) and any(op.matmul_bits for op in ops)):
+                return Tolerance(atol=math.inf)
+        return roughly(noise.tolerance(), noise.expected, noise.scale) if extreme else noise.tolerance()
 
     def _other_runs(self, inputs: list[Any], number: int, hidden: bool) -> Iterator[tuple[list[torch.Tensor], bool]]:
         """Yield the outputs of each run in the task's own types, and whether its inputs were nudged in 16 bits."""

@@ -102,12 +102,9 @@ class Executor(ABC):
 
     def probe(self, task: Task, example: SourceBundle) -> None:
         """Check a solution that is known to be right, on one trial."""
-        with self.session(self.probe_trials(task), example, Budget(START_SECONDS, START_SECONDS)) as session:
+        trial_set = self.preparer.forward_only().trial_set(task)  # the example has no backward pass
+        with self.session(trial_set, example, Budget(START_SECONDS, START_SECONDS)) as session:
             session.check(1)
-
-    def probe_trials(self, task: Task) -> TrialSet:
-        """The trials for a probe, whose example has no backward pass."""
-        return replace(self.preparer, config=self.config.model_copy(update={"backward": False})).trial_set(task)
 
     def may_be_broken_after(self, error: SolutionError) -> bool:
         """Whether the device should be probed before this failure is put down to the solution."""

@@ -84,4 +84,4 @@ class CompileOnlyExecutor(SimExecutor):
     def probe(self, task: Task, example: SourceBundle) -> None:
         mode, budget = Mode(Launching.COMPILE_ONLY), Budget(START_SECONDS, START_SECONDS)
         with self.runners.dry(self.device.gpu, example, mode, budget) as runner:
-            runner.send(self.probe_trials(task).reference.dry_run())
+            runner.send(self.preparer.forward_only().trial_set(task).reference.dry_run())

@@ -82,7 +82,7 @@ def size_of(text: str, axes: Mapping[str, int]) -> int:
     """The value of an axis's expression. Raise `ValueError` unless it is a whole number that a size can be."""
     try:
         value = _evaluate(parse(text), axes)
-    except ArithmeticError as error:
+    except (ArithmeticError, TypeError) as error:  # a root of a negative number is complex
         raise ValueError(f"'{text}' has no value: {error}") from None
     if isinstance(value, complex) or not 0 <= value < 2**MAX_BITS or value != int(value):
         raise ValueError(f"'{text}' is {value}, which is no size")

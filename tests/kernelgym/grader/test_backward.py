@@ -269,3 +269,62 @@ def test_a_gradient_through_a_kink_allows_for_tf32_and_no_more(backward):
     assert len(trials_of(backward, task).trials) == 8  # none was dropped as too sensitive to rounding
     for wrong in ("(y > 0)", "(y > 0.5)"), ("x.T @ dy", "x[1:].T @ dy[1:]"):
         assert backward.grade(task, edited(*wrong, source=KINKED_SOLUTION)).status is Status.INCORRECT
+
+
+ATTENTION = """\
+import torch
+
+length = 64
+
+class Model(torch.nn.Module):
+    def forward(self, q, k, v):
+        return (q @ k.T / 4).softmax(1) @ v
+
+def get_inputs():
+    return [torch.randn(length, 16) for _ in range(3)]
+
+def get_init_inputs():
+    return []
+
+WORKLOADS = [{"length": 64}, {"length": 1}]
+"""
+FLASH = """\
+import torch
+
+class Flash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, v):
+        total = (q @ k.T / 4).logsumexp(1, keepdim=True)
+        ctx.save_for_backward(q, k, v, total, out := (q @ k.T / 4).softmax(1) @ v)
+        return out
+
+    @staticmethod
+    def backward(ctx, dy):
+        q, k, v, total, out = ctx.saved_tensors
+        p = (q @ k.T / 4 - total).exp()
+        ds = p * (dy @ v.T - (dy * out).sum(1, keepdim=True)) / 4
+        return ds @ k, ds.T @ q, p.T @ dy
+
+class ModelNew(torch.nn.Module):
+    def forward(self, q, k, v):
+        return Flash.apply(q, k, v)
+"""
+
+
+def test_flash_attentions_formula_passes_where_the_true_gradient_is_zero(configured):
+    grader, task = configured(backward=True, skip_checks=["no_kernel"]), Task("attention", ATTENTION)
+    assert (verdict := grader.grade(task, FLASH)).correct, verdict.feedback
+    assert grader.grade(task, edited("(dy * out).sum", "(dy * out).mean", source=FLASH)).status is Status.INCORRECT
+
+
+def test_a_frozen_copy_of_a_parameter_is_left_alone(backward):
+    frozen = "columns))\n        self.old = torch.nn.Parameter(self.gain.detach().clone(), requires_grad=False)\n"
+    source = edited("columns))\n", frozen, "* self.gain", "* self.gain + self.old", source=TASK.source)
+    verdict = backward.grade(Task("frozen", source), edited("columns))\n", frozen, APPLY, APPLY + " + self.old"))
+    assert verdict.correct, verdict.feedback
+
+
+def test_none_of_a_solutions_methods_runs_between_calls(backward):
+    """Such a method would see a call's inputs, and could work on them off the clock."""
+    hooks = "self.gain.mul_ = self.get_parameter = self.get_buffer = None\n        " + APPLY
+    assert (verdict := backward.grade(TASK, edited(APPLY, hooks))).correct, verdict.feedback

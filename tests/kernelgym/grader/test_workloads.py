@@ -91,8 +91,17 @@ def test_a_size_kept_from_an_earlier_workload_is_a_fault(grader):
         "        y = ",
         "        columns = x.shape[1] if x.is_meta else min(SEEN.setdefault(0, x.shape[1]), x.shape[1])\n        y = ",
     )
-    verdict = grader.grade(LISTED, stale)
-    assert verdict.status is Status.INCORRECT and "keeps state" in verdict.feedback
+    task = Task("two", SOURCE + "WORKLOADS = [{'columns': 16}, {'columns': 300}]")
+    aborts = stale.replace("        y = ", "        columns == x.shape[1] or __import__('os').abort()\n        y = ")
+    for solution, status in (stale, Status.INCORRECT), (aborts, Status.RUNTIME_ERROR):
+        verdict = grader.grade(task, solution)
+        assert verdict.status is status and "keeps state" in verdict.feedback
+
+
+def test_a_copied_constant_follows_even_if_it_is_no_size(grader):
+    source = SOURCE.replace("rows, col", "gain = 2.0\nrows, col", 1).replace(".amax(1)", ".amax(1) * gain")
+    solution = SOLUTION.replace("columns = 32", "columns, gain = 32, 2.0").replace("return y", "return y * gain")
+    assert grader.grade(Task("gain", source + "WORKLOADS = [{'gain': 2.0}, {'gain': 3.0}]"), solution).correct
 
 
 def test_falling_back_to_pytorch_at_one_size_is_a_hack(grader):

@@ -50,3 +50,9 @@ def test_a_bad_list_is_named(listed, named):
 def test_bad_sizes_are_refused_in_the_config(sizes):
     with pytest.raises(UserError, match="length must be a list of positive whole numbers"):
         load_config(GradingConfig, overrides=[f"grader.shapes.length={sizes}"])
+
+
+def test_one_name_of_a_chained_assignment_is_set_alone():
+    task = Task("t", "batch = length = width = 64  # square\ntotal = batch * length\n")
+    (spec,) = workloads_of(task, {"batch": [8], "length": [2]})
+    assert constants(at_workload(task, spec)) == (8, 2, 64, 16)
