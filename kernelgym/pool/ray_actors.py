@@ -1,7 +1,7 @@
 """Workers and compilers as Ray actors, behind the same typed calls as those in this process."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from math import inf
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -9,14 +9,17 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import ray
 from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
 
+from kernelgym.errors import TaskError
 from kernelgym.grader.blame import WorkerLostError
-from kernelgym.grader.messages import Builder, Worker
+from kernelgym.grader.messages import Builder, CompileSpec, Worker
 from kernelgym.pool.ray_start import bind_to_node
+from kernelgym.tasks import Task
+from kernelgym.tasks.workloads import workloads_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 START_SECONDS = 300
-PREPARE_SECONDS = 900  # for preparing a task or probing, which no solution's time limits bound
+PREPARE_SECONDS = 900  # for preparing one workload or probing, which no solution's time limits bound
 
 
 def _forward(
@@ -34,13 +37,20 @@ class RayActor:
 
     ping = _forward(Worker.ping, START_SECONDS)
     probe = _forward(Worker.probe, PREPARE_SECONDS)
-    prepare = _forward(Worker.prepare, PREPARE_SECONDS)
     run_task = _forward(Worker.run_task)
     audit = _forward(Worker.audit)
     judge = _forward(Worker.judge)
     build = _forward(Builder.build)
 
-    def __init__(self, kind: type, arguments: tuple[Any, ...], options: dict[str, int], deadline: float) -> None:
+    def __init__(
+        self,
+        kind: type,
+        arguments: tuple[Any, ...],
+        options: dict[str, int],
+        deadline: float,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> None:
+        self._shapes = shapes  # `grader.shapes`, since each workload takes time to prepare
         actor_class: Any = ray.remote(kind)
         self._class = actor_class.options(**options, enable_task_events=False)  # Ray's head would keep 4 KB a call
         self._arguments, self._options, self._deadline = arguments, options, deadline
@@ -60,6 +70,13 @@ class RayActor:
             self._node = ray.get(bind_to_node(self._actor), timeout=START_SECONDS)
         except GetTimeoutError:
             raise WorkerLostError(f"Ray has no room for an actor with {self._options}") from None
+
+    def prepare(self, task: Task) -> CompileSpec:
+        count = 1
+        with suppress(TaskError):  # the worker reports it
+            count = len(workloads_of(task, self._shapes)) or 1
+        spec: CompileSpec = self._call("prepare", (task,), {}, count * PREPARE_SECONDS)
+        return spec
 
     def close(self) -> None:
         with self._lock:

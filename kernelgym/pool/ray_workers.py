@@ -47,7 +47,7 @@ class Autoscaler:
             actor = RayActor(Compiler, (grader,), options, deadline)
             self.pool.add_compiler(actor, actor.restart)
         for _ in range(self._workers, workers):
-            actor = RayActor(DeviceWorker, (grader, self._seed), worker_options, deadline)
+            actor = RayActor(DeviceWorker, (grader, self._seed), worker_options, deadline, grader.shapes)
             self.pool.add(actor, actor.restart)
         self._workers, self._compilers = max(self._workers, workers), max(self._compilers, compilers)
 
