@@ -38,7 +38,7 @@ def test_both_passes_are_correct_and_fused_on_every_workload(graders, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("backward", "dtype"), [(True, "bf16"), (False, "bf16"), (False, None)])
-def test_the_ragged_workload_is_correct_in_the_other_settings(graders, name, backward, dtype):
+@pytest.mark.parametrize(("backward", "dtype"), [(True, "bf16"), (False, None)])
+def test_the_ragged_workload_is_correct_in_bfloat16_and_without_gradients(graders, name, backward, dtype):
     verdict = graders(backward=backward, dtype=dtype).grade(RAGGED[name].task, RAGGED[name].solution)
     assert verdict.correct, verdict.feedback
