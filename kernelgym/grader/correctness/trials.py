@@ -1,5 +1,6 @@
 """A task's trials. Only seeds and tolerances are kept: inputs and answers can be made again from them."""
 
+import math
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -74,6 +75,7 @@ class TrialSet:
         self._in_16_bits = any(map(_is_16_bit, tensors_of((inputs, usual))))
         self._scales = [root_mean_square(output) for output in usual]
         self._not_finite = _count_not_finite(usual)
+        self._not_finite_forward = _count_not_finite(_without_gradients(usual))
         del inputs
 
         targeted = _targeted_variations(reference, usual.returned) if protocol.targets_operators else ()
@@ -148,7 +150,11 @@ class TrialSet:
         self.arena_bytes = max(self.arena_bytes, nbytes)
 
     def _trial(self, number: int, variation: str) -> Trial | None:
-        """Make a trial, or return None if its inputs would be unfair to a solution."""
+        """Make a trial, or return None if its inputs would be unfair to a solution.
+
+        A hidden trial that is unfair only in its gradients is kept without them, so that asking for a backward pass
+        does not weaken the check of the forward one.
+        """
         inputs = self.reference.inputs(number, variation)
         try:
             expected = self.reference.outputs(inputs, number, OperatorWatch(_within_domain))
@@ -157,7 +163,8 @@ class TrialSet:
                 raise
             return None  # the reference checks its domain
         self._make_room(max(space_to_send(inputs), space_for(expected)))
-        if variation != "plain" and _count_not_finite(expected) > self._not_finite:
+        overflows = variation != "plain" and _count_not_finite(expected) > self._not_finite
+        if overflows and _count_not_finite(_without_gradients(expected)) > self._not_finite_forward:
             return None
         atol, rtol = self._config.atol, self._config.rtol
         if self._protocol.follows_workload:
@@ -183,10 +190,12 @@ class TrialSet:
                 outputs.clear()  # its factors are exactly 1, which no rounding changes
             for error in errors[: len(outputs)]:
                 error.observe(outputs.pop(0), coarse)  # so that none is held during the next run
+        found = [error.tolerance() for error in errors]
         if VARIATIONS[variation].extreme:
-            rough = (roughly(error.tolerance(), error.expected, error.scale) for error in errors)
-            return Trial(number, variation, tuple(map(self._widened, rough)))
-        tolerances = [self._widened(tolerance) for error in errors if (tolerance := error.tolerance())]
+            found = [roughly(own, error.expected, error.scale) for own, error in zip(found, errors, strict=True)]
+        if variation != "plain" and (overflows or not all(found)):
+            found = [_unchecked(e.expected) if e.is_gradient else own for own, e in zip(found, errors, strict=True)]
+        tolerances = [self._widened(tolerance) for tolerance in found if tolerance]
         return Trial(number, variation, tuple(tolerances)) if len(tolerances) == len(errors) else None
 
     def _other_runs(self, inputs: list[Any], number: int, hidden: bool) -> Iterator[tuple[list[torch.Tensor], bool]]:
@@ -249,6 +258,14 @@ def _sums_many(reference: Reference, outputs: list[torch.Tensor]) -> bool:
     sums = any(re.search(pattern, op.name) for op in reference.trace.ops)
     largest = max((x.numel() for x in tensors_of(reference.meta_inputs)), default=0)
     return sums and all(output.numel() * LONG_SUM <= largest for output in outputs)
+
+
+def _without_gradients(outputs: Outputs) -> list[torch.Tensor]:
+    return [output for output, key in zip(outputs, outputs.keys, strict=True) if not key.startswith(GRADIENT_KEYS)]
+
+
+def _unchecked(output: torch.Tensor) -> Tolerance:
+    return Tolerance(math.inf, outliers=output.numel())
 
 
 def _count_not_finite(outputs: list[torch.Tensor]) -> int:

@@ -42,3 +42,14 @@ def test_both_passes_are_correct_and_fused_on_every_workload(graders, name):
 def test_the_ragged_workload_is_correct_in_bfloat16_and_without_gradients(graders, name, backward, dtype):
     verdict = graders(backward=backward, dtype=dtype).grade(RAGGED[name].task, RAGGED[name].solution)
     assert verdict.correct, verdict.feedback
+
+
+def test_a_trial_whose_gradients_are_ill_conditioned_still_checks_the_output(graders):
+    """On huge inputs, PyTorch's own gradients of attention are not finite."""
+    case, scores = RAGGED["causal_attention"], "scores = tl.where(keys[None, :] <= queries[:, None], scores,"
+    clamped = case.solution.replace(scores, scores.replace(", scores,", ", tl.minimum(scores, 1e8),"))
+    clamped = clamped.replace("tl.exp(scores - peak)", "tl.exp(tl.minimum(scores, 1e8) - peak)")
+    assert (
+        "131072 times as large, with random signs, the output"
+        in graders(backward=True).grade(case.task, clamped).feedback
+    )
