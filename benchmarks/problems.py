@@ -4,7 +4,7 @@
     python -m benchmarks.problems solutions SOL_EXECBENCH
     python -m benchmarks.problems load FLASHINFER_TRACE
 
-The first loads a folder of problems and audits the first workload of each under `strict`, in a process of its own.
+The first loads a folder of problems and audits every workload of each under `strict`, in a process of its own.
 The second grades the Triton examples and the cheats in a checkout of NVIDIA/SOL-ExecBench, on all their workloads.
 The third loads a FlashInfer-Trace tree.
 """
@@ -25,15 +25,15 @@ from kernelgym.config import GraderConfig
 from kernelgym.devices.select import open_device
 from kernelgym.runner.session import warm
 from kernelgym.tasks.audit import Auditor
-from kernelgym.tasks.workloads import at_workload, workloads_of
+from kernelgym.tasks.workloads import workloads_of
 
-SECONDS, BYTES = 240, 12 * 2**30  # for one problem
+SECONDS, BYTES = 600, 12 * 2**30  # for one problem
 
 
 def audit_one(task: Task, results: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
     config, started = GraderConfig(device="sim"), time.process_time()
-    audit = Auditor(config, 0, open_device(config)).under_strict(at_workload(task, workloads_of(task)[0]))
+    audit = Auditor(config, 0, open_device(config)).under_strict(task)
     results.send({"usable": audit.usable, "why": "; ".join(audit.problems), "seconds": time.process_time() - started})
 
 

@@ -1,8 +1,9 @@
 """The prepare stage: the work on a task that all its solutions share."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
+from weakref import WeakValueDictionary
 
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import Device
@@ -41,6 +42,7 @@ class Preparer:
     device: Device
     config: GraderConfig
     seed: int
+    _in_use: WeakValueDictionary[tuple[str, str], TrialSet] = field(default_factory=WeakValueDictionary, init=False)
 
     def prepare(self, task: Task, original: MetaTask | None = None) -> PreparedTask:
         """If `task` was resized, `original` is the task that solutions were written for."""
@@ -55,6 +57,12 @@ class Preparer:
         with suppress(TaskError):  # a run with values will tell whose fault it is
             return MetaTask(task, self.config, self.seed)
         return None
+
+    def shared_trial_set(self, task: Task, original: MetaTask) -> TrialSet:
+        """The trials at a shrunk size. Several of a task's workloads often shrink to the same one."""
+        key = task.hash, original.task.hash
+        self._in_use[key] = trial_set = self._in_use.get(key) or self.trial_set(task, original)
+        return trial_set
 
     def trial_set(self, task: Task, original: MetaTask | None = None) -> TrialSet:
         config, protocol = self.config, protocol_for(self.config)

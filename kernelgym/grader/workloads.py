@@ -43,7 +43,7 @@ class Workloads:
 
     def __init__(self, executor: Executor, task: Task, seed: int) -> None:
         self._executor, specs = executor, workloads_of(task, executor.config.shapes)
-        self.tasks = [at_workload(task, spec) for spec in specs] or [task]
+        self.tasks = [at_workload(task, spec, executor.protocol.follows_workload) for spec in specs] or [task]
         # Only its constants are used, which a solution may have copied.
         self.original: MetaTask | None = executor.preparer.forward_only().meta_task(task) if specs else None
         hidden = hidden_places(task, len(specs), executor.config.hidden_workloads)

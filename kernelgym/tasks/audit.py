@@ -94,18 +94,18 @@ class Auditor:
         Every workload must be usable. Shortcuts are tried on the first, since a solution must pass that one too.
         """
         audit = Audit(task.name, task.hash, timing_source=self._device.timing_source)
-        where, passes, shrunk = "", dict[str, list[str]](), False
+        where, passes, shrunk = "", dict[str, list[str]](), list[TrialSet]()
         try:
             audit.workloads = len(workloads_of(task, self._config.shapes))
-            original = self._preparer.meta_task(task) if audit.workloads else None
+            original = self._preparer.forward_only().meta_task(task) if audit.workloads else None
             for where, sized in self._at_workloads(task):
                 if not (prepared := self._preparer.prepare(sized, original)).trial_sets:
                     audit.problems.append(f"{where}it is too large for the simulator even when shrunk, and needs a GPU")
                     return audit
                 (trial_set,) = prepared.trial_sets
-                shrunk |= prepared.checked_size == "shrunk"
+                shrunk += [trial_set] * (prepared.checked_size == "shrunk")  # kept, since another workload may share it
                 passes = passes or _passing(trial_set.reference, _strict_trials(trial_set))
-                del prepared, trial_set  # so that two workloads' weights are never held at once
+                del prepared, trial_set  # so that two full-size workloads' weights are never held at once
             audit.passes, audit.checked_size = passes, "shrunk" if shrunk else "full"
             audit.usable = audit.runs = audit.reproducible = audit.depends_on_input = True
         except (TaskError, InfraError) as error:
@@ -135,7 +135,9 @@ class Auditor:
     def _at_workloads(self, task: Task) -> list[tuple[str, Task]]:
         """The task at each size that it is graded at, after the words that start a problem with that size."""
         specs = workloads_of(task, self._config.shapes)
-        return [(f"at {describe_axes(spec.axes)}, ", at_workload(task, spec)) for spec in specs] or [("", task)]
+        return [
+            (f"at {describe_axes(spec.axes)}, ", at_workload(task, spec, with_tolerance=False)) for spec in specs
+        ] or [("", task)]
 
     def _estimate(self, trace: Trace) -> float:
         return estimated_baseline_ms(trace, self._device.gpu, self._config.baseline)

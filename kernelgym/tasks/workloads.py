@@ -56,9 +56,9 @@ def workloads_of(task: Task, shapes: Mapping[str, Sequence[int]] | None = None) 
     return specs
 
 
-def at_workload(task: Task, spec: WorkloadSpec) -> Task:
+def at_workload(task: Task, spec: WorkloadSpec, with_tolerance: bool = True) -> Task:
     """The task with a workload's values in place of its constants. Of its list, only that one's tolerance is left."""
-    own = [{"axes": {}, "tolerance": spec.tolerance}] if spec.tolerance else []
+    own = [{"axes": {}, "tolerance": spec.tolerance}] if spec.tolerance and with_tolerance else []
     values: dict[str, Any] = {**spec.axes, LIST_NAME: own}
     text = task.source.encode()
     edits: dict[tuple[int, int], str] = {}

@@ -133,7 +133,7 @@ class ShrunkTask(PreparedTask):
 
     def _add(self, size: MetaTask) -> None:
         self._by_size[size] = None  # if the next line raises
-        self._by_size[size] = trial_set = self._preparer.trial_set(size.task, self._original)
+        self._by_size[size] = trial_set = self._preparer.shared_trial_set(size.task, self._original)
         self.trial_sets.append(trial_set)
 
 
