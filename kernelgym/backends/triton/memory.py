@@ -13,6 +13,7 @@ from kernelgym.devices.arena import ZONE
 
 SECTOR = 32  # the bytes that a GPU moves at a time
 FAR = 2**30  # an access this far from any tensor is taken to fault on a GPU; a near miss seldom does
+NULL = 0  # the address that PyTorch gives for an empty tensor
 Span = tuple[torch.UntypedStorage, int, int]
 
 
@@ -28,12 +29,17 @@ class Memory:
         counter: WorkCounter,
         checks_bounds: bool,
     ) -> None:
-        self._spans = {name: self._span(tensor.untyped_storage()) for name, tensor in tensors.items()}
+        self._spans = {
+            name: self._span(tensor.untyped_storage()) if tensor.numel() else (tensor.untyped_storage(), NULL, NULL)
+            for name, tensor in tensors.items()
+        }
         self._other_storages = other_storages
         self._counter = counter
         self._checks_bounds = checks_bounds
 
     def address(self, tensor: torch.Tensor) -> int:
+        if not tensor.numel():
+            return NULL
         return self._span(tensor.untyped_storage())[1] + int(tensor.storage_offset()) * tensor.element_size()
 
     def locate(self, address: int) -> tuple[int, int] | None:
@@ -70,12 +76,17 @@ class Memory:
                 stray &= ~inside
         if stray.any():
             self._counter.overruns = True
-            self._on_stray(int(addresses[stray][0]), int(stray.sum()), size, store)
+            self._on_stray(int(addresses[stray].view(np.int64)[0]), int(stray.sum()), size, store)
         return mask & ~stray  # a stray lane must not reach the process's own memory
 
     def _on_stray(self, address: int, lanes: int, size: int, store: bool) -> None:
-        if self._checks_bounds:
+        if self._checks_bounds or self._is_null(address):
             raise self._error(address, lanes, size, store)
+
+    def _is_null(self, address: int) -> bool:
+        """Whether an address comes from an empty tensor's pointer. A GPU always faults there."""
+        nearest = min(self._spans.values(), key=lambda span: _distance(address, span), default=None)
+        return nearest is not None and nearest[1] == NULL and abs(address) <= FAR
 
     def _error(self, address: int, lanes: int, size: int, store: bool) -> OutOfBoundsError:
         what = f"out-of-bounds {'store' if store else 'load'} in {lanes} lanes"
@@ -107,8 +118,9 @@ class MetaMemory(Memory):
     def _on_stray(self, address: int, lanes: int, size: int, store: bool) -> None:
         if self._counter.follows_values:
             raise UnsupportedError("its addresses may depend on values")
-        if self._checks_bounds or all(_distance(address, span) > FAR for span in self._spans.values()):
+        if all(_distance(address, span) > FAR for span in self._spans.values()):
             raise self._error(address, lanes, size, store)
+        super()._on_stray(address, lanes, size, store)
 
     def _span(self, storage: torch.UntypedStorage) -> Span:
         start = self._starts.setdefault(storage, (len(self._starts) + 1) << 48)
