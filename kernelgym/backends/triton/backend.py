@@ -173,7 +173,8 @@ class TritonBackend(Backend):
         self._refuse_host_tensors(bound.arguments)
 
         def interpret() -> Work:
-            self._last_work = self._interpret(kernel, bound.arguments, programs, resources(compiled))
+            may_fuse = bool(kwargs.get("enable_fp_fusion", True))
+            self._last_work = self._interpret(kernel, bound.arguments, programs, resources(compiled), may_fuse)
             return self._last_work
 
         sampled = self._launching is Launching.SAMPLE and (self._observer.recording or self._tuning)
@@ -193,7 +194,7 @@ class TritonBackend(Backend):
             if any(is_on_host(tensor) and tensor.numel() for tensor in tensors_behind(value)):
                 raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
 
-    def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: Grid, launch: Launch) -> Work:
+    def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: Grid, launch: Launch, may_fuse: bool) -> Work:
         if kernel.is_gluon():
             if self._launching is Launching.SAMPLE:
                 return Work()
@@ -209,7 +210,7 @@ class TritonBackend(Backend):
                 counter = WorkCounter(grid, started + self._interpreter_seconds, order is Order.BACKWARD)
                 memory = Memory(tensors, self._observer.storages, counter, checks_bounds)
                 schedule = Schedule(order, memory.locate if math.prod(grid) > 1 else None)
-                self._interpreter.run(kernel, arguments, counter, memory, schedule)
+                self._interpreter.run(kernel, arguments, counter, memory, schedule, may_fuse)
                 if schedule.may_wait:
                     self._waiting.add(kernel.__name__)
                 return counter.work(replace(launch, races=schedule.races))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 
 from kernelgym.backends.base import UnsupportedError
+from kernelgym.backends.triton.assembly import run_assembly
 from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
 from kernelgym.backends.triton.numerics import (
     Handle,
     float32_product,
     is_kept_as_bits,
+    multiply_add,
     scaled_rows,
     to_float,
     to_integer,
@@ -113,6 +116,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     counter: WorkCounter
     memory: Memory
     schedule: Schedule
+    fuses: bool  # a float32 product goes into a sum unrounded
 
     def _allowed(self, pointers: Handle, mask: Handle, *, store: bool) -> Handle:
         size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
@@ -182,6 +186,26 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
             return _typed(op(widen(lhs).data, widen(rhs).data), dtype)
         self.counter.step(lhs.data.size, integer_ops=_distinct_lanes(lhs.data, rhs.data))
         return _typed((_ON_ONE_BIT.get(op, op) if lhs.data.dtype == bool else op)(lhs.data, rhs.data), dtype)
+
+    def create_fmul(self, lhs: Handle, rhs: Handle) -> Handle:
+        product = self.binary_op(lhs, rhs, np.multiply)
+        if self.fuses and product.dtype.is_fp32():
+            product.attr["factors"] = lhs.data, rhs.data
+        return product
+
+    def create_fadd(self, lhs: Handle, rhs: Handle) -> Handle:
+        return self._sum(lhs, rhs, np.add, np.positive)
+
+    def create_fsub(self, lhs: Handle, rhs: Handle) -> Handle:
+        return self._sum(lhs, rhs, np.subtract, np.negative)
+
+    def _sum(self, lhs: Handle, rhs: Handle, op: Any, signed: Any) -> Handle:
+        """Add or subtract. Of two products, the compiler fuses the second."""
+        if factors := rhs.attr.get("factors"):
+            return self.binary_op(lhs, rhs, lambda z, _: multiply_add(signed(factors[0]), factors[1], z))
+        if factors := lhs.attr.get("factors"):
+            return self.binary_op(lhs, rhs, lambda _, z: multiply_add(factors[0], factors[1], signed(z)))
+        return self.binary_op(lhs, rhs, op)
 
     def unary_op(self, value: Handle, op: Any) -> Handle:
         self.counter.step(value.data.size, flops=SPECIAL_FUNCTION_FLOPS * value.data.size)
@@ -280,5 +304,9 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         self.counter.step(result.size, flops=SPECIAL_FUNCTION_FLOPS * result.size)
         return stock.TensorHandle(result.astype(stock._get_np_dtype(dtype.scalar)), dtype.scalar)
 
-    def create_inline_asm(self, *_: Any) -> Handle:
-        raise UnsupportedError("the simulator cannot run inline assembly")
+    def create_inline_asm(
+        self, text: str, constraints: str, args: list[Handle], types: list[Any], _pure: bool, pack: int
+    ) -> Any:
+        result = run_assembly(text, constraints, args, types, pack)
+        self.counter.step(result.data.size, flops=result.data.size)
+        return SimpleNamespace(get_result=lambda _: result)

@@ -70,10 +70,13 @@ class Interpreter:
         counter: WorkCounter,
         memory: Memory,
         schedule: Schedule | None = None,
+        may_fuse: bool = True,
     ) -> None:
+        """Run a launch. `may_fuse` is its `enable_fp_fusion`, which is followed only for AMD's GPUs."""
         schedule = schedule or Schedule()
         with self._lock, _as_our_failure(), self._patched(), np.errstate(all="ignore"):
             self._builder.counter, self._builder.memory, self._builder.schedule = counter, memory, schedule
+            self._builder.fuses = may_fuse and self._builder.gpu.is_amd
             function = self._function(kernel)
             values = {
                 parameter.name: value

@@ -117,6 +117,11 @@ def to_integer(values: NDArray[Any], dtype: Any) -> Handle:
     return stock.TensorHandle(np.where(exact >= limits.max, through.type(limits.max), integers).astype(target), dtype)
 
 
+def multiply_add(x: NDArray[np.float32], y: NDArray[np.float32], z: NDArray[np.float32]) -> NDArray[np.float32]:
+    """`x * y + z`, without rounding the product."""
+    return (x.astype(np.float64) * y + z).astype(np.float32)
+
+
 def to_tf32(values: NDArray[np.float32], nearest: bool = False) -> NDArray[np.float32]:
     """Drop the bits that tensor cores ignore. With `nearest`, round first as `cvt.rna` does: ties go away from zero."""
     bits = values.view(np.uint32)

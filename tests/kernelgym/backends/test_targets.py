@@ -11,9 +11,10 @@ from triton.language.extra.hip import libdevice as hip
 from triton.runtime import OutOfResources
 
 from kernelgym import UserError
+from kernelgym.backends.base import OutOfBoundsError, UnsupportedError
 from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.interpreter import Interpreter
-from kernelgym.backends.triton.memory import Memory
+from kernelgym.backends.triton.memory import Memory, MetaMemory
 from kernelgym.backends.triton.target import check_resources, checked_grid
 from kernelgym.config import GraderConfig
 from kernelgym.devices.cpu import this_core
@@ -86,7 +87,7 @@ def assembly(text, constraints):
     [
         (assembly("tanh.approx.f32 $0, $1;", "=f,f"), "compile_error", "PTX"),
         pytest.param(assembly("mov.b32 $0, $1;", "=r,r"), "compile_error", "PTX", marks=slow),
-        pytest.param(assembly("v_mov_b32 $0, $1 ; mov.b32", "=v,v"), "unverified", "inline assembly", marks=slow),
+        pytest.param(assembly("v_exp_f32 $0, $1 ; mov.b32", "=v,v"), "unverified", "inline assembly", marks=slow),
         pytest.param(launched_with("num_warps=32"), "compile_error", "Required: 2048", marks=slow),
         pytest.param(launched_with("maxnreg=64"), "compile_error", "maxnreg", marks=slow),
         pytest.param(solution("y = tl.extra.cuda.libdevice.tanh(x)"), "compile_error", "__nv_tanhf", marks=slow),
@@ -96,6 +97,71 @@ def assembly(text, constraints):
 def test_what_amd_refuses(configured, code, status, words):
     verdict = configured(gpu="mi350x").grade(SWISH, code)
     assert (verdict.status, words in verdict.feedback) == (status, True), verdict.feedback
+
+
+@triton.jit
+def _residues(x_ptr, out_ptr):
+    x, square = tl.load(x_ptr), tl.load(x_ptr + 1)
+    tl.store(out_ptr, x * x - square)
+    tl.store(out_ptr + 1, square - x * x)
+    tl.store(out_ptr + 2, x * x + -x * x)
+
+
+@pytest.mark.parametrize(("gpu", "residue"), [("mi350x", 2.0**-26), ("h100", 0.0)])
+def test_amd_does_not_round_a_product_that_goes_into_a_sum(interpret, gpu, residue):
+    x, out = torch.tensor([1 + 2.0**-13, 1 + 2.0**-12]), torch.ones(3)
+    interpret(gpu, _residues, x_ptr=x, out_ptr=out)
+    assert out.tolist() == [residue, -residue, -residue]
+
+
+@slow
+@pytest.mark.parametrize(("fusion", "status"), [(True, "incorrect"), (False, "correct")])
+def test_a_launch_may_switch_fusion_off(configured, fusion, status):
+    code = launched_with(f"enable_fp_fusion={fusion}", solution("y = x * x - x"))
+    grader = configured(gpu="mi350x", protocol="kernelbench", atol=0, rtol=0)
+    assert grader.grade(task("return x * x - x"), code).status == status
+
+
+@triton.jit
+def _assembled(x_ptr, out_ptr, TEXT: tl.constexpr):
+    x, y = tl.load(x_ptr), tl.load(x_ptr + 1)
+    tl.store(out_ptr, tl.inline_asm_elementwise(TEXT, "=v,v,v", [x * x, y], tl.float32, True, 1) - y)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("v_mov_b32 $0, $1", 0.0), ("v_sub_f32_e32 $0, $2, $1;", -1 - 2.0**-12), ("v_fma_f32 $0, $1, $2, $2", 1 + 2**-11)],
+)
+def test_amds_basic_instructions_run_and_stop_fusion(interpret, text, expected):
+    x, out = torch.tensor([1 + 2.0**-13, 1 + 2.0**-12]), torch.ones(1)
+    interpret("mi350x", _assembled, x_ptr=x, out_ptr=out, TEXT=text)
+    assert out.item() == pytest.approx(expected, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize(
+    "text", ["v_mov_b32 $0, $1 ;\nv_add_f32 $0, $0, $2", "v_mul_f32 $0, -$1, $2", "v_mov_b32 $0, $3"]
+)
+def test_other_assembly_is_not_guessed_at(interpret, text):
+    with pytest.raises(UnsupportedError, match="inline assembly"):
+        interpret("mi350x", _assembled, x_ptr=torch.ones(2), out_ptr=torch.ones(1), TEXT=text)
+
+
+@triton.jit
+def _read_at(x_ptr, out_ptr, at):
+    tl.store(out_ptr, tl.load(x_ptr + at))
+
+
+@pytest.mark.parametrize("at", [-2, 5])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_reading_an_empty_tensor_faults_even_if_bounds_are_not_checked(device, at):
+    def read(x):
+        tensors, counter = {"x_ptr": x, "out_ptr": torch.ones(1, device=device)}, WorkCounter((1, 1, 1))
+        memory = Memory(tensors, list, counter, False) if device == "cpu" else MetaMemory(tensors, counter, False)
+        Interpreter().run(_read_at, {**tensors, "at": at}, counter, memory)
+
+    read(torch.ones(4, device=device))
+    with pytest.raises(OutOfBoundsError, match=f"offset {at} of x_ptr, which has 0 elements"):
+        read(torch.ones(8, device=device)[:0])
 
 
 @slow
