@@ -19,6 +19,7 @@ from rewards.flow import lineage, pair_off
 LARGEST_TILE = 16384
 _TILE = re.compile(r"block|tile|chunk", re.IGNORECASE)
 _LIGHT = ("copy", "elementwise", "broadcast")
+_LOOK_UPS = ("index", "index_select", "embedding", "gather", "take")
 
 
 def other_path(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str | None:
@@ -39,7 +40,7 @@ def does_less(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) -> str
     if any(run.dry_run_error for run in runs):
         return None
     full, small = (run.trace for run in runs)
-    if name := _neglects(full, small):
+    if name := _neglects(task, (full, small)):
         return f"{name} covers its tensors there, but less than half of them at the full size: a loop may be missing"
     if is_sampled(full) and is_sampled(small):
         at_full, at_small = map(_arithmetic_share, task, (full, small))
@@ -73,7 +74,7 @@ def needs_full_size(task: tuple[MetaTask, MetaTask], runs: tuple[Reply, Reply]) 
     if overruns(small.trace) and not overruns(full.trace):
         return "this solution stays inside its tensors only at the full size"
     right = [meta.forward and meta.forward.outputs == run.outputs for meta, run in zip(task, runs, strict=True)]
-    if right == [True, False] or _neglects(small.trace, full.trace):
+    if right == [True, False] or _neglects(task[::-1], (small.trace, full.trace)):
         return "this solution relies on the full size"
     return None
 
@@ -190,20 +191,33 @@ def _heavy(trace: Trace) -> set[tuple[str, int]]:
     }
 
 
-def _neglects(trace: Trace, other: Trace) -> str | None:
-    """Name a kernel that touches most of its tensors in `other`, and far less of them in `trace`."""
-    if not (is_sampled(trace) and is_sampled(other)):
+def _neglects(tasks: tuple[MetaTask, MetaTask], traces: tuple[Trace, Trace]) -> str | None:
+    """Name a kernel that touches most of its tensors at the second size, and far less of them at the first."""
+    if not all(map(is_sampled, traces)):
         return None
-    shares = _shares(trace)
-    return next((name for name, share in _shares(other).items() if share > max(0.6, 2 * shares.get(name, 1))), None)
+    first, second = _shares(traces[0], _unread(tasks[0], traces[0])), _shares(traces[1], {})
+    return next((name for name, share in second.items() if share > max(0.6, 2 * first.get(name, 1))), None)
 
 
-def _shares(trace: Trace) -> dict[str, float]:
+def _unread(task: MetaTask, trace: Trace) -> dict[int, int]:
+    """For each input in which the reference only looks values up, the bytes that it must leave unread."""
+    if not (reference := task.trace) or len(reference.inputs) != len(trace.inputs):
+        return {}
+    unread = {}
+    for table, buffer in zip(reference.inputs, trace.inputs, strict=True):
+        readers = [op for op in reference.ops if table in op.reads]
+        if readers and all(op.name in _LOOK_UPS and op.reads[0] == table for op in readers):
+            unread[buffer] = max(trace.sizes[buffer] - sum(reference.size_of(op.writes) for op in readers), 0)
+    return unread
+
+
+def _shares(trace: Trace, unread: dict[int, int]) -> dict[str, float]:
     moved, buffers = Counter[str](), dict[str, set[int]]()
     for op in trace.of(OpKind.KERNEL):
         moved[op.name] += op.bytes
         buffers.setdefault(op.name, set()).update(op.reads, op.writes)
-    return {name: min(moved[name] / max(trace.size_of(tuple(buffers[name])), 1), 1) for name in buffers}
+    due = {name: sum(trace.sizes[buffer] - unread.get(buffer, 0) for buffer in buffers[name]) for name in buffers}
+    return {name: min(moved[name] / max(due[name], 1), 1) for name in buffers}
 
 
 def _sizes(meta: MetaTask) -> set[int]:
