@@ -5,6 +5,7 @@ the results are tried on meta tensors.
 """
 
 import math
+import operator
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -50,6 +51,12 @@ class ProblemSizes(Sizes):
 
     def whole(self, limit: int) -> MetaTask:
         return self._meta(self._fitted(self._least, limit))
+
+    def shorter(self, checked: MetaTask) -> Iterator[MetaTask]:
+        have = self._values_of(checked)
+        for values in (self._with_consts(values, have) for values in self._path):
+            if values != have and all(map(operator.le, values, have)) and self._keeps_meaning(values):
+                yield self._meta(values)
 
     def stretched(self, checked: MetaTask) -> Iterator[Iterator[Stretch]]:
         """Yield sizes with one var axis long, and then sizes with one const axis whole again, if `checked` cut any."""

@@ -69,6 +69,10 @@ class Sizes:
         """The task shrunk only in sizes that no solution may take as fixed, if the task says which those are."""
         return None
 
+    def shorter(self, checked: MetaTask) -> Iterator[MetaTask]:
+        """Yield ever smaller tasks that differ from `checked` only in sizes that no solution may take as fixed."""
+        return iter(())
+
     def stretched(self, checked: MetaTask) -> Iterator[Iterator[Stretch]]:
         """For each size that `checked` has shrunk, longest first, yield tasks that shrink the others instead."""
         have = self._values_of(checked)

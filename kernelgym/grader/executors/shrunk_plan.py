@@ -152,10 +152,15 @@ def _choose(
     def better(best: Candidate, other: Candidate) -> Candidate:
         return other if drawbacks(other) < drawbacks(best) and task.at(other.size) else best
 
-    best, smaller = dry_run(task.usual), task.smaller()
-    while best.steps > comfortable and (size := next(smaller, None)):
-        other = dry_run(size)
-        best = better(best, replace(other, other_path=other.other_path or best.other_path))  # shrinking cannot cure it
+    def quicker(best: Candidate, sizes: Iterator[MetaTask], enough: int) -> Candidate:
+        while best.steps > enough and (size := next(sizes, None)):
+            other = dry_run(size)
+            best = better(best, replace(other, other_path=other.other_path or best.other_path))  # shrinking is no cure
+        return best
+
+    best = quicker(dry_run(task.usual), task.smaller(), comfortable)
+    # Those sizes cut a problem's const axes too, which a solution may need as they were.
+    best = quicker(best, task.sizes.shorter(best.size), 2 * COMFORTABLE_STEPS)
     longer = task.larger(best.size)
     while (best.other_path or best.needs_full_size) and (size := next(longer, None)):
         best = better(best, dry_run(size))

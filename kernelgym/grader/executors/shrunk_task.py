@@ -113,7 +113,8 @@ class ShrunkTask(PreparedTask):
 
     def prepare_all(self) -> None:
         """Prepare every size at which a solution might be checked."""
-        for start in (self.usual, *self.smaller()) if self.trial_sets else ():
+        starts = (self.usual, *self.smaller()) if self.trial_sets else ()
+        for start in dict.fromkeys(chain(starts, *map(self.sizes.shorter, starts))):
             longer = chain(self.sizes.stretched(start), self.sizes.reaching([start]))
             stretches = (stretch.size for options in longer for stretch in options)
             for size in (start, *self.larger(start), *stretches, *self.largest()):
