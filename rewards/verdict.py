@@ -106,7 +106,8 @@ class Passes:
 
     def __str__(self) -> str:
         times = f"forward {self.forward_ms:.4f} ms, backward {self.backward_ms:.4f} ms"
-        return f"{times}, peak memory {self.peak_bytes / 2**20:,.2f} MiB"
+        unit, size = ("MiB", 2**20) if self.peak_bytes >= 2**20 else ("KiB", 2**10)
+        return f"{times}, peak memory {self.peak_bytes / size:,.1f} {unit}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ def failed_at(place: int, verdict: Verdict, results: Sequence[WorkloadResult]) -
     listed, failed = list(results), results[place]
     listed[place] = replace(failed, status=verdict.status, feedback=verdict.feedback, checked_size=verdict.checked_size)
     if failed.hidden:  # even the place of a wrong element would tell its size
-        words = f"It passes workload 1, but gets {verdict.status} on one that you were not shown. Handle any size."
+        words = f"It fails a workload that you were not shown, with the status {verdict.status}. Handle any size."
     else:
         words = f"{verdict.feedback}\nThat was workload {place + 1} of {len(listed)}: {describe_axes(failed.axes)}."
         words += " The earlier ones passed." if place else ""
@@ -46,7 +46,7 @@ def combined(verdicts: Sequence[Verdict], results: Sequence[WorkloadResult]) -> 
     assert speedup is not None
     return replace(
         slowest,
-        feedback=_summary(speedup, len(results), len(shares), results[at], slowest),
+        feedback=_summary(speedup, results, len(shares), at, slowest),
         speedup=speedup,
         speedup_interval=_interval(speedup, verdicts, shares),
         compiled_speedup=mean(lambda v: v.compiled_speedup),
@@ -63,15 +63,16 @@ def combined(verdicts: Sequence[Verdict], results: Sequence[WorkloadResult]) -> 
     )
 
 
-def _summary(speedup: float, count: int, timed: int, result: WorkloadResult, slowest: Verdict) -> str:
-    where = describe_axes(result.axes)
+def _summary(speedup: float, results: Sequence[WorkloadResult], timed: int, at: int, slowest: Verdict) -> str:
+    where, count = describe_axes(results[at].axes), len(results)
+    subject = "Of those shown, it" if any(result.hidden for result in results) else "It"
     if count == 1:
         return feedback.tidy(f"{slowest.feedback}\nThe workload was {where}.")
     over = "all" if timed == count else f"{timed} of them"
     bound = f", where the task is {slowest.hardware.bound}-bound" if slowest.hardware else ""
     return feedback.tidy(
         f"Correct on all {count} workloads. Speedup {speedup:.2f}x, the geometric mean over {over}.\n"
-        f"It gains least at {where}{bound}. {slowest.feedback.removeprefix('Correct. ')}"
+        f"{subject} gains least at {where}{bound}. {slowest.feedback.removeprefix('Correct. ')}"
     )
 
 

@@ -50,8 +50,12 @@ def workloads_of(task: Task, shapes: Mapping[str, Sequence[int]] | None = None) 
     constants = dict(_assignments(task.source))
     for name in dict.fromkeys(name for spec in specs for name in spec.axes):
         if name not in constants or name == LIST_NAME:
-            known = constants.keys() - {LIST_NAME}
+            known = [
+                other for other, node in constants.items() if isinstance(node, ast.Constant | ast.BinOp | ast.Tuple)
+            ]
             hint = suggest(name, known) if known else "Its sizes must be named at its top level, as in seq_len = 128."
+            if name in WorkloadSpec.model_fields and not shapes:
+                hint = f'Write such an entry as {{"axes": {{...}}, "{name}": ...}}.'
             raise TaskError(f"it has no axis or top-level constant '{name}'. {hint}")
     return specs
 
@@ -109,6 +113,9 @@ def _listed(source: str) -> tuple[WorkloadSpec, ...]:
         entries = ast.literal_eval(node)
     except (ValueError, TypeError):
         entries = None
+    uses = (part for statement in _statements(source) for part in ast.walk(statement) if isinstance(part, ast.Name))
+    if sum(part.id == LIST_NAME for part in uses) > 1:  # the list is read from the text, so a change would be lost
+        raise TaskError(f"{LIST_NAME} must be assigned once, and not be changed or used by the task's code")
     if not isinstance(entries, list | tuple) or not all(isinstance(entry, dict) for entry in entries):
         raise TaskError(f'{LIST_NAME} must be a list of literal dicts, as in [{{"seq_len": 128}}, {{"seq_len": 1000}}]')
     if len(entries) > MAX_WORKLOADS:

@@ -13,6 +13,7 @@ _NAMESPACES = {"tl": tl, "tl.math": tl.math, "triton": triton, "triton.language.
 _COUNTERPARTS = {
     "mean": "tl.sum(x, axis) / count",
     "relu": "tl.maximum(x, 0)",
+    "silu": "x * tl.sigmoid(x)",
     "matmul": "tl.dot",
     "mm": "tl.dot",
     "amax": "tl.max",

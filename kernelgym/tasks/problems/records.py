@@ -1,6 +1,9 @@
 """The records of both formats, validated: a definition, a workload and a solution. Unknown fields are ignored."""
 
+import ast
 import json
+import warnings
+from contextlib import suppress
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -98,6 +101,17 @@ class Definition(Record):
         for constraint in self.constraints:
             if missing := expressions.names_in(constraint) - known - self.inputs.keys():
                 raise ValueError(f"the constraint '{constraint}' has the unknown axis '{min(missing)}'")
+        return self
+
+    @model_validator(mode="after")
+    def _inputs_are_in_order(self) -> Self:
+        """A tool that sorts a JSON file's keys would otherwise swap the reference's arguments."""
+        with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):  # that is reported with its line later
+            for node in ast.parse(self.reference).body:
+                if isinstance(node, ast.FunctionDef) and node.name == "run":
+                    names = [argument.arg for argument in node.args.args]
+                    if names != list(self.inputs) and set(names) == set(self.inputs):
+                        raise ValueError(f"'inputs' must be in the order of run's parameters: {', '.join(names)}")
         return self
 
 

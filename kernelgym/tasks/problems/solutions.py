@@ -36,7 +36,7 @@ def looks_like_solution(text: str) -> bool:
 
 def backend_for(solution: Solution) -> str | None:
     """The backend that grades a solution, or None if any does. Raise an `unverified` error if none does."""
-    languages = [name.lower() for name in solution.spec.languages if name.lower() not in _PLAIN_PYTHON]
+    languages = [name for given in solution.spec.languages if (name := given.strip().lower()) not in _PLAIN_PYTHON]
     backends = [_BACKEND_FOR.get(name, name) for name in languages]
     if unknown := [name for name, backend in zip(languages, backends, strict=True) if backend not in BACKENDS]:
         known = ", ".join(spec.language for spec in BACKENDS.values())

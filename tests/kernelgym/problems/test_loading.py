@@ -135,3 +135,8 @@ def test_const_axes_shrink_last_and_only_if_the_reference_allows(tmp_path):
     assert shrunk(tmp_path, 2**24, f"    width = {2**25}\n    x = x.view(-1, width)\n") == (4, 2**16)
     assert shrunk(tmp_path, 2**24, f"    gain = gain / {2**24}\n") == (4, 2**25)
     assert shrunk(tmp_path, 2**24, f"    assert x.shape[1] == {2**25}\n") == (4, 2**25)
+
+
+def test_inputs_that_a_tool_has_sorted_are_refused(tmp_path):
+    with pytest.raises(UserError, match="in the order of run's parameters: x, "):
+        problem(tmp_path, inputs=dict(sorted(DEFINITION["inputs"].items())))

@@ -37,6 +37,8 @@ def test_a_tasks_own_list_is_left_out_of_its_workloads_and_of_prompts():
     [
         ("[{'lenght': 1}]", "Did you mean 'length'?"),
         ("[{'length': n} for n in (1, 2)]", "a list of literal dicts"),
+        ("[{'length': 1}]\nWORKLOADS += [{'length': 2}]", "must be assigned once"),
+        ("[{'length': 1, 'weight': 2}]", 'as {"axes": {...}, "weight": ...}'),
         ("[{'axes': {}, 'weight': 0}]", "WORKLOADS[0] has a bad 'weight'"),
     ],
 )
