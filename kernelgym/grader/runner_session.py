@@ -43,6 +43,7 @@ class RunnerSession:
         self.trial_set, self.entry = trial_set, entry
         self.late_ops, self.binary = 0, Binary()
         self.checked: list[Trial] = []
+        self._pattern: str | None = None  # of the errors that the last comparison found
         self._runner, self._values, self._reference = runner, values, trial_set.reference
         self._least_ms, self._wanted_warm_calls = math.inf, warm_calls
         self._changes_inputs = bool(self._reference.trace.changed_inputs)
@@ -136,38 +137,33 @@ class RunnerSession:
         reply = self._runner.call(kind(inputs, self._reference.seed("forward", trial.number), **options))
         if not options.get("knock_out"):
             self.late_ops = max(self.late_ops, reply.late_ops)
-        mismatch = self.compare(reply, trial, inputs) if verify else None
+        explain = not options.get("knock_out")  # nobody reads why the outputs are wrong without their kernels
+        mismatch = self.compare(reply, trial, inputs, explain) if verify else None
         if mismatch and trial.shared:
             del inputs
             trial = self.trial_set.with_own_tolerances(trial)
-            mismatch = self.compare(reply, trial, self._values.inputs(self._reference, trial))
+            mismatch = self.compare(reply, trial, self._values.inputs(self._reference, trial), explain)
         if mismatch:
-            inputs = []  # so that their memory is free for the reference's second run
             where = "In a timed call" if kind is TimedCall else f"On {VARIATIONS[trial.variation].description}"
             if is_updated(self._reference.workload.training, trial.variation):
                 where += ", after the parameters were halved in place (training changes them between calls)"
             message = f"{where}, {mismatch}.{feedback.on_races(reply.trace)}"
-            raise SolutionError(
-                Status.INCORRECT, with_hint(message, None if options.get("knock_out") else self._pattern(reply, trial))
-            )
+            raise SolutionError(Status.INCORRECT, with_hint(message, self._pattern))
         return reply
 
-    def _pattern(self, reply: Reply, trial: Trial) -> str | None:
-        expected = self._values.outputs(self._reference, trial, self._values.inputs(self._reference, trial))
-        if layout_mismatch(reply.outputs, expected.specs):
-            return None
-        assert self._runner.arena
-        return error_pattern(self._runner.arena.views(reply.outputs, reply.orders), expected, trial.tolerances)
-
-    def compare(self, reply: Reply, trial: Trial, inputs: list[Any]) -> str | None:
+    def compare(self, reply: Reply, trial: Trial, inputs: list[Any], explain: bool = False) -> str | None:
         """How the outputs in the runner's arena differ from the reference's, or None if they are right."""
+        self._pattern = None
         if not trial.tolerances:
             return None
         expected = self._values.outputs(self._reference, trial, inputs)
+        if mismatch := layout_mismatch(reply.outputs, expected.specs):
+            return mismatch
         assert self._runner.arena
-        return layout_mismatch(reply.outputs, expected.specs) or value_mismatch(
-            self._runner.arena.views(reply.outputs, reply.orders), expected, trial.tolerances
-        )
+        actual = self._runner.arena.views(reply.outputs, reply.orders)
+        if (mismatch := value_mismatch(actual, expected, trial.tolerances)) and explain:
+            self._pattern = error_pattern(actual, expected, trial.tolerances)
+        return mismatch
 
     def _warm_calls(self) -> int:
         """How many untimed calls to make before the next timed one.

@@ -448,11 +448,11 @@ def test_a_service_whose_workers_are_all_stuck_is_not_healthy(threads):
 def test_a_reply_that_is_slow_to_parse_blocks_no_other_request(monkeypatch, threads):
     parsing, go = threading.Event(), threading.Event()
 
-    def slowly(task, reply):
+    def slowly(task, reply, backend):
         if reply == code(1):
             parsing.set()
             go.wait(60)
-        return read_source(task, reply)
+        return read_source(task, reply, backend)
 
     monkeypatch.setattr("kernelgym.pool.pool.read_source", slowly)
     with troubled() as (client, _):
