@@ -101,8 +101,10 @@ def by_problem(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
 def sample(attempts: Sequence[Attempt], passes: int, seed: int) -> list[Attempt]:
     """Every failure, and passes that are drawn from the problems in turn. A larger sample includes a smaller one."""
     draws, groups = random.Random(seed), by_problem([attempt for attempt in attempts if attempt.passed])
-    for items in (groups, *groups):
-        draws.shuffle(items)
+    in_order = list(groups)
+    draws.shuffle(groups)
+    for group in in_order:
+        draws.shuffle(group)
     drawn = [attempt for turn in zip_longest(*groups) for attempt in turn if attempt]
     return [attempt for attempt in attempts if not attempt.passed] + drawn[:passes]
 
