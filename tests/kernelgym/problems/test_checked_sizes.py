@@ -31,6 +31,7 @@ TABLE = {
     "outputs": {"y": {"shape": ["rows", "width"], "dtype": "float32"}},
     "reference": "def run(ids, table):\n    return table[ids % len(table)]\n",
 }
+# The idle terms make it slow enough to need fewer than 16 rows, but not too slow to be checked on 16.
 BY_PARTS = """
 import triton
 import triton.language as tl
@@ -38,9 +39,9 @@ import triton.language as tl
 @triton.jit
 def scale(x, w, y, gain):
     row = tl.program_id(0) * 2048
-    for start in range(0, 2048, 4):
-        at = start + tl.arange(0, 4)
-        tl.store(y + row + at, tl.load(x + row + at) * tl.load(w + at) * gain)
+    for start in range(0, 2048, 8):
+        at = start + tl.arange(0, 8)
+        tl.store(y + row + at, tl.load(x + row + at) * tl.load(w + at) * gain + 0.0 * at + 0.0 * at)
 
 def run(x, w, gain, y):
     assert x.shape[1] == 2048
@@ -59,9 +60,11 @@ def test_a_slow_kernel_that_needs_its_const_axes_gets_shorter_var_axes(configure
     axes = {"rows": {"type": "var"}, "width": {"type": "const", "value": 2048}}
     inputs = {
         "x": {"shape": ["rows", "width"], "dtype": "float32"},
-        "norm_weight": {"shape": ["width"], "dtype": "float32"},
+        "norm_weight": {"shape": ["8", "width"], "dtype": "float32"},
         "gain": {"shape": None, "dtype": "float32"},
     }
-    verdict = configured(protocol="sol").grade(problem(tmp_path, [workload(4096)], axes=axes, inputs=inputs), BY_PARTS)
+    reference = "def run(x, norm_weight, gain):\n    return x * norm_weight[0] * gain\n"
+    task = problem(tmp_path, [workload(4096)], axes=axes, inputs=inputs, reference=reference)
+    verdict = configured(protocol="sol").grade(task, BY_PARTS)
     assert verdict.correct, verdict.feedback
     assert verdict.checked_shapes[0][0][0] < 16
