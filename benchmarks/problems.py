@@ -1,6 +1,6 @@
 """How much of SOL-ExecBench and FlashInfer-Trace can be graded on `sim`?
 
-    python -m benchmarks.problems audit PROBLEMS [--cache FILE] [--limit N] [--only ID ...] [--again]
+    python -m benchmarks.problems audit PROBLEMS [--first] [--cache FILE] [--limit N] [--only ID ...] [--again]
     python -m benchmarks.problems solutions SOL_EXECBENCH
     python -m benchmarks.problems load FLASHINFER_TRACE
 
@@ -25,7 +25,7 @@ from kernelgym.config import GraderConfig
 from kernelgym.devices.select import open_device
 from kernelgym.runner.session import warm
 from kernelgym.tasks.audit import Auditor
-from kernelgym.tasks.workloads import workloads_of
+from kernelgym.tasks.workloads import at_workload, workloads_of
 
 SECONDS, BYTES = 600, 12 * 2**30  # for one problem
 
@@ -59,6 +59,7 @@ def audit(args: argparse.Namespace) -> None:
     lines = args.cache.read_text().splitlines() if args.cache and args.cache.exists() else []
     found = {row["hash"]: row for row in map(json.loads, lines)}
     tasks = spread([task for task in tasks if not args.only or task.id in args.only], args.limit)
+    tasks = [at_workload(task, workloads_of(task)[0]) for task in tasks] if args.first else tasks
     warm()
     for task in tasks:
         if task.hash not in found or (args.again and not found[task.hash]["usable"]):
@@ -101,6 +102,7 @@ def main() -> None:
     parser.add_argument("command", choices=commands)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--cache", type=Path, help="keep each audit in this JSON Lines file, and reuse those there")
+    parser.add_argument("--first", action="store_true", help="audit only each problem's first workload")
     parser.add_argument("--again", action="store_true", help="repeat the cached audits that found a problem unusable")
     parser.add_argument("--only", nargs="+", metavar="ID", help="audit only the problems with these ids")
     parser.add_argument("--limit", type=positive, metavar="N", help="audit only N problems, spread over the list")
