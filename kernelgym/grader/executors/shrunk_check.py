@@ -23,6 +23,11 @@ def check(executor: Executor, plan: Plan, trials: Choice) -> Iterator[Check]:
     """Run the trials at the plan's main size, and a few at each of its stretched sizes."""
     task, full, tried = plan.task, plan.full_run, list[Shapes]()
     mode = Mode(Launching.INTERPRET, interpreter_seconds(executor.config), full.precompiled)
+    # Workloads often shrink to the same sizes.
+    known = set[Hashable]() if executor.runners.passed is None else executor.runners.passed
+
+    def key_of(candidate: Candidate) -> Hashable:
+        return candidate.size.task.hash, candidate.gpu, *full.precompiled.items()
 
     def start(candidate: Candidate) -> AbstractContextManager[RunnerSession]:
         trial_set = task.at(candidate.size)
@@ -41,7 +46,9 @@ def check(executor: Executor, plan: Plan, trials: Choice) -> Iterator[Check]:
         for main in filter(None, (plan.main, whole)):
             try:
                 session = stack.enter_context(start(main))
-                traces = session.check(trials)
+                repeats = executor.runners.are_shared and ("main", key_of(main)) in known
+                traces = session.check(2 if repeats else trials)  # the later stages need a second call's trace
+                known.add(("main", key_of(main)))
                 break
             except SolutionError as error:
                 if not (main.ragged and whole and error.status is Status.INCORRECT):
@@ -51,11 +58,7 @@ def check(executor: Executor, plan: Plan, trials: Choice) -> Iterator[Check]:
         check_layout(task.full, full)
         others = [long for long in plan.stretches if long is not main]
         max_steps = 0 if isinstance(trials, int) else steps_for_reach(executor.config)
-        # Workloads often shrink to the same sizes.
-        known = set[Hashable]() if executor.runners.passed is None else executor.runners.passed
-        by_key: dict[Hashable, Candidate] = {
-            (long.size.task.hash, long.gpu, *full.precompiled.items()): long for long in others
-        }
+        by_key = {key_of(long): long for long in others}
         loops = validity.loops(full.trace).difference(main.loops, *(by_key[key].loops for key in known & by_key.keys()))
         passed = _check_stretches(start, [long for key, long in by_key.items() if key not in known], loops, max_steps)
         known.update(key for key, long in by_key.items() if long.size.input_shapes in passed)
