@@ -69,10 +69,13 @@ def run_shared_stages(
         check = _charged(executor, task, checked)
         times = executor.time(check, baseline) if baseline else None
         profile = executor.profile(check) if baseline else None
-    if not (verdict := _hack(executor, check, times, survives_knockout=False)):
+    if hack := _hack(executor, check, times, survives_knockout=False):
+        verdict = hack
+    elif times and profile:
+        verdict = _correct(executor, task, check, times, profile)
+    else:
         covered = coverage(task.reference_trace, check.full_size_traces, executor.device.gpu)
-        untimed = Verdict(status=Status.CORRECT, coverage=covered, checked_shapes=check.shapes)
-        verdict = _correct(executor, task, check, times, profile) if times and profile else untimed
+        verdict = Verdict(status=Status.CORRECT, coverage=covered, checked_shapes=check.shapes)
     return Graded(verdict, kernels=check.kernels)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from kernelgym.devices.roofline import TF32_BITS
 from kernelgym.runner.dispatch import tree_leaves
 from rewards.evidence import OpKind
 
-TF32_BITS = 19
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLS = {
     *(form for name in ("zeros", "ones", "full") for form in (name, f"{name}_like", f"new_{name}")),

@@ -73,9 +73,8 @@ def layout_mismatch(specs: Sequence[TensorSpec], expected: Sequence[TensorSpec])
         return "forward returned nothing"
     if returned != due:
         return f"forward returned {returned} tensors, but the reference returns {due}"
-    if lost := [
-        key for key in keys if key.startswith((*GRADIENT_KEYS, BUFFER_KEY)) and key not in {s.key for s in specs}
-    ]:
+    present = {spec.key for spec in specs}
+    if lost := [key for key in keys if key.startswith((*GRADIENT_KEYS, BUFFER_KEY)) and key not in present]:
         returned_specs = ([spec for spec in side if _is_returned(spec.key)] for side in (specs, expected))
         return layout_mismatch(*returned_specs) or _describe_lost(lost)
     if len(specs) != len(expected):

@@ -25,10 +25,8 @@ MAX_OUTLIER_SHARE = 0.01
 COARSE_NUDGE_WEIGHT = 0.5  # a 16-bit input is nudged by a whole unit in the last place, and rounding by half at most
 QUANTISED_SCALE = 8  # 8-bit integers with a larger root mean square are quantised values, not masks or signs
 ROUGH, ROUGH_OUTLIER_SHARE = 0.02, 0.05  # what counts as roughly right
-VANISHING, ROUNDING_REACH = (
-    0.01,
-    64,
-)  # a gradient that float64 shrinks so far is rounding, and may be so many times more
+VANISHING = 0.01  # a gradient that float64 shrinks to this share is nothing but rounding error
+ROUNDING_REACH = 64  # a solution's rounding error there may be this many times the reference's largest
 # By Chebyshev's inequality, at most 1/36 of a gradient's errors pass 6 times their root mean square.
 KINK_REACH, MAX_TYPICAL = 6, 0.05
 EXPONENTIALS = ("exp", "exp_", "exp2", "exp2_")
