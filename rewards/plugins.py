@@ -1,5 +1,6 @@
-"""Loading and calling a user's own score function, which the config names as `module:function`."""
+"""Loading and calling a user's own code, which the config names as `module:name`."""
 
+import inspect
 import pkgutil
 import sys
 import traceback
@@ -7,36 +8,67 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from rewards.attempt import Attempt
 from rewards.verdict import Verdict
 
 
-class ScoreError(ValueError):
+class PluginError(ValueError):
+    """A score, estimator, hacking rule or wrapper that the config names cannot be used. It stops the run."""
+
+
+class ScoreError(PluginError):
     """The score that the config names cannot be used."""
 
 
-def call(path: str, verdict: Verdict) -> Any:
-    """Call the score function at `path`. If it raises, raise a `ScoreError` that says where."""
-    function = _import_function(path)
+def call(path: str, verdict: Verdict, turn: Attempt | None = None) -> Any:
+    """Call the score function at `path`, with `turn` if it has a parameter of that name."""
+    function = load(path, "reward.score", ScoreError)
+    extra = {"turn": turn or Attempt()} if _takes_turn(function) else {}
     try:
-        return function(verdict)
+        return function(verdict, **extra)
     except Exception as error:  # noqa: BLE001 - the user's code
-        line = traceback.extract_tb(error.__traceback__)[-1]
-        where = "" if line.filename == __file__ else f" ({line.filename}, line {line.lineno})"
-        raise ScoreError(f"{path} raised {error!r} on a verdict of '{verdict.status}'{where}.") from None
+        raise ScoreError(
+            f"{path} raised {error!r} on a verdict of '{verdict.status}'{place_of(error, path)}."
+        ) from None
+
+
+def run(path: str, key: str, *arguments: Any) -> Any:
+    """Call the plug-in that the config key names. If it raises, raise a `PluginError` that says where."""
+    function = load(path, key)
+    try:
+        return function(*arguments)
+    except Exception as error:  # noqa: BLE001 - the user's code
+        raise PluginError(f"{key} '{path}' raised {error!r}{place_of(error, path)}.") from None
 
 
 @cache
-def _import_function(path: str) -> Callable[[Verdict], Any]:
-    """Import `module:function` from an installed package or from the working folder."""
+def load(path: str, key: str, failure: type[PluginError] = PluginError) -> Callable[..., Any]:
+    """Import `module:name` from an installed package or from the working folder. `key` is its key in the config."""
     sys.path.append("")  # removed again below, because solutions may read every folder on the path
     try:
-        function: Callable[[Verdict], Any] = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, SyntaxError, ValueError) as error:
-        raise ScoreError(
-            f"Cannot import reward.score '{path}', given as module:function with no .py: {error}"
-        ) from None
+        plugin: Callable[..., Any] = pkgutil.resolve_name(path)
+    except Exception as error:  # noqa: BLE001 - the user's code
+        if place := place_of(error, path, only_there=True):
+            raise failure(f"Cannot import {key} '{path}', which raised {error!r}{place}.") from None
+        raise failure(f"Cannot import {key} '{path}', given as module:name with no .py: {error}") from None
     finally:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index("")]
-    if not callable(function):
-        raise ScoreError(f"reward.score '{path}' must be a function of a Verdict, but is {function!r}.")
-    return function
+    if not callable(plugin):
+        raise failure(f"{key} '{path}' must be a function or a class, but is {plugin!r}.")
+    return plugin
+
+
+def place_of(error: BaseException, path: str = "", only_there: bool = False) -> str:
+    """Return " (FILE, line N)" for the last line of the plug-in's module that led to an error, or of any module."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") == path.partition(":")[0]]
+    for frame, line in (own or ([] if only_there else frames[1:]))[-1:]:
+        return f" ({frame.f_code.co_filename}, line {line})"
+    return ""
+
+
+def _takes_turn(function: Callable[..., Any]) -> bool:
+    try:
+        return "turn" in list(inspect.signature(function).parameters)[1:]
+    except ValueError:  # some built-in functions have no signature
+        return False

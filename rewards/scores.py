@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
+from rewards.attempt import Attempt
 from rewards.plugins import ScoreError, call
 from rewards.section import Section
 from rewards.verdict import Status, Verdict
@@ -86,11 +87,11 @@ SCORES: dict[str, Callable[[Verdict, ScoreConfig], float]] = {
 }
 
 
-def score(verdict: Verdict, config: ScoreConfig) -> float | None:
+def score(verdict: Verdict, config: ScoreConfig, turn: Attempt | None = None) -> float | None:
     """Score a verdict. Return None if the task or the grader failed, since that says nothing about the policy."""
     if not verdict.status.scored:
         return None
-    value = SCORES[config.score](verdict, config) if config.score in SCORES else call(config.score, verdict)
+    value = SCORES[config.score](verdict, config) if config.score in SCORES else call(config.score, verdict, turn)
     if not (isinstance(value, Real) and math.isfinite(value)):
         raise ScoreError(f"{config.score} must return a finite number, but gave {value!r} for '{verdict.status}'.")
     return config.scale * float(value)
@@ -102,6 +103,6 @@ def check_score(config: ScoreConfig, baseline: str) -> None:
         times = {"reference_ms": 2.0, "solution_ms": 1.0, "compiled_speedup": 1.0 if baseline == "both" else None}
         correct = Verdict(status=Status.CORRECT, speedup=2.0, coverage=1.0, time_share=1.0, roofline_score=0.75)
         for verdict in Verdict(status=Status.INCORRECT), replace(correct, **times):  # type: ignore[arg-type]
-            score(verdict, config)
+            score(verdict, config, Attempt.of("```python\nModelNew = Model\n```", "ModelNew = Model\n"))
     elif config.score == "cuda_agent" and baseline != "both":
         raise ScoreError("reward.score=cuda_agent compares with torch.compile too. Set grader.baseline=both.")

@@ -19,7 +19,7 @@ from kernelgym.files import read_records, read_text
 from kernelgym.imports import refuse_shadow
 from kernelgym.tasks import Task
 from kernelgym.tasks.sources import one_task
-from rewards.plugins import ScoreError
+from rewards.plugins import PluginError
 from rewards.verdict import Status, Verdict
 
 app = typer.Typer(
@@ -171,6 +171,6 @@ def main() -> None:
     try:
         add_commands()
         app()
-    except (UserError, InfraError, ScoreError) as error:
+    except (UserError, InfraError, PluginError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

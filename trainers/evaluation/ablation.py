@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from kernelgym.errors import InfraError, UserError
-from rewards.plugins import ScoreError
+from rewards.plugins import PluginError
 from trainers.evaluation.comparison import Comparison
 from trainers.evaluation.plan import plan_evaluation
 from trainers.evaluation.run import evaluate
@@ -64,7 +64,7 @@ def _attempt(trial: Trial, pools: Pools) -> str | None:
     try:
         _run_trial(trial, pools)
     except Exception as error:
-        log.error("It failed: %s", error, exc_info=not isinstance(error, UserError | InfraError | ScoreError))
+        log.error("It failed: %s", error, exc_info=not isinstance(error, UserError | InfraError | PluginError))
         return str(error).partition("\n")[0] or type(error).__name__
     return None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelgym.config import load_config
 from kernelgym.errors import UserError
-from rewards.plugins import ScoreError
+from rewards.plugins import PluginError
 from rewards.scores import check_score
 from trainers.config import DEMONSTRATIONS, AblationConfig, Config, changed
 from trainers.run.folder import ABLATION, check_unused
@@ -78,7 +78,7 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
                 training = changed(training, "policy", model=str(place.absolute() / "checkpoints" / "step-0"))
                 training = changed(training, "sft", data=None)
             holds_same_run(training)
-        except (UserError, ScoreError) as error:
+        except (UserError, PluginError) as error:
             raise UserError(f"In the variant '{variant}': {error}") from None
         trials.append(Trial(variant, own, cold_start, training, _evaluation(training, base)))
     return Ablation(changed(base, "run", dir=str(folder)), trials)
