@@ -19,7 +19,7 @@ from kernelgym.pool.pool import Pool
 from rewards.verdict import Status
 from trainers.inference.base import ChatCompletion, ChatRequest
 from trainers.rl.rollout import Rollout
-from trainers.types import Chat, StopReason
+from trainers.types import Chat, StopReason, Tools
 
 TASKS = SAMPLES = 16
 TURNS = 3
@@ -40,7 +40,7 @@ GENERATING, GRADING = Delay(0.1, 1.0), Delay(0.01, 1.5)
 class SlowPolicy:
     """Like vLLM, it works on all requests at once."""
 
-    def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
+    def fits(self, messages: Chat, whole_reply: bool = False, tools: Tools = ()) -> bool:
         return True
 
     async def complete(self, requests: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:

@@ -24,6 +24,7 @@ with suppress(ImportError):  # the grader works without Gymnasium
         nondeterministic=True,  # measured times vary
         disable_env_checker=True,  # after one refused reset(), that wrapper fails at every step
     )
+    register("KernelAgent-v0", "kernelgym.envs.agent_env:AgentEnv", nondeterministic=True, disable_env_checker=True)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,9 +3,13 @@
 None marks a value that is unknown because the task or the grader failed, and not the policy.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from statistics import fmean, stdev
+
+from rewards import plugins
 
 Estimator = Callable[[Sequence[float]], list[float]]
 
@@ -41,6 +45,23 @@ def trloo(returns: Sequence[float]) -> list[float]:
 
 
 ESTIMATORS: dict[str, Estimator] = {"trloo": trloo, "grpo": grpo}
+
+
+def estimator_named(name: str) -> Estimator:
+    """Return a built-in estimator, or a user's own that is named as `module:function`."""
+    if name in ESTIMATORS:
+        return ESTIMATORS[name]
+
+    def estimate(returns: Sequence[float]) -> list[float]:
+        given = plugins.run(name, "algorithm.estimator", list(returns))
+        with suppress(TypeError, ValueError):
+            advantages = [float(value) for value in given]
+            if len(advantages) == len(returns) and all(map(math.isfinite, advantages)):
+                return advantages
+        wanted = "one finite number for each return"
+        raise plugins.PluginError(f"algorithm.estimator '{name}' must give {wanted}, but gave {given!r} for {returns}.")
+
+    return estimate
 
 
 def standardised(estimator: Estimator, floor: float) -> Estimator:

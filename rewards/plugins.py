@@ -4,7 +4,8 @@ import inspect
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -27,9 +28,8 @@ def call(path: str, verdict: Verdict, turn: Attempt | None = None) -> Any:
     try:
         return function(verdict, **extra)
     except Exception as error:  # noqa: BLE001 - the user's code
-        raise ScoreError(
-            f"{path} raised {error!r} on a verdict of '{verdict.status}'{place_of(error, path)}."
-        ) from None
+        place = place_of(error, path)
+        raise ScoreError(f"{path} raised {error!r} on a verdict of '{verdict.status}'{place}.") from None
 
 
 def run(path: str, key: str, *arguments: Any) -> Any:
@@ -44,24 +44,33 @@ def run(path: str, key: str, *arguments: Any) -> Any:
 @cache
 def load(path: str, key: str, failure: type[PluginError] = PluginError) -> Callable[..., Any]:
     """Import `module:name` from an installed package or from the working folder. `key` is its key in the config."""
-    sys.path.append("")  # removed again below, because solutions may read every folder on the path
     try:
-        plugin: Callable[..., Any] = pkgutil.resolve_name(path)
+        with working_folder_on_path():
+            plugin: Callable[..., Any] = pkgutil.resolve_name(path)
     except Exception as error:  # noqa: BLE001 - the user's code
         if place := place_of(error, path, only_there=True):
             raise failure(f"Cannot import {key} '{path}', which raised {error!r}{place}.") from None
         raise failure(f"Cannot import {key} '{path}', given as module:name with no .py: {error}") from None
-    finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index("")]
     if not callable(plugin):
         raise failure(f"{key} '{path}' must be a function or a class, but is {plugin!r}.")
     return plugin
 
 
-def place_of(error: BaseException, path: str = "", only_there: bool = False) -> str:
-    """Return " (FILE, line N)" for the last line of the plug-in's module that led to an error, or of any module."""
+@contextmanager
+def working_folder_on_path() -> Iterator[None]:
+    """Let imports find the working folder, but only for a moment: solutions may read every folder on the path."""
+    sys.path.append("")
+    try:
+        yield
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index("")]
+
+
+def place_of(error: BaseException, *paths: str, only_there: bool = False) -> str:
+    """Return " (FILE, line N)" for the last line of a plug-in's module that led to an error, or of any module."""
     frames = list(traceback.walk_tb(error.__traceback__))
-    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") == path.partition(":")[0]]
+    modules = {path.partition(":")[0] for path in paths}
+    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") in modules]
     for frame, line in (own or ([] if only_there else frames[1:]))[-1:]:
         return f" ({frame.f_code.co_filename}, line {line})"
     return ""

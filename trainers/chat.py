@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from kernelgym.files import DATA, read_text
 from kernelgym.grader.markup import THINKING_TAGS, any_of, final_answer
 from trainers.config import PolicyConfig
 from trainers.run.disk import writing
-from trainers.types import Chat
+from trainers.tool_calls import add_parser
+from trainers.types import Chat, Message, Tools
 
 log = logging.getLogger(__name__)
 CHATML, _CHATML_END = "chatml", "<|im_end|>"
@@ -23,7 +25,14 @@ _OPEN_THINKING = re.compile(rf"{any_of(THINKING_TAGS)}\s*\Z")
 
 def without_thinking(messages: Chat) -> Chat:
     """Remove the `<think>` part from each reply. A reply that never finished thinking becomes empty."""
-    return [m | {"content": final_answer(m["content"])} if m["role"] == "assistant" else m for m in messages]
+    return [_without_thinking(message) if message["role"] == "assistant" else message for message in messages]
+
+
+def _without_thinking(reply: Message) -> Message:
+    parsed = ("reasoning_content", "thinking") if reply.get("tool_calls") else ()
+    return {key: value for key, value in reply.items() if key not in parsed} | {
+        "content": final_answer(reply["content"])
+    }
 
 
 def open_thinking(prompt: str) -> str:
@@ -46,7 +55,11 @@ def read_template(name: str) -> str:
 def configure_template(tokenizer: Any, config: PolicyConfig) -> None:
     """Write the config's choices into the tokenizer's template, so that a checkpoint needs no config to render."""
     if config.chat_template:
-        tokenizer.chat_template = read_template(config.chat_template)
+        own, tokenizer.chat_template = tokenizer.chat_template, read_template(config.chat_template)
+        if config.chat_template == CHATML:
+            tokenizer.response_template = json.loads((DATA / "chat_templates" / "chatml.response.json").read_bytes())
+        elif own and own != tokenizer.chat_template:  # its parser of tool calls is for its own template
+            tokenizer.response_template = None
     if not tokenizer.chat_template:
         raise UserError(f"The tokenizer of policy.model has no chat template. Set policy.chat_template={CHATML}.")
     if config.chat_template == CHATML and _CHATML_END not in tokenizer.get_added_vocab() and tokenizer.eos_token:
@@ -58,10 +71,14 @@ def configure_template(tokenizer: Any, config: PolicyConfig) -> None:
         )
         tokenizer.chat_template = tokenizer.chat_template.replace(_CHATML_END, tokenizer.eos_token)
     if config.enable_thinking is not None:
-        template = tokenizer.get_chat_template()
-        for value in "true", "false":
-            template = template.removeprefix(_THINKING_DEFAULT.replace("VALUE", value))
+        template = _as_published(tokenizer.get_chat_template())
         tokenizer.chat_template = _THINKING_DEFAULT.replace("VALUE", str(config.enable_thinking).lower()) + template
+
+
+def _as_published(template: str) -> str:
+    for value in "true", "false":
+        template = template.removeprefix(_THINKING_DEFAULT.replace("VALUE", value))
+    return template
 
 
 class ChatFormat:
@@ -71,7 +88,7 @@ class ChatFormat:
         self, tokenizer: Any, config: PolicyConfig, positions: int | None = None, ends: int | list[int] | None = None
     ) -> None:
         """`positions` is the model's own context limit, and `ends` are its own end tokens."""
-        self.tokenizer, self._config = tokenizer, config
+        self.tokenizer, self._config, self._reads_tools = tokenizer, config, False
         self.context = min(config.max_context_tokens, positions or config.max_context_tokens)
         special = {token: str(added) for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         tags = {*THINKING_TAGS, *THINKING_TAGS.values()}
@@ -81,14 +98,36 @@ class ChatFormat:
         stops = (self.end_of_turn, tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends]))
         self.stop_ids = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
 
-    def prompt(self, messages: Chat, enable_thinking: bool | None = None) -> str:
-        thinking = self._config.enable_thinking if enable_thinking is None else enable_thinking
-        options = {} if thinking is None else {"enable_thinking": thinking}
-        messages = messages if self._config.keep_thinking else without_thinking(messages)
-        return self._render(messages, add_generation_prompt=True, **options)
+    def require_tools(self) -> None:
+        """Raise a `UserError` unless this format can show tool calls and read them."""
+        if not self._reads_tools:
+            add_parser(self.tokenizer, _as_published(self.tokenizer.get_chat_template()))
+            self._reads_tools = True
 
-    def prompt_ids(self, messages: Chat) -> list[int]:
-        return self.encode(self.prompt(messages))
+    def prompt(self, messages: Chat, enable_thinking: bool | None = None, tools: Tools = ()) -> str:
+        return self._render(
+            self._earlier(messages), add_generation_prompt=True, **self._options(enable_thinking, tools)
+        )
+
+    def prompt_ids(self, messages: Chat, tools: Tools = (), earlier_ids: Sequence[int] = ()) -> list[int]:
+        """Encode a prompt. If its text goes on from that of `earlier_ids`, it keeps them, however they were sampled."""
+        text = self.prompt(messages, tools=tools)
+        if earlier_ids and earlier_ids[-1] in self._unshown and text.startswith(seen := self._decode(earlier_ids)):
+            # From the last special token on, since some tokenizers put a space before the start of a text.
+            rest = self.encode(self._decode(earlier_ids[-1:]) + text[len(seen) :])
+            if rest[0] == earlier_ids[-1]:
+                return [*earlier_ids, *rest[1:]]
+        return self.encode(text)
+
+    def call_ids(self, messages: Chat, reply: Message, enable_thinking: bool | None, tools: Tools) -> list[int] | None:
+        """Return what the model must write for a reply with tool calls, or None if the prompt cannot lead to it."""
+        prompt, options = self.prompt(messages, enable_thinking, tools), self._options(enable_thinking, tools)
+        for version in reply, _without_thinking(reply):  # the prompt may have closed the thinking already
+            if (text := self._render([*self._earlier(messages), version], **options)).startswith(prompt):
+                ids = self.encode(text[len(prompt) :])
+                end = next((at for at, token in enumerate(ids) if token in self.stop_ids), None)
+                return [*ids, self.end_of_turn] if end is None else ids[: end + 1]
+        return None
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
@@ -96,7 +135,7 @@ class ChatFormat:
     def reply_text(self, ids: list[int]) -> str:
         """Decode a reply, leaving out all special tokens except the tags around thinking."""
         shown = [token for token in (ids[:-1] if ids[-1] in self.stop_ids else ids) if token not in self._unshown]
-        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+        return self._decode(shown)
 
     def save(self, checkpoint: Path) -> None:
         """Add the template and the end tokens to a saved model, so that `generate` and vLLM stop as a rollout does."""
@@ -111,6 +150,18 @@ class ChatFormat:
         with writing(checkpoint):
             file.write_text(json.dumps(generation, indent=2) + "\n")
             self.tokenizer.save_pretrained(checkpoint)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def _earlier(self, messages: Chat) -> Chat:
+        return messages if self._config.keep_thinking else without_thinking(messages)
+
+    def _options(self, enable_thinking: bool | None, tools: Tools) -> dict[str, Any]:
+        thinking = self._config.enable_thinking if enable_thinking is None else enable_thinking
+        if tools:
+            self.require_tools()
+        return ({} if thinking is None else {"enable_thinking": thinking}) | ({"tools": list(tools)} if tools else {})
 
     def _render(self, messages: Chat, **options: Any) -> str:
         try:

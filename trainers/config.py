@@ -170,7 +170,7 @@ class SftConfig(Section):
 
     data: str | None = None
     """[Chats](cold-start.md#data) in JSON Lines, in Parquet or at `hf:OWNER/NAME`; or `demonstrations` to generate
-    chats for `chains`, `sized-chains` and `row-chains` tasks."""
+    chats for `chains`, `sized-chains`, `row-chains` and `opaque-chains` tasks."""
     demonstrations: int = Field(1000, ge=1)
     """How many chats to generate."""
     epochs: float = Field(4, gt=0)
@@ -205,7 +205,7 @@ class AlgorithmConfig(Section):
     """How scores become advantages, masks and a loss."""
 
     estimator: str = "trloo"
-    """How [advantages](training.md#method) are computed: `trloo` or `grpo`."""
+    """How [advantages](training.md#method) are computed: `trloo`, `grpo` or [`module:function`](plugins.md#estimators)."""
     gamma: float = Field(1.0, ge=0, le=1)
     """Discount between turns."""
     group: Literal["turn", "task"] = "turn"
@@ -239,7 +239,7 @@ class AlgorithmConfig(Section):
     @field_validator("estimator")
     @classmethod
     def _known_estimator(cls, name: str) -> str:
-        if name not in ESTIMATORS:
+        if name not in ESTIMATORS and ":" not in name:
             raise ValueError(f"there is no estimator '{name}'. {suggest(name, ESTIMATORS)}")
         return name
 

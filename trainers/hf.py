@@ -15,6 +15,7 @@ from trl.trainer.utils import disable_dropout_in_model
 from kernelgym.errors import UserError
 from trainers.chat import ChatFormat, configure_template
 from trainers.config import PolicyConfig
+from trainers.learner.packing import pack
 from trainers.model_files import base_of
 from trainers.types import Row
 
@@ -116,11 +117,13 @@ def reply_logprobs(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the log-probability and the entropy at every reply token, with the rows concatenated."""
     # Padded on the right, where a causal model needs no attention mask.
-    input_ids = torch.zeros(len(rows), max(width, *(row.tokens for row in rows)), dtype=torch.long)
+    groups = pack(rows)
+    input_ids = torch.zeros(len(groups), max(width, *(row.tokens for row in rows)), dtype=torch.long)
     replies = torch.zeros_like(input_ids, dtype=torch.bool)  # the positions that predict a reply's token
-    for index, row in enumerate(rows):
-        input_ids[index, : row.tokens] = torch.tensor([*row.prompt_ids, *row.reply_ids])
-        replies[index, len(row.prompt_ids) - 1 : row.tokens - 1] = True
+    for index, group in enumerate(groups):
+        input_ids[index, : group[-1].tokens] = torch.tensor([*group[-1].prompt_ids, *group[-1].reply_ids])
+        for row in group:
+            replies[index, len(row.prompt_ids) - 1 : row.tokens - 1] = True
     targets = torch.tensor([[token for row in rows for token in row.reply_ids]], device=device)
     output = model(
         input_ids=input_ids.to(device), shift_labels=targets, reply_positions=replies.to(device), fused_lm_head=True

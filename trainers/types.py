@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from typing import Any
 
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
-Chat = list[dict[str, str]]
+Message = dict[str, Any]  # `role` and `content`, and with tools `tool_calls` or `tool_call_id`
+Chat = list[Message]
+Tools = Sequence[dict[str, Any]]  # their JSON schemas
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class SftExample:
     enable_thinking: bool | None = None
     where: str = ""  # its file and line
     task_hash: str | None = None
+    tools: Tools = ()
 
 
 class StopReason(StrEnum):
@@ -42,7 +46,7 @@ class Mask(StrEnum):
 
 @dataclass(frozen=True)
 class Turn:
-    """One reply of the policy, with its prompt and its verdict.
+    """One reply of the policy, with its prompt, and its verdict if it was graded.
 
     The token ids are exactly those that the sampler saw and drew, since encoding the text again could give others.
     """
@@ -54,6 +58,21 @@ class Turn:
     policy_version: int
     observation: str
     reply: str
+    verdict: Verdict | None
+    reward: float | None = None  # the environment's. None if the turn cannot be scored, or is to be scored again
+    tokens: int | None = None  # in the reply, if they were counted
+    # The rest is only for an episode with tools.
+    message: Message | None = None  # the reply as later prompts show it, with its tool calls
+    results: tuple[str, ...] = ()  # the environment's answer to each call
+    code: str | None = None  # the solution that was graded
+    attempts: int = 1  # how many the verdict counts for. An episode's last counts for those that were left too
+
+
+@dataclass(frozen=True)
+class GradedAttempt:
+    """A graded turn, and the turns of tool calls that led to it. They share one return and one advantage."""
+
+    turns: tuple[Turn, ...]
     verdict: Verdict
 
 
@@ -69,18 +88,32 @@ class Credit:
 
 @dataclass(frozen=True)
 class Episode:
-    """One attempt at a task: a sequence of turns."""
+    """One try at a task: a sequence of turns, of which the last is always graded."""
 
     task: Task
     group: int  # episodes with one number were sampled for one task, and are each other's baseline
     turns: tuple[Turn, ...]
     out_of_context: bool = False  # the next prompt did not fit
     credits: tuple[Credit, ...] = ()  # in training, one for each turn
+    tools: Tools = ()
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [turn.verdict for turn in self.turns if turn.verdict]
+
+    @property
+    def attempts(self) -> list[GradedAttempt]:
+        attempts, start = [], 0
+        for end, turn in enumerate(self.turns, 1):
+            if turn.verdict:
+                attempts.append(GradedAttempt(self.turns[start:end], turn.verdict))
+                start = end
+        return attempts
 
     @property
     def has_infra_error(self) -> bool:
         """Whether the graders failed on a turn. Such a turn is always the episode's last."""
-        return any(turn.verdict.status is Status.INFRA_ERROR for turn in self.turns)
+        return any(verdict.status is Status.INFRA_ERROR for verdict in self.verdicts)
 
 
 @dataclass(frozen=True)

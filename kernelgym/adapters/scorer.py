@@ -5,7 +5,9 @@ from typing import Any
 
 from kernelgym.config import validate
 from kernelgym.envs.settings import Settings
+from kernelgym.grader.extract import code_in
 from kernelgym.pool.start import open_pool
+from rewards.attempt import Attempt
 from rewards.scores import check_score, score
 from rewards.verdict import Status, Verdict
 
@@ -18,8 +20,8 @@ class Scorer:
         check_score(config.reward, config.grader.baseline)
         self.pool = open_pool(config.pool, config.grader, config.seed)
 
-    def score(self, verdict: Verdict) -> float | None:
-        return score(verdict, self.config.reward)
+    def score(self, verdict: Verdict, reply: str, tokens: int | None = None, number: int = 1) -> float | None:
+        return score(verdict, self.config.reward, Attempt.of(reply, code_in(reply), tokens, number))
 
 
 def metrics_of(verdict: Verdict) -> dict[str, float]:

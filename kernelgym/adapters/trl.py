@@ -33,7 +33,7 @@ class KernelReward:
         columns = {name: one for name, one in others.items() if isinstance(one, list) and len(one) == len(completions)}
         rows = [{name: column[at] for name, column in columns.items()} for at in range(len(completions))]
         tasks = [from_rows([("this one", row)], "a row of the data set")[0] for row in rows]
-        replies = map(_last_reply, completions)
+        replies = list(map(_last_reply, completions))
         futures = [self._scorer.pool.submit(task, reply) for task, reply in zip(tasks, replies, strict=True)]
         verdicts = [future.result() for future in futures]
         all_failed = {verdict.status for verdict in verdicts} == {Status.INFRA_ERROR}
@@ -43,7 +43,8 @@ class KernelReward:
         if log_metric and verdicts:
             for name in metrics_of(verdicts[0]):
                 log_metric(f"kernelgym/{name}", fmean(metrics_of(verdict)[name] for verdict in verdicts))
-        return list(map(self._scorer.score, verdicts))
+        tokens = [len(row["completion_ids"]) if "completion_ids" in row else None for row in rows]
+        return list(map(self._scorer.score, verdicts, replies, tokens))
 
     def close(self) -> None:
         self._scorer.pool.close()

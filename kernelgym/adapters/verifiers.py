@@ -129,7 +129,7 @@ class KernelEnv(vf.Env[KernelEnvConfig]):
         dialogue = Dialogue(ours, self._scorer.pool, self._prompts, self.config.max_turns)
         if dialogue.task.prompt != ours.prompt:  # it now says what else is graded
             task = KernelTask(KernelData.model_validate(dict(data) | {"prompt": dialogue.messages}), task.config)
-        verdicts: list[Verdict] = []
+        verdicts, reward = list[Verdict](), 0.0
         async with agents.agent.interaction(task) as interaction:
             message = None if task.data.prompt else dialogue.observation
             while not (dialogue.over or (segment := await interaction.turn(message)).terminated):
@@ -137,9 +137,10 @@ class KernelEnv(vf.Env[KernelEnvConfig]):
                 verdicts.append(verdict := dialogue.receive())
                 if not verdict.status.scored:
                     raise (TaskError if verdict.status is Status.TASK_ERROR else InfraError)(verdict.feedback)
+                reward += self._scorer.score(verdict, segment.last_reply, number=dialogue.turn) or 0
                 message = dialogue.observation
         trace = interaction.trace
         trace.info["verdicts"] = [verdict.to_dict() for verdict in verdicts]
         if trace.ok and verdicts:
-            trace.record_reward("kernelgym", sum(self._scorer.score(verdict) or 0 for verdict in verdicts))
+            trace.record_reward("kernelgym", reward)
             trace.record_metrics(metrics_of(verdicts[-1]))

@@ -32,7 +32,7 @@ def compute_score(
         scorer = _scorer(json.dumps(OmegaConf.to_container(ours, resolve=True), sort_keys=True))
     if (verdict := scorer.pool.submit(task, solution_str).result()).status is Status.INFRA_ERROR:
         raise InfraError(verdict.feedback)
-    return {"score": scorer.score(verdict) or 0.0, **metrics_of(verdict)}
+    return {"score": scorer.score(verdict, solution_str) or 0.0, **metrics_of(verdict)}
 
 
 @cache

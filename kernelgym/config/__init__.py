@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
@@ -18,6 +18,7 @@ from rewards.hacking import RULES
 from rewards.section import Section
 
 Schema = TypeVar("Schema", bound=BaseModel)
+ToolName = Literal["write", "edit", "run", "check", "profile", "submit"]
 CHECKS = (*RULES, "bounds")
 
 
@@ -194,11 +195,42 @@ class PoolConfig(Section):
         return self
 
 
-class EnvConfig(Section):
+class EpisodeConfig(Section):
     max_turns: int = Field(3, ge=1)
-    """Attempts in an episode."""
+    """Graded attempts in an episode."""
     prompt: str = "default"
     """`default`, `short`, `drkernel`, or a [folder of templates](environment.md#prompts)."""
+    tools: tuple[ToolName, ...] = get_args(ToolName)
+    """The [tools](agents.md#tools) that `KernelAgent-v0` offers."""
+    max_calls: int = Field(30, ge=1)
+    """Its [budget](agents.md#budgets) of tool calls in an episode, bad ones included."""
+    max_tokens: int = Field(32768, ge=1)
+    """Its budget of tokens that the policy writes."""
+    max_device_seconds: float = Field(300, gt=0)
+    """Its budget of seconds that `run`, `check` and `profile` hold a device."""
+
+    @field_validator("tools")
+    @classmethod
+    def _can_give_a_solution(cls, names: tuple[ToolName, ...]) -> tuple[ToolName, ...]:
+        if not {"write", "submit"} <= set(names):
+            raise ValueError("write and submit must be among them. For no tools, use KernelGym-v0")
+        return tuple(dict.fromkeys(names))
+
+
+class EnvConfig(EpisodeConfig):
+    id: str = "KernelGym-v0"
+    """The environment: `KernelGym-v0`, [`KernelAgent-v0`](agents.md), or [your own](plugins.md#environments)."""
+    wrappers: tuple[Any, ...] = ()
+    """Gymnasium [wrappers](plugins.md#wrappers), the innermost first: `module:Class`, or that as `path` beside the
+    wrapper's arguments."""
+
+    @field_validator("wrappers")
+    @classmethod
+    def _each_has_a_path(cls, wrappers: tuple[Any, ...]) -> tuple[Any, ...]:
+        for one in wrappers:
+            if not (isinstance(path := one.get("path") if isinstance(one, dict) else one, str) and ":" in path):
+                raise ValueError(f"expected module:Class, or {{path: module:Class, ARGUMENT: VALUE}}, but got {one!r}")
+        return wrappers
 
 
 class GradingConfig(Section):

@@ -1,5 +1,6 @@
-"""The state of one episode, as the environments, the verifiers adapter and the trainer all keep it."""
+"""The state of one episode without tools, as the environments and the verifiers adapter keep it."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -7,6 +8,10 @@ from kernelgym.envs.prompts import Prompts
 from kernelgym.pool.base import BasePool
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
+
+
+def as_observation(messages: Sequence[Mapping[str, str]]) -> str:
+    return "\n\n".join(message["content"] for message in messages)
 
 
 class Dialogue:
@@ -28,8 +33,7 @@ class Dialogue:
     @property
     def observation(self) -> str:
         """The text that the policy has not seen yet: all opening messages at first, and later the last feedback."""
-        unseen = self.messages[-1:] if self.turn else self.messages
-        return "\n\n".join(message["content"] for message in unseen)
+        return as_observation(self.messages[-1:] if self.turn else self.messages)
 
     def send(self, reply: str, evaluation: bool = False) -> Future[Verdict]:
         """Submit the policy's reply for grading, and add the reply to the messages."""

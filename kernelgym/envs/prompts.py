@@ -7,7 +7,7 @@ from typing import Any, Self
 import jinja2
 
 from kernelgym.backends.registry import BACKENDS
-from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.config import EpisodeConfig, GraderConfig, PoolConfig
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.envs.release_feedback import verdict_json
 from kernelgym.envs.visibility import shown_verdict, shown_workloads, without_list_of
@@ -35,7 +35,7 @@ def backward_example(backend: str = "triton") -> str | None:
 class Prompts:
     """The messages that a policy is shown.
 
-    `name` is a folder under `data/prompts`, or the path of one like it: `task.j2` and `feedback.j2`.
+    `name` is a folder under `data/prompts`, or the path of one like it: `task.j2`, `feedback.j2`, and optionally `tools.j2`.
     `grader` says which passes and workloads are graded. `Prompts.under` takes every other argument from it too.
     """
 
@@ -54,6 +54,7 @@ class Prompts:
             raise UserError(f"No prompt folder at {folder}. The shipped prompts are: {', '.join(shipped)}.")
         self._grader = grader = grader or GraderConfig()
         self._verbatim = False
+        self._tool_instructions: str | None = None  # None in an episode without tools
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(DATA / "prompts"), undefined=jinja2.StrictUndefined
         )
@@ -71,6 +72,9 @@ class Prompts:
         try:
             self._task = environment.from_string(read_text(folder / "task.j2", "prompt template"))
             self._feedback = environment.from_string(read_text(folder / "feedback.j2", "prompt template"))
+            tools = next(path for place in (folder, shipped["default"]) if (path := place / "tools.j2").is_file())
+            self._tools = environment.from_string(read_text(tools, "prompt template"))
+            self.with_tools(EpisodeConfig())
             self.for_task(Task("", ""))
             self.for_task(Task("", "n = 1\nWORKLOADS = [{'n': 1}, {'n': 2}]"))
             self.for_feedback(Verdict(status=Status.INCORRECT))
@@ -88,6 +92,12 @@ class Prompts:
         other._verbatim = True
         return other
 
+    def with_tools(self, config: EpisodeConfig) -> Self:
+        """A copy for an episode with tools, whose first prompt says how to use them."""
+        other = copy.copy(self)
+        other._tool_instructions = self._tools.render(dict(config)).strip()
+        return other
+
     def opening(self, task: Task) -> list[dict[str, str]]:
         """An episode's first messages: the data set's own, if it has any."""
         messages = [{"role": role, "content": text} for role, text in task.prompt or (("user", self.for_task(task)),)]
@@ -97,12 +107,15 @@ class Prompts:
                 message["content"] = without_list_of(task, message["content"])
             if (wanted := self._wanted(facts)) not in messages[-1]["content"]:  # `task_dataset`'s rows may have it
                 messages[-1]["content"] += f"\n\n{wanted}"
+        if self._tool_instructions and not self._verbatim:
+            messages[-1]["content"] += f"\n\n{self._tool_instructions}"
         return messages
 
     def for_task(self, task: Task) -> str:
         def render(facts: dict[str, Any]) -> str:
             source, wanted = without_list(task.source).strip(), self._wanted(facts)
-            return self._task.render(facts, task=source, entry_point=task.entry_point, requirements=wanted)
+            names = {"task": source, "entry_point": task.entry_point, "requirements": wanted}
+            return self._task.render(facts | names, tools=self._tool_instructions is not None)
 
         text = render(facts := self._facts(task))
         if facts != _ORDINARY and text == render(_ORDINARY):  # the template does not say what will be graded
@@ -111,7 +124,8 @@ class Prompts:
 
     def for_feedback(self, verdict: Verdict) -> str:
         verdict = shown_verdict(verdict, self._grader)
-        return self._feedback.render(verdict=verdict, verdict_json=verdict_json(verdict))
+        tools = self._tool_instructions is not None
+        return self._feedback.render(verdict=verdict, verdict_json=verdict_json(verdict), tools=tools)
 
     def _facts(self, task: Task) -> dict[str, Any]:
         shown, hidden = shown_workloads(task, self._grader)

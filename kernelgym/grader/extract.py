@@ -46,6 +46,13 @@ def extract_code(reply: str, entry: str = "ModelNew") -> str:
     return extract(reply, entry).code
 
 
+def code_in(reply: str) -> str:
+    """Return the reply's solution, or "" if it has none."""
+    with suppress(SolutionError):
+        return extract(reply).code
+    return ""
+
+
 def as_reply(solution: str) -> str:
     """Format a solution as the prompts ask: bare source goes in a code block, and a whole reply stays as it is."""
     fenced = any(ENTRY.search(block) for block in code_blocks(solution))

@@ -10,6 +10,7 @@ from kernelgym.tasks.paths import from_path
 from kernelgym.tasks.rows import from_rows
 from kernelgym.tasks.selection import FILTERS, SPLIT_OPTIONS, Selection
 from kernelgym.tasks.synth.chains import all_chains, row_chains
+from kernelgym.tasks.synth.opaque_chains import opaque_chains
 from kernelgym.tasks.tables import hub_rows
 from kernelgym.tasks.task import Task
 
@@ -119,6 +120,7 @@ _SETS = {
     "builtin": lambda: from_path(DATA / "tasks"),
     "builtin-training": lambda: from_path(DATA / "training_tasks"),
     "chains": lambda: [Task(chain.name, chain.task_source()) for chain in all_chains()],
+    "opaque-chains": lambda: [Task(chain.name, chain.task_source()) for chain in opaque_chains()],
     "row-chains": lambda: [Task(chain.name, chain.task_source()) for chain in row_chains()],
     "sized-chains": lambda: [Task(chain.name, chain.task_source(sized=True)) for chain in all_chains()],
 }

@@ -25,6 +25,7 @@ from trainers.launch.plan import (
     run_folder,
     split_tasks,
 )
+from trainers.rl.envs import probe_env
 from trainers.run.checkpoints import Checkpoints
 from trainers.run.damage import check_weights
 from trainers.run.folder import CONFIG, check_unused
@@ -96,6 +97,7 @@ def _for_sampling(config: Config, folder: Path) -> Config:
     """Check the config, and clear the settings that only training uses. An adapter is merged to be sampled from."""
     check_score(config.reward, config.grader.baseline)
     check_grader(config)
+    probe_env(config, prompts_for(config))
     vllm = config.policy.vllm.model_copy(update={"sync": None})
     config = changed(config, "policy", lora=AdapterConfig(), vllm=vllm)
     return changed(changed(config, "train", parallel="ddp"), "run", dir=str(folder))

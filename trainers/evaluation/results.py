@@ -55,7 +55,7 @@ class Results:
         """Add one step's episodes. `files` names each task's ready solutions, by its hash."""
         self.samples += samples_of(episodes, step, files or {})
         self.rows += figures(episodes, step, seed)
-        verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
+        verdicts = [verdict for episode in episodes for verdict in episode.verdicts]
         self.errors.update({f"{status}_turns": sum(v.status is status for v in verdicts) for status in _COUNTED_APART})
         self.cut_off += sum(turn.stop is not StopReason.END for episode in episodes for turn in episode.turns)
         self.errors["out_of_context_episodes"] += sum(episode.out_of_context for episode in episodes)

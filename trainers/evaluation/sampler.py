@@ -16,6 +16,7 @@ from trainers.inference.base import Engine
 from trainers.inference.endpoint import EndpointPolicy
 from trainers.launch.placement import GpuPlan, divide_gpus
 from trainers.model_files import base_of, on_disk
+from trainers.rl.envs import Envs
 from trainers.rl.rollout import Rollout
 
 VLLM_BESIDE_GRADER = 0.75  # of a card
@@ -41,9 +42,10 @@ async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: BasePool
     """Start the endpoint's client or the model's engine, and yield a rollout that samples from it."""
     config = plan.config
     async with AsyncExitStack() as stack:
+        envs = stack.enter_context(closing(Envs(config)))
         if config.policy.api.url:
             http = await stack.enter_async_context(httpx.AsyncClient(limits=httpx.Limits(max_connections=None)))
-            yield Rollout(EndpointPolicy(config.policy, http), pool, plan.prompts, 1).for_evaluation(config)
+            yield Rollout(EndpointPolicy(config.policy, http), pool, plan.prompts, 1, 1, envs).for_evaluation(config)
             return
 
         # An endpoint needs none of these, which take seconds to import.
@@ -70,4 +72,4 @@ async def open_rollout(model: str, plan: EvalPlan, gpus: GpuPlan, pool: BasePool
                     model = str(merged)
                 await engine.start(on_disk(model))
         policy = TokenPolicy(engine, chat, config.policy.max_reply_tokens, gpus.sampler_shares_with_grader)
-        yield Rollout(policy, pool, plan.prompts, 1, policy.cohort(config.policy)).for_evaluation(config)
+        yield Rollout(policy, pool, plan.prompts, 1, policy.cohort(config.policy), envs).for_evaluation(config)

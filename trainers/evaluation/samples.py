@@ -45,7 +45,7 @@ def samples_of(episodes: Sequence[StoredEpisode], step: int, files: Mapping[str,
     """`files` names each task's ready solutions, by its hash."""
     seen = Counter[str]()
     for episode in (episode for episode in episodes if episode.turns):
-        number, verdict = seen[episode.task_hash], episode.turns[-1].verdict
+        number, verdict = seen[episode.task_hash], episode.verdicts[-1]
         seen[episode.task_hash] += 1
         worst, ours, theirs = _worst_workload(verdict), verdict.solution_passes, verdict.reference_passes
         yield Sample(
@@ -55,7 +55,7 @@ def samples_of(episodes: Sequence[StoredEpisode], step: int, files: Mapping[str,
             task_hash=episode.task_hash,
             sample=number,
             file=files[episode.task_hash][number] if episode.task_hash in files else None,
-            turns=len(episode.turns),
+            turns=len(episode.verdicts),
             status=verdict.status,
             speedup=verdict.speedup,
             compiled_speedup=verdict.compiled_speedup,

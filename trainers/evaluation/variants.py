@@ -12,8 +12,9 @@ from typing import Any
 from kernelgym.config import load_config
 from kernelgym.errors import UserError
 from rewards.plugins import PluginError
-from rewards.scores import check_score
 from trainers.config import DEMONSTRATIONS, AblationConfig, Config, changed
+from trainers.launch.plan import check_credit, prompts_for
+from trainers.rl.envs import probe_env
 from trainers.run.folder import ABLATION, check_unused
 from trainers.run.resume import holds_same_run
 
@@ -21,7 +22,7 @@ from trainers.run.resume import holds_same_run
 _OF_THE_COLD_START = re.compile(
     r"(sft|policy\.lora)\.|(policy\.(model|chat_template|enable_thinking)|env\.prompt|tasks\.(source|eval_source|holdout))="
 )
-_OF_THE_DEMONSTRATIONS = re.compile(r"grader\.(backward|training_mode|shapes|hidden_workloads)[.=]")
+_OF_THE_DEMONSTRATIONS = re.compile(r"grader\.(backward|training_mode|shapes|hidden_workloads)[.=]|env\.(id|tools)=")
 _STRICT = {"protocol": "strict", "skip_checks": (), "atol": None, "rtol": None}
 
 
@@ -64,7 +65,8 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
     for seed, (variant, own) in product(dict.fromkeys(base.ablation.seeds or [base.seed]), _variants(base.ablation)):
         try:
             training = configured(seed, own, folder / "runs" / variant / f"seed-{seed}")
-            check_score(training.reward, training.grader.baseline)
+            check_credit(training)
+            probe_env(training, prompts_for(training))
             if _held_out(training) != _held_out(base):
                 raise UserError("it would be judged on other tasks than the rest. Give all one tasks.eval_source.")
             cold_start = None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from trainers.types import Chat, StopReason
+from trainers.types import Chat, Message, StopReason, Tools
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class ChatRequest:
     messages: Chat
     seed: int
     episode: int = 0  # its turns go to one server, whose cache holds the earlier ones
+    tools: Tools = ()
+    earlier_ids: Sequence[int] = ()  # the prompt and the reply of the episode's last turn
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,14 @@ class ChatCompletion:
     prompt_ids: Sequence[int] = ()
     reply_ids: Sequence[int] = ()
     logprobs: Sequence[float] = ()
+    message: Message | None = None  # with tools, the reply and its calls. None if it is cut off or cannot be read
+    tokens: int | None = None  # in the reply, if an endpoint says
 
 
 class Policy(Protocol):
     """Anything that replies to chats: a local model or a hosted endpoint."""
 
-    def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
+    def fits(self, messages: Chat, whole_reply: bool = False, tools: Tools = ()) -> bool:
         """Return False if the context is known to have no room for a reply, or with `whole_reply` for a longest one."""
 
     async def complete(self, requests: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:

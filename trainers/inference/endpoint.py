@@ -1,6 +1,7 @@
 """An OpenAI-compatible chat endpoint as a policy. It gives text and no ids, so it can teach but not be trained."""
 
 import asyncio
+import json
 import logging
 import os
 import re
@@ -23,7 +24,7 @@ from trainers.inference.endpoint_request import RequestBuilder
 from trainers.inference.endpoint_response import BrokenResponse, ServiceError, read_response
 from trainers.inference.retries import Retries
 from trainers.run.concurrency import gather_or_cancel
-from trainers.types import Chat, StopReason
+from trainers.types import Chat, StopReason, Tools
 
 log = logging.getLogger(__name__)
 MAX_WAIT_SECONDS = 600
@@ -72,7 +73,7 @@ class EndpointPolicy:
         self._retries = Retries(self._url, _TryAgain, config.api.retries, _wait)
         self._slots = asyncio.Semaphore(config.api.concurrency)
 
-    def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
+    def fits(self, messages: Chat, whole_reply: bool = False, tools: Tools = ()) -> bool:
         return True
 
     async def complete(self, requests: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:
@@ -138,7 +139,8 @@ class EndpointPolicy:
             raise _TryAgain(_brief(self._redact(str(error)))) from None
         except ServiceError as error:
             return self._handle_error(response, error.code, self._redact(str(error)))
-        return replace(answer, text=self._redact(self._with_thinking_marked(answer)))
+        message = json.loads(self._redact(json.dumps(answer.message))) if body.get("tools") else None
+        return replace(answer, text=self._redact(self._with_thinking_marked(answer)), message=message)
 
     def _with_thinking_marked(self, answer: ChatCompletion) -> str:
         """Mark a cut-off reply with no tags as thinking, since the server's template may have opened that unseen."""

@@ -14,11 +14,12 @@ from httpx_sse import EventSource
 
 from kernelgym.grader.markup import END_THINK, THINK
 from trainers.inference.base import ChatCompletion
+from trainers.tool_calls import storable
 from trainers.types import StopReason
 
 EVENT_STREAM = "text/event-stream"
 # Values of `finish_reason`. Any other, such as `length` or `content_filter`, means that the reply was cut off.
-_FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")
 _FAILED = ("error", "abort", "aborted", "insufficient_system_resource")
 
 
@@ -68,13 +69,17 @@ class _Reply:
 
     content: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
     finish_reason: str = ""
+    tokens: int | None = None
 
     def add(self, data: str, streamed: bool) -> bool:
         """Take in a chunk of a stream, or a whole completion. True if it had any text."""
         try:
             chunk = json.loads(data)
             self._raise_error_in(chunk)
+            if type(tokens := (chunk.get("usage") or {}).get("completion_tokens")) is int:
+                self.tokens = tokens or None
             if not streamed:
                 return self._add_choice(chunk["choices"][0], chunk["choices"][0]["message"])
             # A chunk that reports usage has no choice.
@@ -86,11 +91,15 @@ class _Reply:
     def answer(self) -> ChatCompletion:
         text, reasoning = "".join(self.content), "".join(self.reasoning).strip()
         stop = StopReason.END if self.finish_reason in ("", *_FINISHED) else StopReason.LENGTH
-        if not reasoning:
-            return ChatCompletion(text, stop)
-        if stop is StopReason.LENGTH and not text.strip():
-            return ChatCompletion(f"{THINK}\n{reasoning}", stop)
-        return ChatCompletion(f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text.lstrip()}", stop)
+        calls = [{key: value for key, value in call.items() if key != "index"} for call in self.calls]
+        message = {"role": "assistant", "content": text, "tool_calls": calls}
+        message |= {"reasoning_content": reasoning} if reasoning else {}
+        if reasoning:
+            unfinished = stop is StopReason.LENGTH and not text.strip()
+            text = f"{THINK}\n{reasoning}" + ("" if unfinished else f"\n{END_THINK}\n\n{text.lstrip()}")
+        text += "".join(f"\n{call['function']['name']}({call['function']['arguments']})" for call in calls)
+        readable = stop is StopReason.END and all(call["function"]["name"] for call in calls)
+        return ChatCompletion(text, stop, message=storable(message) if readable else None, tokens=self.tokens)
 
     def _raise_error_in(self, chunk: Any) -> None:
         """Raise an error that the body reports, as a service must after it has sent a 200. Gemini's is in a list."""
@@ -115,7 +124,29 @@ class _Reply:
             self.content.append(text)
         if reasoning:
             self.reasoning.append(reasoning)
-        return bool(text or reasoning)
+        for part in message.get("tool_calls") or ():
+            self._add_call(part)
+        return bool(text or reasoning or message.get("tool_calls"))
+
+    def _add_call(self, part: dict[str, Any]) -> None:
+        """Take in a tool call or a piece of one. Fields that we do not know are kept, for the service to get back."""
+        part, function = (
+            {key: value for key, value in part.items() if value not in (None, "")},
+            part.get("function") or {},
+        )
+        # Some services give every call the index 0, or none, so a new id starts a new call too.
+        same = (
+            call
+            for call in reversed(self.calls)
+            if call.get("index") == part.get("index") and part.get("id", call.get("id")) == call.get("id")
+        )
+        call = next(same, None)
+        if call is None or (function.get("name") and call["function"]["name"] and "index" not in part):
+            self.calls.append(call := {"type": "function", "function": {"name": "", "arguments": ""}})
+        arguments = function.get("arguments") or ""
+        arguments = call["function"]["arguments"] + (arguments if isinstance(arguments, str) else json.dumps(arguments))
+        name = call["function"]["name"] or str(function.get("name") or "")
+        call |= part | {"function": {"name": name, "arguments": arguments}}
 
 
 def _error_text(error: Any) -> str:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from trainers.chat import ChatFormat, open_thinking
 from trainers.config import PolicyConfig
 from trainers.inference.base import ChatCompletion, ChatRequest, Completion, Engine, Request
-from trainers.types import Chat, StopReason
+from trainers.tool_calls import parse_reply
+from trainers.types import Chat, StopReason, Tools
 
 OPENING_TOKENS = 16  # at a prompt's end: enough to spell `<think>` and the space after it
 
@@ -24,26 +25,30 @@ class TokenPolicy:
         """Return how many episodes should take each turn together, or None for all of them."""
         return None if self.shares_with_grader else 1 if config.engine == "vllm" else config.batch_size
 
-    def fits(self, messages: Chat, whole_reply: bool = False) -> bool:
-        return len(self.chat.prompt_ids(messages)) + (self.max_reply_tokens if whole_reply else 1) <= self.chat.context
+    def fits(self, messages: Chat, whole_reply: bool = False, tools: Tools = ()) -> bool:
+        room = self.chat.context - len(self.chat.prompt_ids(messages, tools))
+        return room >= (self.max_reply_tokens if whole_reply else 1)
 
     async def complete(self, chats: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:
         requests = list(map(self._encode, chats))
         completions = iter(await self.engine.generate(list(filter(None, requests)), top_p))
-        return [self._decode(request, next(completions)) if request else None for request in requests]
+        pairs = zip(requests, chats, strict=True)
+        return [self._decode(request, next(completions), chat.tools) if request else None for request, chat in pairs]
 
     async def offload(self) -> None:
         if self.shares_with_grader:
             await self.engine.sleep()
 
     def _encode(self, chat: ChatRequest) -> Request | None:
-        prompt_ids = self.chat.prompt_ids(chat.messages)
+        prompt_ids = self.chat.prompt_ids(chat.messages, chat.tools, chat.earlier_ids)
         room = min(self.chat.context - len(prompt_ids), self.max_reply_tokens)
         return Request(prompt_ids, room, chat.seed, chat.episode) if room > 0 else None
 
-    def _decode(self, request: Request, completion: Completion) -> ChatCompletion:
+    def _decode(self, request: Request, completion: Completion, tools: Tools) -> ChatCompletion:
         limit = StopReason.LENGTH if request.max_tokens == self.max_reply_tokens else StopReason.CONTEXT
         text, stop = self.chat.reply_text(completion.ids), StopReason.END if completion.finished else limit
         # A template may have opened the thinking. Without its tag, a draft in a reply that was cut off would be graded.
         text = open_thinking(self.chat.tokenizer.decode(request.prompt_ids[-OPENING_TOKENS:])) + text
-        return ChatCompletion(text, stop, request.prompt_ids, completion.ids, completion.logprobs)
+        readable = tools and completion.finished
+        message = parse_reply(self.chat.tokenizer, request.prompt_ids, completion.ids, tools) if readable else None
+        return ChatCompletion(text, stop, request.prompt_ids, completion.ids, completion.logprobs, message)

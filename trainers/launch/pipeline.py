@@ -18,6 +18,7 @@ from trainers.learner.learner import Learner
 from trainers.learner.ranks import open_ranks
 from trainers.report import write_report
 from trainers.report.summary import print_summary
+from trainers.rl.envs import Envs, probe_env
 from trainers.rl.loop import RlLoop, StalledError
 from trainers.rl.rollout import Rollout
 from trainers.rl.weight_sync import SYNCS
@@ -25,6 +26,7 @@ from trainers.run.checkpoints import Checkpoints, Progress
 from trainers.run.folder import RunFolder
 from trainers.run.monitor import Monitor
 from trainers.sft.demonstrations import demonstrate
+from trainers.sft.tool_demonstrations import demonstrate_opaque, opaque_chains_of
 from trainers.sft.train import cold_start, starting_model
 from trainers.types import SftExample
 
@@ -80,12 +82,16 @@ def _examples(plan: Plan, pool: BasePool | None, monitor: Monitor) -> list[SftEx
     if not (pool and config.sft.data == DEMONSTRATIONS):
         return plan.examples
     monitor.say(f"Writing {config.sft.demonstrations} demonstrations, with the grader's feedback")
+    if opaque_chains_of(plan.train_tasks):
+        return demonstrate_opaque(plan.train_tasks, pool, plan.prompts, config)
     return list(map(SftExample, demonstrate(plan.train_tasks, pool, plan.prompts, config)))
 
 
 def _preflight(plan: Plan, gpus: GpuPlan, pool: BasePool, model: str, monitor: Monitor) -> None:
     policy = plan.config.policy
     chat = hf.load_chat(model, policy)
+    if probe_env(plan.config, plan.prompts)[0]:
+        chat.require_tools()
     if plan.config.sft.data != DEMONSTRATIONS:  # those were written with the graders, on the run's own tasks
         task = preflight.check_graders(plan, pool, chat)
         monitor.say(f"The graders pass a known good kernel, and can grade the task '{printable(task.name)}'.")
@@ -111,5 +117,6 @@ def _rl_loop(
     weight_sync = SYNCS[config.policy.engine](learner, chat, config, gpus)
     stack.callback(weight_sync.close)
     policy = TokenPolicy(weight_sync.engine, chat, config.policy.max_reply_tokens, gpus.sampler_shares_with_grader)
-    rollout = Rollout(policy, pool, plan.prompts, config.env.max_turns, policy.cohort(config.policy))
+    envs = stack.enter_context(closing(Envs(config)))
+    rollout = Rollout(policy, pool, plan.prompts, config.env.max_turns, policy.cohort(config.policy), envs)
     return RlLoop(plan, learner, weight_sync, chat, rollout, checkpoints, monitor, progress)

@@ -20,17 +20,20 @@ from kernelgym.pool.remote import check_service
 from kernelgym.pool.start import check_address
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task, load_tasks
+from rewards.advantages import estimator_named
 from rewards.scores import check_score
 from trainers.chat import read_template
 from trainers.config import DEMONSTRATIONS, TINY, Config, PolicyConfig, changed
 from trainers.inference.endpoint import read_key
 from trainers.launch.placement import gpus_needed
 from trainers.model_files import ADAPTER_CONFIG, adapter_settings
+from trainers.rl.envs import probe_env
 from trainers.run.checkpoints import COLD_START, Checkpoints, cold_start_saves
 from trainers.run.damage import check_weights, check_whole
 from trainers.run.folder import check_unused
 from trainers.sft.data import check_rendering, may_render_differently, read_examples, without_held_out
 from trainers.sft.demonstrations import chains_of
+from trainers.sft.tool_demonstrations import opaque_chains_of
 from trainers.types import Job, SftExample
 
 
@@ -69,6 +72,7 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
         _check_checkpoints(config, folder)
     cold = bool(config.sft.data) and job is not Job.COLLECT and not Checkpoints(folder).steps()
     plan = Plan(config, prompts_for(config), resumed, cold)
+    tools = probe_env(config, plan.prompts)[0] if job is not Job.SFT or config.sft.data == DEMONSTRATIONS else ()
     needed = gpus_needed(config) if job in (Job.TRAIN, Job.DRY_RUN) else 0
     # A config for more GPUs than there are here is for another machine, which may have what this one lacks.
     elsewhere = bool(needed) and needed > _local_gpus()
@@ -96,7 +100,8 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
         read_key(config.policy.api)
         return plan
     if config.sft.data == DEMONSTRATIONS:
-        chains_of(plan.train_tasks)
+        if not opaque_chains_of(plan.train_tasks) and chains_of(plan.train_tasks) and tools:
+            raise UserError(f"sft.data={DEMONSTRATIONS} teaches tools only for tasks.source=opaque-chains.")
     elif config.sft.data and cold:
         with may_be_lacking():
             plan = replace(plan, examples=without_held_out(read_examples(config.sft.data), plan.eval_tasks))
@@ -150,7 +155,13 @@ def _check_job(config: Config, job: Job) -> None:
     if job is not Job.COLLECT and config.policy.api.url:
         raise UserError("policy.api.url is set, but an endpoint cannot be trained. Set it to null.")
     if job in (Job.TRAIN, Job.DRY_RUN):
-        check_score(config.reward, config.grader.baseline)
+        check_credit(config)
+
+
+def check_credit(config: Config) -> None:
+    """Try the score and the estimator, so that a user's own does not fail after a cold start."""
+    check_score(config.reward, config.grader.baseline)
+    estimator_named(config.algorithm.estimator)([0.0, 1.0, 3.0])
 
 
 def _local_gpus() -> int:

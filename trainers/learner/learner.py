@@ -3,11 +3,13 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from trainers.config import Config
 from trainers.learner.batches import balance_micro_batches, padded_length
+from trainers.learner.packing import pack
 from trainers.learner.ranks import OwnProcess, Ranks
 from trainers.learner.rl_rank import RlRank, Scored
 from trainers.types import Row
@@ -40,10 +42,11 @@ class Learner:
         """
         config, steps = self._config, self._config.train.updates_per_step
         normaliser = config.rows_per_step * config.algorithm.normaliser_tokens / steps
-        rows = random.Random(seed).sample(rows, len(rows)) if steps > 1 else rows
+        groups = pack(rows)
+        groups = random.Random(seed).sample(groups, len(groups)) if steps > 1 else groups
         sums: Any = Counter()
-        for step in range(min(steps, len(rows))):
-            shares = self._micro_batches(rows[step::steps])[1]
+        for step in range(min(steps, len(groups))):
+            shares = self._micro_batches([row for group in groups[step::steps] for row in group])[1]
             for result in self._ranks.call("update", [(share, normaliser) for share in shares]):
                 sums.update(result)
         metrics = {"loss": sums["loss"] / steps, "grad_norm": sums["grad_norm"] / steps / self._ranks.count}
@@ -79,10 +82,14 @@ class Learner:
         return self._ranks.call(method, [arguments] * self._ranks.count)[0]
 
     def _micro_batches(self, rows: Sequence[Row]) -> tuple[list[list[list[int]]], list[list[list[Row]]]]:
-        limits = self._config.micro_batch_tokens, self._config.micro_batch_rows
-        context = self._config.policy.max_context_tokens
-        lengths = [padded_length(row.tokens, context) if self._pads else row.tokens for row in rows]
-        places = balance_micro_batches(lengths, self._ranks.count, *limits)
+        config, groups = self._config, pack(rows)
+        lengths = [group[-1].tokens for group in groups]
+        if self._pads:
+            lengths = [padded_length(length, config.policy.max_context_tokens) for length in lengths]
+        most = max(config.micro_batch_rows // min(max(map(len, groups), default=1), config.env.max_turns), 1)
+        shares = balance_micro_batches(lengths, self._ranks.count, config.micro_batch_tokens, most)
+        starts = list(accumulate(map(len, groups), initial=0))
+        places = [[[i for at in batch for i in range(*starts[at : at + 2])] for batch in share] for share in shares]
         return places, [[[rows[index] for index in batch] for batch in share] for share in places]
 
 

@@ -45,8 +45,8 @@ class Batch:
 def read_batch(path: Path, kind: str, step: int, scoring: Scoring | None, keep: int) -> Batch:
     broken: list[int] = []
     episodes = list(read_episodes(path, broken.append))
-    played = [episode.as_episode() for episode in episodes]
-    verdicts = [turn.verdict for episode in episodes for turn in episode.turns]
+    played = [episode.as_episode(rewards=not scoring) for episode in episodes]
+    verdicts = [verdict for episode in episodes for verdict in episode.verdicts]
     credits = new_credits(episodes, scoring) if scoring else [()] * len(episodes)
     return Batch(
         kind,

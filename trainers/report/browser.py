@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from typing import Any
 
-from kernelgym.errors import SolutionError
-from kernelgym.grader.extract import extract_code
 from kernelgym.grader.feedback import cited_line
 from rewards.plugins import ScoreError
 from rewards.scores import score
-from rewards.verdict import Verdict
 from trainers.report.batches import Batch, Sample, interleaved
 from trainers.report.limits import BROWSED_CHARS, BROWSED_EPISODES, CODE_CHARS, TEXT_CHARS
 from trainers.report.runs import KINDS, Run
@@ -41,14 +39,22 @@ class TurnView:
 
     @property
     def failing_line(self) -> int | None:
-        return None if self.stored.verdict.correct else cited_line(self.stored.verdict.feedback)
+        verdict = self.stored.verdict
+        return cited_line(verdict.feedback) if verdict and not verdict.correct else None
+
+    @property
+    def calls(self) -> list[tuple[str, dict[str, Any], str]]:
+        """Each tool call's name, arguments and result. A reply that could not be read has one, with no name."""
+        turn = self.stored
+        functions = [call["function"] for call in (turn.message or {}).get("tool_calls", ())]
+        if not (functions or turn.verdict):
+            return [("", {}, result) for result in turn.results]
+        return [(one["name"], one["arguments"], result) for one, result in zip(functions, turn.results, strict=False)]
 
     @property
     def lines(self) -> list[tuple[int | None, str]]:
         """The code's lines with their numbers. Of long code, only its ends and the lines around the failing one."""
-        lines = [
-            clipped(line, LINE_CHARS).replace("\n", " ") for line in _whole_code(self.stored).rstrip("\n").split("\n")
-        ]
+        lines = [clipped(line, LINE_CHARS).replace("\n", " ") for line in self.stored.solution.rstrip("\n").split("\n")]
         ends, failing = list(accumulate(len(line) + 1 for line in lines)), self.failing_line or 0
 
         def is_shown(number: int) -> bool:
@@ -79,15 +85,19 @@ class Entry:
 
     def _credit(self, number: int, turn: StoredTurn) -> Credit:
         """Return a turn's credit. Only training stores any, so for other episodes just the score is computed."""
-        if self.batch.kind != "train":
-            return Credit(self._score(turn.verdict), None, None, None)
         if self.sample.rescored:
             return self.sample.rescored[number]
-        return Credit(turn.score, turn.turn_return, turn.advantage, turn.mask)
+        if self.batch.kind == "train":
+            return Credit(turn.score, turn.turn_return, turn.advantage, turn.mask)
+        return Credit(self._score(turn), None, None, None)
 
-    def _score(self, verdict: Verdict) -> float | None:
+    def _score(self, turn: StoredTurn) -> float | None:
+        if not turn.verdict:
+            return None
+        if turn.reward is not None or not self.run.reward:
+            return turn.reward
         with suppress(ScoreError):  # it may need a baseline that this evaluation did not time
-            return score(verdict, self.run.reward) if self.run.reward else None
+            return score(turn.verdict, self.run.reward)
         return None
 
 
@@ -100,8 +110,13 @@ def browsed(study: Study) -> list[Entry]:
         if chars > BROWSED_CHARS or len(entries) == BROWSED_EPISODES:
             break
         entries.append(entry)
-        chars += sum(len(code_of(turn)) + min(len(turn.reply), TEXT_CHARS) for turn in entry.sample.episode.turns)
+        chars += sum(map(_shown_chars, entry.sample.episode.turns))
     return sorted(entries, key=lambda entry: (KINDS.index(entry.batch.kind), -entry.batch.step, entry.run.source.name))
+
+
+def _shown_chars(turn: StoredTurn) -> int:
+    texts = [turn.reply, *turn.results, *[turn.reply] * bool(turn.message)]  # a call's arguments repeat its reply
+    return len(code_of(turn)) + sum(min(len(text), TEXT_CHARS) for text in texts)
 
 
 def fastest(study: Study) -> tuple[str, str, StoredTurn] | None:
@@ -112,20 +127,13 @@ def fastest(study: Study) -> tuple[str, str, StoredTurn] | None:
         for batch in seeds
         for sample in batch.samples[:1]
         for turn in sample.episode.turns
-        if turn.verdict.correct
+        if turn.speedup
     )
-    return max(correct, key=lambda found: found[2].verdict.speedup or 0, default=None)
+    return max(correct, key=lambda found: found[2].speedup, default=None)
 
 
 def code_of(turn: StoredTurn) -> str:
-    return clipped(_whole_code(turn), CODE_CHARS)
-
-
-def _whole_code(turn: StoredTurn) -> str:
-    try:
-        return extract_code(turn.reply)
-    except SolutionError:
-        return ""
+    return clipped(turn.solution, CODE_CHARS)
 
 
 def clipped(text: str, limit: int = TEXT_CHARS) -> str:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from kernelgym.config import load_config, validate
 from kernelgym.errors import UserError
+from rewards.advantages import ESTIMATORS
 from rewards.scores import SCORES, ScoreConfig
 from trainers.config import AlgorithmConfig, Config
 from trainers.rl.advantages import assign_credit
@@ -38,6 +39,9 @@ def new_scoring(stored: Mapping[str, Any], overrides: Sequence[str]) -> Scoring:
     if scoring.reward.score not in (*SCORES, given.reward.score):
         name = ascii(scoring.reward.score)
         raise UserError(f"The run was scored by {name}, which a report imports only if you add reward.score={name}.")
+    if scoring.algorithm.estimator not in (*ESTIMATORS, given.algorithm.estimator):
+        name = ascii(scoring.algorithm.estimator)
+        raise UserError(f"The run's estimator is {name}, which a report imports only with algorithm.estimator={name}.")
     return scoring
 
 
@@ -56,6 +60,7 @@ def new_credits(episodes: Sequence[StoredEpisode], scoring: Scoring) -> list[tup
         groups[episode.group, episode.task_hash].append(index)
     credits: dict[int, tuple[Credit, ...]] = {}
     for members in groups.values():
-        credited = assign_credit([episodes[index].as_episode() for index in members], scoring.reward, scoring.algorithm)
+        group = [episodes[index].as_episode(rewards=False) for index in members]
+        credited = assign_credit(group, scoring.reward, scoring.algorithm)
         credits.update(zip(members, (episode.credits for episode in credited), strict=True))
     return [credits[index] for index in range(len(episodes))]

@@ -7,7 +7,6 @@ from rich.console import Console
 from rich.syntax import Syntax
 from rich.table import Table
 
-from kernelgym.grader.extract import extract_code
 from kernelgym.text import strip_controls
 from trainers.run.episodes import episode_files, read_episodes
 
@@ -30,11 +29,11 @@ def print_summary(history: Sequence[dict[str, float]], run: Path, console: Conso
 def _print_fastest_kernel(run: Path, kind: str, console: Console) -> str:
     """Print the fastest correct kernel of the last episodes file, and return a note on how it was timed."""
     episodes = (episode for file in list(episode_files(run, kind).values())[-1:] for episode in read_episodes(file))
-    correct = [(episode.task, turn) for episode in episodes for turn in episode.turns if turn.verdict.correct]
+    correct = [(e.task, turn, turn.verdict) for e in episodes for turn in e.turns if turn.verdict and turn.speedup]
     if not correct:
         return "The last batch held no correct kernel."
-    task, turn = max(correct, key=lambda pair: pair[1].verdict.speedup or 0)
-    verdict, code = turn.verdict, strip_controls(extract_code(turn.reply))
+    task, turn, verdict = max(correct, key=lambda found: found[1].speedup)
+    code = strip_controls(turn.solution)
     console.print(
         f"\nThe policy's kernel for {strip_controls(task)}: {verdict.speedup:.2f}x ({verdict.timing_source})\n"
     )

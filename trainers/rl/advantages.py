@@ -1,16 +1,20 @@
 """Computing advantages for a group of episodes: scores, then returns, then each return against its baseline.
 
+Credit goes by graded attempt. Which attempt a turn belongs to is known before it is sampled, and a baseline holds only
+other episodes' returns, so TRLOO stays unbiased however many turns and attempts an episode has.
+
 The formulas themselves, TRLOO and GRPO, are in `rewards/advantages.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import pstdev
 
-from rewards.advantages import ESTIMATORS, returns_to_go, standardised, turn_advantages
-from rewards.scores import ScoreConfig, score
+from rewards.advantages import estimator_named, returns_to_go, standardised, turn_advantages
+from rewards.scores import ScoreConfig
 from rewards.shaping import SpeedBonusConfig, regressions, speed_bonuses
 from trainers.config import AlgorithmConfig
+from trainers.rl.scores import attempt_scores
 from trainers.types import Credit, Episode, Mask
 
 MIN_SPREAD = 1e-3  # of last-turn scores, as in the Dr. Kernel release
@@ -25,13 +29,13 @@ def assign_credit(group: Sequence[Episode], scoring: ScoreConfig, config: Algori
         [None if drop else value for value, drop in zip(*pair, strict=True)]
         for pair in zip(returns, dropped, strict=True)
     ]
-    estimator = ESTIMATORS[config.estimator]
+    estimator = estimator_named(config.estimator)
     if config.std_floor:
         estimator = standardised(estimator, config.std_floor)
     advantages = turn_advantages(counted, estimator, across_turns=config.group == "task")
     return [
-        replace(episode, credits=tuple(map(_credit, *turns)))
-        for episode, *turns in zip(group, scores, returns, advantages, strict=True)
+        replace(episode, credits=tuple(_by_turn(episode, map(_credit, *attempts))))
+        for episode, *attempts in zip(group, scores, returns, advantages, strict=True)
     ]
 
 
@@ -44,14 +48,21 @@ def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:
 
 
 def _shaped_scores(group: Sequence[Episode], scoring: ScoreConfig, bonus: SpeedBonusConfig) -> list[list[float | None]]:
-    """Score each turn, and add the speed bonus, which compares the episodes at the same turn."""
-    scores: list[list[float | None]] = [[] for _ in group]
-    for turn in range(max(len(episode.turns) for episode in group)):
-        verdicts = {index: e.turns[turn].verdict for index, e in enumerate(group) if turn < len(e.turns)}
-        for index, extra in zip(verdicts, speed_bonuses(list(verdicts.values()), bonus), strict=True):
-            value = score(verdicts[index], scoring)
-            scores[index].append(None if value is None else value + extra)
+    """Score each attempt, and add the speed bonus, which compares the episodes at the same attempt."""
+    scores, attempts = [attempt_scores(episode, scoring) for episode in group], [episode.attempts for episode in group]
+    for place in range(max(map(len, attempts))):
+        present = {index: own[place] for index, own in enumerate(attempts) if place < len(own)}
+        extras = speed_bonuses([attempt.verdict for attempt in present.values()], bonus)
+        for (index, attempt), extra in zip(present.items(), extras, strict=True):
+            if (value := scores[index][place]) is not None:
+                scores[index][place] = value + extra * attempt.turns[-1].attempts
     return scores
+
+
+def _by_turn(episode: Episode, credits: Iterable[Credit]) -> Iterator[Credit]:
+    """Give each turn its attempt's credit. Only the graded turn has the score."""
+    for attempt, credit in zip(episode.attempts, credits, strict=True):
+        yield from [*[replace(credit, score=None)] * (len(attempt.turns) - 1), credit]
 
 
 def _credit(value: float | None, turn_return: float | None, advantage: float | None) -> Credit:

@@ -36,7 +36,7 @@ def diagnose_stall(batch: Sequence[MaskedEpisode], dropped: Sequence[Episode], c
         worst = masks.most_common(1)[0][0]
         return f"Masks removed every turn that had a gradient, most by {worst}. {_advice(worst, batch, config)}"
     episodes = [*(masked.episode for masked in batch), *dropped]
-    statuses = Counter(turn.verdict.status for episode in episodes for turn in episode.turns)
+    statuses = Counter(verdict.status for episode in episodes for verdict in episode.verdicts)
     if Status.CORRECT in statuses:
         return None
     shares = ", ".join(f"{status} {count / statuses.total():.0%}" for status, count in statuses.most_common())

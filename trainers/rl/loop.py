@@ -15,6 +15,7 @@ from kernelgym.seeds import derive_seed
 from trainers.chat import ChatFormat
 from trainers.launch.plan import Plan
 from trainers.learner.learner import Learner
+from trainers.learner.packing import packed_tokens
 from trainers.rl.batch import Batch, sample_batch
 from trainers.rl.diagnosis import diagnose_masks, diagnose_stall
 from trainers.rl.rollout import Rollout
@@ -145,7 +146,9 @@ class RlLoop:
             rows = [replace(row, reference_logprobs=old.logprobs) for row, old in zip(rows, reference, strict=True)]
         started, seed = time.monotonic(), derive_seed(self._config.seed, "minibatches", step)
         metrics = prefixed("train", self.learner.update(rows, seed) | {"skipped": float(not rows)})
-        return metrics | {"time/update_tokens_per_second": sum(r.tokens for r in rows) / (time.monotonic() - started)}
+        seconds, tokens = time.monotonic() - started, packed_tokens(rows)
+        metrics |= {"train/packed_share": tokens / sum(row.tokens for row in rows)} if rows else {}
+        return metrics | {"time/update_tokens_per_second": tokens / seconds}
 
     def _save(self) -> None:
         self._can_save = False  # a failure may leave the ranks in the middle of a collective

@@ -44,12 +44,16 @@ def apply_masks(
     ]
     stale = any(turn.policy_version < version for turn in turns)
     banded, weighted = algorithm.mrs.enabled and not stale, algorithm.tis.enabled or stale
+    lazy: list[bool] = []
+    for attempt in episode.attempts:
+        kept = draws.random() < profiling_keep_probability(attempt.verdict, algorithm.prs, config.reward)
+        lazy += [not kept] * len(attempt.turns)
     masks = []
-    for turn, own, in_band in zip(turns, ratios, mismatch_keeps(ratios, algorithm.mrs), strict=True):
+    for own, in_band, is_lazy in zip(ratios, mismatch_keeps(ratios, algorithm.mrs), lazy, strict=True):
         reasons = {
             Mask.VETO: (banded or weighted) and vetoed(own, algorithm.mrs),
             Mask.MRS: banded and not in_band,
-            Mask.PRS: draws.random() >= profiling_keep_probability(turn.verdict, algorithm.prs, config.reward),
+            Mask.PRS: is_lazy,
         }
         masks.append(next((mask for mask, applies in reasons.items() if applies), None))
     episode = with_mask(episode, masks)

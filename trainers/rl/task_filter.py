@@ -60,8 +60,8 @@ class TaskFilter:
         for episode in episodes:
             if not episode.turns:
                 self._drop(episode.task, TOO_LONG)
-            elif episode.turns[-1].verdict.status is Status.TASK_ERROR:
-                self._drop(episode.task, episode.turns[-1].verdict.feedback)
+            elif episode.verdicts[-1].status is Status.TASK_ERROR:
+                self._drop(episode.task, episode.verdicts[-1].feedback)
 
     def _drop(self, task: Task, reason: str) -> None:
         if task.hash not in self.unusable:

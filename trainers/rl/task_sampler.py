@@ -59,7 +59,7 @@ class TaskSampler:
 
     def observe(self, group: Sequence[Episode]) -> None:
         """Update the task's pass rate to the mean of its old value and this group's rate."""
-        passes = [turn.verdict.correct for episode in group for turn in episode.turns if turn.verdict.status.scored]
+        passes = [verdict.correct for episode in group for verdict in episode.verdicts if verdict.status.scored]
         if self._curriculum and passes:
             rate, key = fmean(passes), group[0].task.hash
             self._pass_rates[key] = (self._pass_rates.get(key, rate) + rate) / 2

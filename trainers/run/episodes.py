@@ -9,16 +9,18 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from kernelgym.errors import UserError
+from kernelgym.grader.extract import code_in
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
 from trainers.run.disk import atomic
-from trainers.types import Chat, Credit, Episode, Mask, StopReason, Turn
+from trainers.types import Chat, Credit, Episode, Mask, Message, StopReason, Turn
 
 log = logging.getLogger(__name__)
 
+_TOOL_FIELDS = ("message", "results", "code", "attempts")
 _PER_TOKEN = re.compile(rb'"(?:prompt_ids|reply_ids|logprobs)": ?\[')
 
 
@@ -28,46 +30,77 @@ class StoredTurn(BaseModel):
     observation: str
     reply: str
     stop: StopReason
-    verdict: Verdict
+    verdict: Verdict | None
+    reward: float | None = None
+    tokens: int | None = None
+    message: Message | None = None
+    results: tuple[str, ...] = ()
+    code: str | None = None
+    attempts: int = Field(1, ge=1)
     score: float | None = None
     turn_return: float | None = None
     advantage: float | None = None
     mask: Mask | None = None
 
+    @property
+    def solution(self) -> str:
+        """The code that was graded, or "" if there is none."""
+        return "" if not self.verdict else code_in(self.reply) if self.code is None else self.code
+
+    @property
+    def speedup(self) -> float:
+        """The speedup, or 0 unless the turn is correct."""
+        return (self.verdict.speedup or 0.0) if self.verdict and self.verdict.correct else 0.0
+
 
 class StoredEpisode(BaseModel):
     """An episode as read from an episodes file, with the fields that exports and reports need."""
 
-    version: Literal[1]
+    version: Literal[1, 2]
     task: str
     task_hash: str
     group: int = 0
     level: int | None = None
     out_of_context: bool = False
     opening: Chat | None = None
+    tools: list[dict[str, Any]] = []
     turns: list[StoredTurn]
+
+    @field_validator("turns")
+    @classmethod
+    def _ends_graded(cls, turns: list[StoredTurn]) -> list[StoredTurn]:
+        if turns and not turns[-1].verdict:
+            raise ValueError("the last turn has no verdict")
+        return turns
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [turn.verdict for turn in self.turns if turn.verdict]
 
     @property
     def speedup(self) -> float:
         """The speedup of the fastest correct turn, or 0."""
-        return max((turn.verdict.speedup or 0.0 for turn in self.turns if turn.verdict.correct), default=0.0)
+        return max((turn.speedup for turn in self.turns), default=0.0)
 
     @property
     def statuses(self) -> list[str]:
-        return [turn.verdict.status for turn in self.turns]
+        return [verdict.status for verdict in self.verdicts]
 
     @property
     def flags(self) -> list[str]:
-        return sorted({flag.rule for turn in self.turns for flag in turn.verdict.flags})
+        return sorted({flag.rule for verdict in self.verdicts for flag in verdict.flags})
 
     @property
     def masks(self) -> list[str]:
         return sorted({turn.mask for turn in self.turns if turn.mask})
 
-    def as_episode(self) -> Episode:
-        """Convert to an `Episode` that has no tokens, and the task's hash in place of its source."""
-        turns = tuple(Turn((), (), (), t.stop, 0, t.observation, t.reply, t.verdict) for t in self.turns)
-        return Episode(Task(self.task, self.task_hash), self.group, turns, self.out_of_context)
+    def as_episode(self, rewards: bool = True) -> Episode:
+        """Convert to an `Episode` with no ids, and the task's hash as its source. Without `rewards`, it is scored anew."""
+        names = ("stop", "observation", "reply", "verdict", "tokens", *_TOOL_FIELDS, *["reward"] * rewards)
+        turns = tuple(
+            Turn((), (), (), policy_version=0, **{name: getattr(t, name) for name in names}) for t in self.turns
+        )
+        return Episode(Task(self.task, self.task_hash), self.group, turns, self.out_of_context, tools=self.tools)
 
 
 def save_episodes(run: Path, name: str, episodes: Sequence[Episode]) -> None:
@@ -86,7 +119,7 @@ def read_episodes(path: Path, skipped: Callable[[int], None] | None = None) -> I
     with path.open("rb", buffering=1 << 22) as lines:
         for number, line in enumerate(lines, 1):
             try:
-                yield from [StoredEpisode.model_validate(json.loads(_without_ids(line)))] if not line.isspace() else []
+                yield from [StoredEpisode.model_validate(_parse(line))] if not line.isspace() else []
             except ValidationError as error:
                 problem = error.errors()[0]
                 where = f"{path}, line {number}, {'.'.join(map(str, problem['loc']))}"
@@ -96,6 +129,13 @@ def read_episodes(path: Path, skipped: Callable[[int], None] | None = None) -> I
                     skipped(number)
                 else:
                     log.warning("Skipped %s, line %d, which is not whole.", path, number)
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return json.loads(_without_ids(line))
+    except ValueError:  # a tool call may have an argument with one of those names, and any value
+        return json.loads(line)
 
 
 def _without_ids(line: bytes) -> bytes:
@@ -113,16 +153,18 @@ def _without_ids(line: bytes) -> bytes:
 def _record(episode: Episode) -> dict[str, Any]:
     opening = [{"role": role, "content": text} for role, text in episode.task.prompt]
     return {
-        "version": 1,
+        "version": 2 if episode.tools else 1,
         "task": episode.task.name,
         "task_hash": episode.task.hash,
         **({} if episode.task.level is None else {"level": episode.task.level}),
         "group": episode.group,
         "out_of_context": episode.out_of_context,
         **({"opening": opening} if len(opening) > 1 else {}),  # the first observation joins them, without roles
+        **({"tools": episode.tools} if episode.tools else {}),
         "turns": [_turn_record(*pair) for pair in zip_longest(episode.turns, episode.credits)],
     }
 
 
 def _turn_record(turn: Turn, credit: Credit | None) -> dict[str, Any]:
-    return vars(turn) | {"verdict": turn.verdict.to_dict()} | (asdict(credit) if credit else {})
+    fields = {name: value for name, value in vars(turn).items() if turn.message or name not in _TOOL_FIELDS}
+    return fields | {"verdict": turn.verdict and turn.verdict.to_dict()} | (asdict(credit) if credit else {})

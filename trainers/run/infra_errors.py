@@ -18,6 +18,6 @@ class InfraErrorLimit:
 
     def count(self, episodes: Sequence[Episode]) -> None:
         self._seen += len(episodes)
-        self._causes += (episode.turns[-1].verdict.feedback for episode in episodes if episode.has_infra_error)
+        self._causes += (episode.verdicts[-1].feedback for episode in episodes if episode.has_infra_error)
         if len(self._causes) > self._max_share * max(self._seen, self._out_of):
             raise InfraError(f"{len(self._causes)} of {self._seen} episodes could not be graded. {self._causes[0]}")

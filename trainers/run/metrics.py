@@ -6,34 +6,42 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from rewards.rejection import ImportanceConfig
-from rewards.scores import ScoreConfig, score
+from rewards.scores import ScoreConfig
 from rewards.verdict import Status, Verdict
 from trainers.rl.rows import MaskedEpisode
+from trainers.rl.scores import attempt_scores
 from trainers.types import Episode, Mask, StopReason
 
 FAST = (1, 1.2, 1.5, 2)
 
 
 def episode_metrics(episodes: Sequence[Episode], scoring: ScoreConfig) -> dict[str, float]:
-    """Return the episodes' metrics. Keys with no prefix describe last turns, but `reward` averages all turns."""
+    """Return the episodes' metrics. Keys with no prefix describe last attempts, but `reward` averages all attempts."""
     turns = [turn for episode in episodes for turn in episode.turns]
+    verdicts = [verdict for episode in episodes for verdict in episode.verdicts]
     counted = scored_episodes(episodes)
-    shares = task_weights(counted)
+    shares, scores = task_weights(counted), {id(episode): _scores(episode, scoring) for episode in episodes}
     metrics: dict[str, float] = {}
-    for view, verdicts in views(counted).items():
-        outcomes = _outcomes(verdicts, shares, scoring)
+    for view, places in _places(counted).items():
+        chosen = list(zip(counted, places, strict=True))
+        outcomes = {"reward": fmean([scores[id(episode)][at][0] for episode, at in chosen], shares)}
+        outcomes |= _outcomes([episode.verdicts[at] for episode, at in chosen], shares)
         metrics |= outcomes if view == "last" else prefixed(view, outcomes)
-    return metrics | _means(
-        reward=(value for turn in turns if (value := score(turn.verdict, scoring)) is not None),
-        prompt_tokens=(len(turn.prompt_ids) for turn in turns),
-        reply_tokens=(len(turn.reply_ids) for turn in turns),
-        cut_off=(turn.stop is not StopReason.END for turn in turns),
-        out_of_context=(episode.out_of_context for episode in episodes),
-        **{f"stop_{reason}": [turn.stop is reason for turn in turns] for reason in StopReason},
-        **{
-            str(status): [turn.verdict.status is status for turn in turns]
-            for status in (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
-        },
+    return (
+        metrics
+        | _tool_metrics([episode for episode in episodes if episode.tools])
+        | _means(
+            reward=(value for episode in episodes for attempt in scores[id(episode)] for value in attempt),
+            prompt_tokens=(len(turn.prompt_ids) for turn in turns),
+            reply_tokens=(len(turn.reply_ids) for turn in turns),
+            cut_off=(turn.stop is not StopReason.END for turn in turns),
+            out_of_context=(episode.out_of_context for episode in episodes),
+            **{f"stop_{reason}": [turn.stop is reason for turn in turns] for reason in StopReason},
+            **{
+                str(status): [verdict.status is status for verdict in verdicts]
+                for status in (Status.INFRA_ERROR, Status.TASK_ERROR, Status.UNVERIFIED)
+            },
+        )
     )
 
 
@@ -54,9 +62,23 @@ def prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"{prefix}/{key}": value for key, value in metrics.items()}
 
 
-def _outcomes(verdicts: Sequence[Verdict], shares: Sequence[float], scoring: ScoreConfig) -> dict[str, float]:
+def _scores(episode: Episode, scoring: ScoreConfig) -> list[list[float]]:
+    """Return, for each graded turn, the score of each attempt that it counts for: none if it cannot be scored."""
+    counts = [turn.attempts for turn in episode.turns if turn.verdict]
+    pairs = zip(attempt_scores(episode, scoring), counts, strict=True)
+    return [[] if value is None else [value / count] * count for value, count in pairs]
+
+
+def _tool_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Return the turns of an episode with tools, and its calls of each tool."""
+    names = [tool["function"]["name"] for episode in episodes[:1] for tool in episode.tools]
+    messages = [[turn.message or {} for turn in episode.turns] for episode in episodes]
+    used = [Counter(call["function"]["name"] for one in own for call in one.get("tool_calls", ())) for own in messages]
+    return _means(turns=map(len, messages), **{f"calls_{name}": [calls[name] for calls in used] for name in names})
+
+
+def _outcomes(verdicts: Sequence[Verdict], shares: Sequence[float]) -> dict[str, float]:
     series: dict[str, Sequence[float]] = {
-        "reward": [score(verdict, scoring) or 0.0 for verdict in verdicts],
         "correct": [verdict.correct for verdict in verdicts],
         "hack": [verdict.status is Status.HACK for verdict in verdicts],
         **{f"fast@{p}": [verdict.is_fast(p) for verdict in verdicts] for p in FAST},
@@ -72,7 +94,7 @@ def _means(**series: Iterable[float]) -> dict[str, float]:
 
 def scored_episodes(episodes: Iterable[Episode]) -> list[Episode]:
     """Return the episodes that did not end in an `infra_error` or a `task_error`."""
-    return [episode for episode in episodes if episode.turns and episode.turns[-1].verdict.status.scored]
+    return [episode for episode in episodes if episode.turns and episode.verdicts[-1].status.scored]
 
 
 def views(episodes: Sequence[Episode]) -> dict[str, list[Verdict]]:
@@ -80,12 +102,17 @@ def views(episodes: Sequence[Episode]) -> dict[str, list[Verdict]]:
 
     An episode that ended early keeps its last verdict. Otherwise later turns would count only the longer episodes.
     """
-    rows = [[turn.verdict for turn in episode.turns] for episode in episodes]
-    if not rows:
+    rows = [episode.verdicts for episode in episodes]
+    return {view: [row[at] for row, at in zip(rows, places, strict=True)] for view, places in _places(episodes).items()}
+
+
+def _places(episodes: Sequence[Episode]) -> dict[str, list[int]]:
+    """Return each view as an index into each episode's verdicts."""
+    if not (rows := [episode.verdicts for episode in episodes]):
         return {}
-    by_turn = {f"turn{n}": [row[:n][-1] for row in rows] for n in range(1, max(map(len, rows)) + 1)}
-    best = [max(reversed(row), key=lambda verdict: verdict.speedup or 0.0) for row in rows]
-    return by_turn | {"last": [row[-1] for row in rows], "best": best}
+    by_turn = {f"turn{n}": [min(n, len(row)) - 1 for row in rows] for n in range(1, max(map(len, rows)) + 1)}
+    best = [max((verdict.speedup or 0.0, at) for at, verdict in enumerate(row))[1] for row in rows]
+    return by_turn | {"last": [len(row) - 1 for row in rows], "best": best}
 
 
 def task_weights(episodes: Sequence[Episode]) -> list[float]:

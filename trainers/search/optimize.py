@@ -15,6 +15,7 @@ from trainers.evaluation.sampler import open_rollout, sampling_gpus
 from trainers.launch.placement import GpuPlan
 from trainers.launch.pools import Pools
 from trainers.report import write_report
+from trainers.rl.envs import probe_env
 from trainers.rl.task_filter import TaskFilter
 from trainers.run.disk import write_atomically
 from trainers.run.episodes import save_episodes
@@ -63,23 +64,24 @@ async def _search(plan: EvalPlan, rounds: int, gpus: GpuPlan, pool: BasePool, mo
         task_filter = TaskFilter(pool, rollout.policy, plan.prompts)
         if not await task_filter.usable([task]):
             raise UserError("The task cannot be used with this policy and grader.")
+        prompts, rollout = probe_env(config, plan.prompts)[1], replace(rollout, prompts=plan.prompts.verbatim())
         for number in range(1, rounds + 1):
-            opening = [(message["role"], message["content"]) for message in plan.prompts.opening(task)]
-            for code in _fastest_first(kernels)[:1]:
-                opening += [("assistant", f"```python\n{code}```"), ("user", plan.prompts.for_feedback(kernels[code]))]
+            opening = [(message["role"], message["content"]) for message in prompts.opening(task)]
+            if start := next(iter(_fastest_first(kernels)), ""):
+                opening += [("assistant", f"```python\n{start}```"), ("user", prompts.for_feedback(kernels[start]))]
             seed = derive_seed(config.seed, "optimize", number)
-            episodes = await replace(rollout, prompts=plan.prompts.verbatim()).run(
-                [replace(task, prompt=tuple(opening))], config.eval.samples, seed, 0, config.eval.top_p
+            episodes = await rollout.run(
+                [replace(task, prompt=tuple(opening))], config.eval.samples, seed, 0, config.eval.top_p, start
             )
             save_episodes(plan.folder, f"eval-{number}", episodes)
             task_filter.drop_unusable(episodes)
             InfraErrorLimit(config.train.max_infra_share).count(episodes)
             monitor.log(number, prefixed("eval", episode_metrics(episodes, config.reward)))
-            turns = [turn for episode in episodes for turn in episode.turns]
-            correct = [turn for turn in turns if turn.verdict.correct]
-            kernels |= {extract_code(turn.reply, task.solution_class): turn.verdict for turn in correct}
+            attempts = [attempt for episode in episodes for attempt in episode.attempts]
+            correct = [attempt for attempt in attempts if attempt.verdict.correct]
+            kernels |= {extract_code(one.turns[-1].code or one.turns[-1].reply): one.verdict for one in correct}
             best = "".join(f" The best so far is {_describe(kernels[code])}." for code in _fastest_first(kernels)[:1])
-            monitor.say(f"Round {number}: {len(correct)} of {len(turns)} attempts are correct.{best}")
+            monitor.say(f"Round {number}: {len(correct)} of {len(attempts)} attempts are correct.{best}")
     return kernels
 
 

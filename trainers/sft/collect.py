@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from itertools import islice
 
 import httpx
@@ -14,6 +14,7 @@ from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from trainers.inference.endpoint import EndpointPolicy
 from trainers.launch.plan import Plan
+from trainers.rl.envs import Envs
 from trainers.rl.rollout import Rollout
 from trainers.rl.task_filter import TaskFilter
 from trainers.rl.task_sampler import task_order
@@ -70,9 +71,11 @@ class _Collector:
 
     async def run(self, tasks: Iterator[Task]) -> None:
         config = self._config
-        async with httpx.AsyncClient(limits=httpx.Limits(max_connections=None)) as http:
+        async with AsyncExitStack() as stack:
+            http = await stack.enter_async_context(httpx.AsyncClient(limits=httpx.Limits(max_connections=None)))
+            envs = stack.enter_context(closing(Envs(config)))
             policy = EndpointPolicy(config.policy, http)
-            rollout = Rollout(policy, self._pool, self._plan.prompts, config.env.max_turns, evaluation=True)
+            rollout = Rollout(policy, self._pool, self._plan.prompts, config.env.max_turns, 1, envs, evaluation=True)
             task_filter = TaskFilter(self._pool, policy, self._plan.prompts)
             # Twice the endpoint's concurrency, so that it stays busy while replies are graded.
             workers = -(-2 * config.policy.api.concurrency // config.collect.samples)
@@ -99,10 +102,10 @@ class _Collector:
     def _take(self, group: list[Episode]) -> None:
         self._tasks += 1
         self._episodes += len(group)
-        self._correct += sum(any(turn.verdict.correct for turn in episode.turns) for episode in group)
+        self._correct += sum(any(verdict.correct for verdict in episode.verdicts) for episode in group)
         turns = [turn for episode in group for turn in episode.turns]
         self.cut_off += sum(turn.stop is not StopReason.END for turn in turns)
-        if any(turn.verdict.status.scored and turn.stop is StopReason.END for turn in turns):
+        if any(turn.verdict and turn.verdict.status.scored and turn.stop is StopReason.END for turn in turns):
             self._unsaved += group
             self._stored = True
         elif group:

@@ -14,8 +14,9 @@ from kernelgym.tasks import Task
 from rewards.verdict import Status
 from trainers.config import Config
 from trainers.run.disk import atomic
-from trainers.run.episodes import StoredEpisode, episode_files, read_episodes
+from trainers.run.episodes import StoredEpisode, StoredTurn, episode_files, read_episodes
 from trainers.run.folder import CONFIG
+from trainers.tool_calls import answers
 from trainers.types import StopReason
 
 
@@ -37,14 +38,14 @@ class EpisodePrefix:
 
     @property
     def speedup(self) -> float:
-        return self.episode.turns[self.last].verdict.speedup or 0.0
+        return self.episode.turns[self.last].speedup
 
     @property
     def characters(self) -> int:
         return sum(len(turn.reply) for turn in self.episode.turns[: self.last + 1])
 
     def improves_by(self, gain: float) -> bool:
-        earlier = [turn.verdict.speedup or 0.0 for turn in self.episode.turns[: self.last] if turn.verdict.correct]
+        earlier = [turn.speedup for turn in self.episode.turns[: self.last] if turn.speedup]
         return bool(earlier) and self.speedup >= gain * max(earlier)
 
 
@@ -66,10 +67,7 @@ def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain:
         for episode in (episode for file in files for episode in read_episodes(file)):
             read += 1
             episode = _as_chat(episode, run) if ready else episode
-            good = (
-                at for at, t in enumerate(episode.turns) if t.verdict.is_fast(min_speedup) and t.stop is StopReason.END
-            )
-            yield [EpisodePrefix(episode, at) for at in good]
+            yield [EpisodePrefix(episode, at) for at, turn in enumerate(episode.turns) if _is_good(turn, min_speedup)]
 
     try:
         with atomic(out) as partial, partial.open("w", encoding="utf-8") as lines:
@@ -80,6 +78,10 @@ def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain:
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}.") from None
     return written, read
+
+
+def _is_good(turn: StoredTurn, min_speedup: float) -> bool:
+    return bool(turn.verdict and turn.verdict.is_fast(min_speedup)) and turn.stop is StopReason.END
 
 
 def _graded_ready_solutions(run: Path) -> bool:
@@ -116,12 +118,20 @@ def _one_for_each_task(
 
 
 def _record(cut: EpisodePrefix, only_last: bool) -> dict[str, Any]:
-    """Build one line of the output. Hacks, replies with no code and cut-off replies get a weight of 0."""
-    episode, messages = cut.episode, list[dict[str, Any]]()
-    for at, turn in enumerate(episode.turns[: cut.last + 1]):
-        messages += episode.opening if episode.opening and not at else [{"role": "user", "content": turn.observation}]
-        fit = turn.stop is StopReason.END and turn.verdict.status not in (Status.HACK, Status.NO_CODE)
-        weight = {} if at == cut.last or (fit and not only_last) else {"weight": 0}
-        messages.append({"role": "assistant", "content": turn.reply, **weight})
-    facts = {"final_speedup": cut.speedup, "timing_source": episode.turns[cut.last].verdict.timing_source}
+    """Build one line of the output. Hacks, replies with no code, and unreadable or cut-off replies get a weight of 0.
+
+    A turn of tool calls is judged by the graded attempt that it leads to.
+    """
+    episode, turns = cut.episode, cut.episode.turns[: cut.last + 1]
+    messages = list(episode.opening or [{"role": "user", "content": turns[0].observation}])
+    for at, turn in enumerate(turns):
+        graded, verdict = next((end, t.verdict) for end, t in enumerate(turns) if end >= at and t.verdict)
+        fit = graded == cut.last or not (only_last or verdict.status in (Status.HACK, Status.NO_CODE))
+        reply = turn.message or {"role": "assistant", "content": turn.reply}
+        readable = turn.stop is StopReason.END and (at == cut.last or not episode.tools or "tool_calls" in reply)
+        messages.append(reply if fit and readable else reply | {"weight": 0})
+        if at < cut.last:
+            messages += answers(reply, turn.results if episode.tools else [turns[at + 1].observation])
+    facts: dict[str, Any] = {"final_speedup": cut.speedup, "timing_source": verdict.timing_source}
+    facts |= {"tools": episode.tools} if episode.tools else {}
     return {"version": 1, "task": episode.task, "task_hash": episode.task_hash, **facts, "messages": messages}

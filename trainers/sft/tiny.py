@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jinja2
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tokenizers.trainers import BpeTrainer
@@ -12,10 +13,30 @@ from trainers.types import Chat
 
 _END = "<|end|>"
 _SPECIAL = ["<|pad|>", _END, "<|system|>", "<|user|>", "<|assistant|>"]
-_TEMPLATE = (
-    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+# A tool call keeps its code as lines. The tools' descriptions are left out, since this model could not read them.
+_BODY = (
+    "{{ message.content }}{% for call in message.tool_calls %}{{ '<call ' + call.function.name + '>\\n' }}"
+    "{% for key, value in call.function.arguments.items() %}{{ '<%s>\\n%s\\n</%s>\\n' | format(key, value, key) }}"
+    "{% endfor %}{{ '</call>\\n' }}{% endfor %}"
 )
+_TEMPLATE = (
+    "{% for message in messages %}<|{{ 'user' if message.role == 'tool' else message.role }}|>" + _BODY + "<|end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+_PARSER = {
+    "start_anchor": "<|assistant|>",
+    "fields": {
+        "tool_calls": {
+            "open_pattern": r"<call (?P<name>\w+)>",
+            "close": "</call>",
+            "repeats": True,
+            "content": "xml-inline",
+            "content_args": {"tag_pattern": r"<(?P<key>\w+)>\n(?P<value>.*?)\n</(?P=key)>"},
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {"content": "text"},
+    },
+}
 SHAPE: dict[str, Any] = {
     "vocab_size": 900,
     "hidden_size": 128,
@@ -43,9 +64,11 @@ def build_tiny_policy(chats: Sequence[Chat], seed: int) -> tuple[Any, Any]:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    bpe.train_from_iterator((message["content"] for chat in chats for message in chat), fit)
+    body = jinja2.Template(_BODY)
+    texts = (body.render(message=m) if "tool_calls" in m else m["content"] for chat in chats for m in chat)
+    bpe.train_from_iterator(texts, fit)
     tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=bpe, eos_token=_END, pad_token=_SPECIAL[0], chat_template=_TEMPLATE
+        tokenizer_object=bpe, eos_token=_END, pad_token=_SPECIAL[0], chat_template=_TEMPLATE, response_template=_PARSER
     )
     settings: dict[str, Any] = {
         **SHAPE,

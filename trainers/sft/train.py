@@ -51,9 +51,14 @@ def supervised_rows(examples: Sequence[SftExample], chat: ChatFormat) -> tuple[R
         for index, message in enumerate(example.messages):
             if not index or message["role"] != "assistant" or index in example.context_only:
                 continue
-            shown = chat.prompt(example.messages[:index], example.enable_thinking)
-            text = _continuation(message["content"], open_thinking(shown))
-            prompt, reply = encode(shown), [*encode(text), chat.end_of_turn]
+            before, options = example.messages[:index], (example.enable_thinking, example.tools)
+            prompt = encode(shown := chat.prompt(before, *options))
+            if not (example.tools and message.get("tool_calls")):
+                reply = [*encode(_continuation(message["content"], open_thinking(shown))), chat.end_of_turn]
+            elif not (reply := chat.call_ids(before, message, *options) or []):
+                raise UserError(
+                    f"{example.where}: the chat template's prompt does not lead to how it shows a tool call."
+                )
             if len(prompt) + len(reply) > chat.context:
                 overflowing += 1
                 continue

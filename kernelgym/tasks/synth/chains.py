@@ -75,11 +75,11 @@ class Chain:
     def name(self) -> str:
         return "_".join(step.name for step in self.steps)
 
-    def task_source(self, sized: bool = False) -> str:
+    def task_source(self, sized: bool = False, constants: str = "") -> str:
         body = "\n".join(f"        x = {step.torch}" for step in self.steps)
         if sized:
             return _TASK.format(constants="\nrows, columns = 32, 60\n", body=body, shape="rows, columns") + _WORKLOADS
-        return _TASK.format(constants="", body=body, shape="32, 60")
+        return _TASK.format(constants=constants, body=body, shape="32, 60")
 
     def __call__(self, x: float) -> float:
         for step in self.steps:

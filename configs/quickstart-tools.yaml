@@ -1,0 +1,11 @@
+# The quickstart's tiny policy learns to use a tool. Each task hides one of its operators, which only a profile shows.
+# Add env.id=KernelGym-v0 for the same run without tools. Its speedups are estimates.
+extends: quickstart
+tasks:
+  source: opaque-chains
+env:
+  id: KernelAgent-v0
+  max_turns: 1
+  max_calls: 8
+train:
+  steps: 16
