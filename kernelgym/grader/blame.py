@@ -88,7 +88,7 @@ class Blame:
         match failure:
             case KilledInTaskError(hardware=False) if self.is_retry:  # on a first try, the worker was not probed
                 self.task += 1
-            case WorkerLostError(killed=True) if not request.refusal:  # a refused reply has no code that could kill
+            case WorkerLostError(killed=True) if request.runs_code:
                 self.solution += 1
             case _:
                 self.infrastructure += 1

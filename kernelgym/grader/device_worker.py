@@ -1,6 +1,7 @@
 """The worker that owns a device. It passes each call to the task's referee, and deals with what goes wrong there."""
 
 import logging
+import time
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -15,7 +16,7 @@ from kernelgym.grader import feedback
 from kernelgym.grader.blame import again_if_referee_lost
 from kernelgym.grader.cache import CAPACITY, Recent
 from kernelgym.grader.isolation.referees import RefereeProcesses, Referees
-from kernelgym.grader.messages import COUNTS, CompileSpec, GradeRequest, ProbeFailure, WorkerResult
+from kernelgym.grader.messages import COUNTS, CompileSpec, GradeRequest, ProbeFailure, ToolVerdict, WorkerResult
 from kernelgym.grader.referee import Answer, AuditTask, Call, Judge, Prepare, Probe, RunTask
 from kernelgym.grader.worker import BaseWorker
 from kernelgym.runner.fork_client import ForkServer
@@ -24,6 +25,7 @@ from kernelgym.tasks.audit import Audit
 from rewards.verdict import Status, Verdict
 
 log = logging.getLogger(__name__)
+UNCHARGED_STAGES = ("prepare", "compile", "rehearse", "reference")  # these do not count in a tool's seconds
 
 
 class DeviceWorker(BaseWorker):
@@ -43,13 +45,17 @@ class DeviceWorker(BaseWorker):
         self._fatal_tasks = Recent[Verdict](CAPACITY)  # so that a task that hangs is waited for only once
 
     def judge(self, request: GradeRequest) -> WorkerResult:
-        """Grade a solution."""
+        """Grade a solution, or do a tool's work."""
         with self._lock:
+            started = time.perf_counter()
             answer = self._ask(Judge(request.task, request))
             assert answer.verdict
             verdict = self._unless_our_tools_fail(request.task, answer.verdict, self.probe)
             if verdict.timing_source == "measured" and verdict.profile_source == "estimated":
                 _announce_estimated_profiles(self.device.name)
+            if request.tool and verdict.status.scored:
+                uncharged = sum(answer.counts.get(f"{stage}_seconds", 0) for stage in UNCHARGED_STAGES)
+                verdict = ToolVerdict(**vars(verdict), seconds=max(time.perf_counter() - started - uncharged, 0))
             suspect = answer.suspect or verdict.status is Status.INFRA_ERROR
             return WorkerResult(verdict, answer.counts, self.referees.hashes(), suspect)
 
@@ -125,7 +131,7 @@ class DeviceWorker(BaseWorker):
         if not isinstance(call, Judge):
             return ()
         request = call.request
-        gaps = () if request.refusal else self._containment_gaps()
+        gaps = self._containment_gaps() if request.runs_code else ()
         return tuple(dict.fromkeys(gaps + (request.built.containment_gaps if request.built else ())))
 
     def _stamped(self, verdict: Verdict, task: Task) -> Verdict:

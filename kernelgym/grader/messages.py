@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from kernelgym.grader.tool_messages import ToolKind
 from kernelgym.tasks import Task
 from rewards.verdict import Status, Verdict
 
@@ -49,7 +50,7 @@ class BuildArtefacts:
 
 @dataclass(frozen=True)
 class GradeRequest:
-    """One solution to grade on one task."""
+    """One solution to grade on one task, or one call of a tool."""
 
     task: Task
     code: str
@@ -59,13 +60,32 @@ class GradeRequest:
     built: BuildArtefacts | None = None
     screen: bool = False  # refuse the task if zeros or a copy of an input would pass under `strict`
     timed_workloads: int | None = None  # the most workloads to time, if not all
+    tool: ToolKind | None = None  # the work to do in place of grading
 
     @property
-    def key(self) -> tuple[str, str, int | None, bool, int | None]:
+    def runs_code(self) -> bool:
+        """Whether any of the policy's code runs."""
+        return not self.refusal and self.tool is not ToolKind.PROFILE_REFERENCE
+
+    @property
+    def compiles_ahead(self) -> bool:
+        """Whether the request should go to a compiler before it goes to a worker."""
+        return not (self.built or self.screen or self.tool in (ToolKind.SCRIPT, ToolKind.PROFILE_REFERENCE))
+
+    @property
+    def key(self) -> tuple[str, str, int | None, bool, int | None, ToolKind | None]:
         """The cache key. Together with the config, the seed and the model of GPU, it decides the verdict."""
         content = f"\0{self.refusal.feedback}" if self.refusal else self.code
         trials = None if self.refusal else self.trials
-        return self.task.hash, hashlib.sha256(content.encode()).hexdigest(), trials, self.screen, self.timed_workloads
+        digest = hashlib.sha256(content.encode()).hexdigest()
+        return self.task.hash, digest, trials, self.screen, self.timed_workloads, self.tool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolVerdict(Verdict):
+    """A worker's answer to a tool call. It never leaves the pool, which makes a `ToolResult` of it."""
+
+    seconds: float  # for which the call held the device
 
 
 @dataclass(frozen=True)

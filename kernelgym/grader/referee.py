@@ -16,16 +16,18 @@ from kernelgym.grader.cache import Recent
 from kernelgym.grader.executors import open_executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
+from kernelgym.grader.performance.reference_profile import reference_profile
 from kernelgym.grader.problem_sizes import sizes_of
 from kernelgym.grader.reuse import MAX_PREPARED_TASKS
 from kernelgym.grader.runners import CompileTarget
 from kernelgym.grader.stages import Graded
+from kernelgym.grader.tool_messages import ToolKind
 from kernelgym.grader.workloads import Workloads
 from kernelgym.runner.client import RunnerSource
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.tasks import Task
 from kernelgym.tasks.audit import Audit, Auditor
-from kernelgym.tasks.workloads import at_workload, workloads_of
+from kernelgym.tasks.workloads import at_workload, describe_axes, workloads_of
 from rewards.verdict import OtherShape, Status, Verdict
 
 
@@ -52,7 +54,7 @@ class AuditTask(Call):
 
 @dataclass(frozen=True)
 class Judge(Call):
-    """Grade a solution."""
+    """Grade a solution, or do a tool's work."""
 
     request: GradeRequest
 
@@ -116,6 +118,8 @@ class Referee:
 
     def _dispatch(self, call: Call) -> Answer:
         match call:
+            case Judge(request=GradeRequest(tool=ToolKind.PROFILE_REFERENCE)):
+                return Answer(self._profile_reference(self._workloads_of(call.task)))
             case Judge(request=request):
                 if request.screen:
                     listed = self._workloads_of(call.task)
@@ -141,6 +145,12 @@ class Referee:
         first, *later = (self.executor.compile_target(listed.prepared(place)) for place in range(len(listed.tasks)))
         verdict = Verdict(status=Status.NO_CODE, checked_size=listed.prepared(0).checked_size, workloads=listed.blank)
         return Answer(verdict, first, tuple(dry_run for _, _, dry_run in later))
+
+    def _profile_reference(self, listed: Workloads) -> Verdict:
+        """Profile the first workload, which is never hidden."""
+        text = reference_profile(self.executor, listed.prepared(0))
+        heading = [feedback.tidy(f"The first workload: {describe_axes(first.axes)}") for first in listed.blank[:1]]
+        return Verdict(status=Status.NO_CODE, feedback="\n".join((*heading, text)))
 
     def _auditor(self) -> Auditor:
         return Auditor(self.config, self._seed, self.device)

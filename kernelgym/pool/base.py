@@ -5,6 +5,7 @@ from collections import defaultdict
 from concurrent.futures import Future
 from typing import Protocol, Self
 
+from kernelgym.grader.tool_messages import ToolKind, ToolResult
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
 
@@ -19,6 +20,11 @@ class BasePool(Protocol):
 
         With `screen`, the verdict is `task_error` if zeros or a copy of an input would pass the task under `strict`.
         """
+
+    def run_tool(
+        self, task: Task, kind: ToolKind, solution: str = "", script: str = "", *, evaluation: bool = False
+    ) -> Future[ToolResult]:
+        """Queue a tool's work. `solution` is bare source. The future can be cancelled."""
 
     def metrics(self) -> dict[str, float]:
         """Return the figures that `docs/pool.md` lists. Counts are since the last call."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
@@ -10,7 +10,6 @@ from itertools import islice
 from typing import Any
 
 from kernelgym.grader.blame import TryFailedError
-from kernelgym.grader.parse import Source
 from kernelgym.pool.handles import Handle
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
@@ -37,9 +36,12 @@ class Job:
     task: Task
     key: Hashable  # in the verdict cache
     evaluation: bool
+    cached: bool = True  # whether its verdict is kept
     steps: Steps = field(init=False)  # its run of `Pool._grade`
     stage: Stage = field(init=False)  # where `steps` has stopped
-    waiters: dict[Future[Verdict], Source] = field(default_factory=dict)
+    waiters: dict[Future[Any], Callable[[Verdict], Any]] = field(
+        default_factory=dict
+    )  # each with how to fit the verdict
     cancelled: bool = False
     failure: TryFailedError | None = None  # of the step that is just ending
     queue: "AffinityQueue | None" = None  # where it waits

@@ -8,7 +8,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelgym.config import PoolConfig
 from kernelgym.errors import UserError
@@ -17,6 +17,8 @@ from kernelgym.grader.blame import TRIES, Blame, TryFailedError
 from kernelgym.grader.cache import VerdictCache
 from kernelgym.grader.messages import Builder, CompileSpec, GradeRequest, Worker, infra_verdict
 from kernelgym.grader.parse import Source, read_source
+from kernelgym.grader.tool_calls import ToolCall
+from kernelgym.grader.tool_messages import ToolKind, ToolResult
 from kernelgym.pool.base import CLOSE_SECONDS, BasePool, Counters
 from kernelgym.pool.handles import CompilerHandle, Handle, WorkerHandle
 from kernelgym.pool.job_queue import Job, Stage, Steps
@@ -29,8 +31,9 @@ from rewards.verdict import Status, Verdict
 if TYPE_CHECKING:
     from kernelgym.tasks.audit import Audit
 
+Result = TypeVar("Result")
 COUNTS = (
-    *("submitted", "verdicts", "cache_hits", "cancelled", "stopped_early"),
+    *("submitted", "verdicts", "cache_hits", "cancelled", "stopped_early", "tool_calls"),
     *("retries", "restarts", "probes", "blamed", "infra_errors", "wait_seconds", "device_seconds"),
     *messages.COUNTS,
 )
@@ -68,8 +71,16 @@ class Pool(BasePool):
         """Queue a reply for grading. This blocks while `pool.max_queue` submissions of its kind are outstanding."""
         source = read_source(task, reply, self._backend)
         request = replace(self._request(task, source, evaluation), screen=screen)
-        key = request.key if self._deduplicates else object()
-        return self._submit(source, key, evaluation, lambda job: self._grade(job, request))
+        return self._submit(task, request.key, evaluation, partial(self._grade, request=request), source.localise)
+
+    def run_tool(
+        self, task: Task, kind: ToolKind, solution: str = "", script: str = "", *, evaluation: bool = False
+    ) -> Future[ToolResult]:
+        """Queue a tool's work, as `submit` does a reply. A script runs anew each time."""
+        call = ToolCall.of(task, kind, solution, script, self._backend)
+        key = None if kind == ToolKind.SCRIPT else call.request.key
+        self._counters.add(tool_calls=1)
+        return self._submit(task, key, evaluation, partial(self._grade, request=call.request), call.result)
 
     def audit(self, task: Task) -> "Future[Audit]":
         """Queue a task for a worker to audit."""
@@ -93,13 +104,20 @@ class Pool(BasePool):
             elif not audited.done():
                 audited.set_result(Audit.ended_by(task, ended.result()))
 
-        self._submit(read_source(task, ""), object(), True, steps).add_done_callback(end)
+        self._submit(task, None, True, steps, lambda verdict: verdict).add_done_callback(end)
         return audited
 
     def _submit(
-        self, source: Source, key: Hashable, evaluation: bool, steps: Callable[[Job], Steps]
-    ) -> Future[Verdict]:
-        task, future = source.task, Future[Verdict]()
+        self,
+        task: Task,
+        key: Hashable,
+        evaluation: bool,
+        steps: Callable[[Job], Steps],
+        fit: Callable[[Verdict], Result],
+    ) -> Future[Result]:
+        """Join or start the job that has this key. With no key, it is neither shared nor cached."""
+        future, cached = Future[Result](), self._deduplicates and key is not None
+        key = key if cached else object()
         with self._lock:
             self._lock.wait_for(lambda: self._outstanding[evaluation] < self._config.max_queue or self.closed.is_set())
             if self.closed.is_set():
@@ -107,12 +125,12 @@ class Pool(BasePool):
             verdict, shared = self._verdicts.get(key), self._jobs.get(key)
             self._counters.add(submitted=1, cache_hits=bool(verdict or shared), verdicts=bool(verdict))
             if not verdict:
-                job = self._jobs[key] = shared or Job(task, key, evaluation)
-                job.waiters[future] = source
+                job = self._jobs[key] = shared or Job(task, key, evaluation, cached)
+                job.waiters[future] = fit
                 self._outstanding[evaluation] += 1
                 future.add_done_callback(partial(self._on_done, job, evaluation))
         if verdict:
-            future.set_result(source.localise(verdict))
+            future.set_result(fit(verdict))
         elif not shared:
             job.steps = steps(job)
             self._scheduler.advance(job)
@@ -131,7 +149,7 @@ class Pool(BasePool):
         task, spec, blame = job.task, None, Blame()
         while True:
             try:
-                if self._scheduler.compilers.handles and not (request.built or request.screen):
+                if self._scheduler.compilers.handles and request.compiles_ahead:
                     if not spec:  # One job prepares the task, and the task's other jobs are given its spec.
                         given: WorkerHandle | CompileSpec = yield Stage.PREPARE
                         if isinstance(given, WorkerHandle):
@@ -218,13 +236,14 @@ class Pool(BasePool):
             waiters, job.waiters = job.waiters, {}
             if waiters:  # otherwise it was cancelled, and its key may be a newer job's
                 del self._jobs[job.key]
-            self._verdicts.put(job.key, result)
+            if job.cached:
+                self._verdicts.put(job.key, result)
             self._counters.add(verdicts=len(waiters), infra_errors=result.status is Status.INFRA_ERROR)
-        for future, source in waiters.items():
+        for future, fit in waiters.items():
             with suppress(InvalidStateError):  # cancelled just now
-                future.set_result(source.localise(result))
+                future.set_result(fit(result))
 
-    def _on_done(self, job: Job, evaluation: bool, future: Future[Verdict]) -> None:
+    def _on_done(self, job: Job, evaluation: bool, future: Future[Any]) -> None:
         """Make room for another submission, and drop the job if the last of its waiters has cancelled."""
         with self._lock:
             self._outstanding[evaluation] -= 1

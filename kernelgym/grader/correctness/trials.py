@@ -70,7 +70,7 @@ class TrialSet:
             usual = reference.outputs(inputs, 0)
         if not any(output.numel() for output in usual):
             raise TaskError("forward returns no values")
-        self.output_bytes = space_for(usual)
+        self.output_bytes, self.output_specs = space_for(usual), usual.dry_specs
         model = reference.workload.args, reference.workload.kwargs, [weight.tensor for weight in reference.weights]
         self.arena_bytes = max(self.output_bytes, space_to_send(inputs), space_to_send(model))
         self._in_16_bits = any(map(_is_16_bit, tensors_of((inputs, usual))))

@@ -33,6 +33,13 @@ def roofline_score(reference: Trace, baseline_ms: float, ms: float, gpu: Gpu) ->
     return 1 / (1 + max(ms - least, 0) / (baseline_ms - least)) if baseline_ms else 0.0
 
 
+def bound_of(reference: Trace, gpu: Gpu) -> tuple[float, str]:
+    """The time of one perfectly fused kernel for a task, and what limits it: memory, compute or the launch."""
+    memory_ms = least_traffic(reference) / gpu.bandwidth_gb_s / 1e6
+    compute_ms = _compute_ms(sum(op.flops for op in reference.ops), sum(op.tensor_flops for op in reference.ops), gpu)
+    return max((memory_ms, "memory"), (compute_ms, "compute"), (LAUNCH_MS, "launch"))
+
+
 def achieved(reference: Trace, solution: Trace, ms: float, gpu: Gpu, kernels: Sequence[KernelResources]) -> Hardware:
     """The bandwidth and FLOP rate that a solution reaches, and which limit of the device applies to the task.
 
@@ -40,13 +47,10 @@ def achieved(reference: Trace, solution: Trace, ms: float, gpu: Gpu, kernels: Se
     A rate that is still above its limit means that the kernels skipped work which was not counted, and is cut to it.
     """
     needed = least_traffic(reference)
-    task_ms = _compute_ms(sum(op.flops for op in reference.ops), sum(op.tensor_flops for op in reference.ops), gpu)
-    bound = max((needed / gpu.bandwidth_gb_s / 1e6, "memory"), (task_ms, "compute"), (LAUNCH_MS, "launch"))[1]
-
     bandwidth = min(min(needed, sum(op.bytes for op in solution.ops)) / ms / 1e6, gpu.bandwidth_gb_s)
     flops, compute_ms = _arithmetic(reference, solution, ms, gpu)
     return Hardware(
-        bound=bound,
+        bound=bound_of(reference, gpu)[1],
         bandwidth_gb_s=bandwidth,
         bandwidth_share=bandwidth / gpu.bandwidth_gb_s,
         tflops=flops / max(ms, compute_ms) / 1e9,
