@@ -205,7 +205,8 @@ class AlgorithmConfig(Section):
     """How scores become advantages, masks and a loss."""
 
     estimator: str = "trloo"
-    """How [advantages](training.md#method) are computed: `trloo`, `grpo` or [`module:function`](plugins.md#estimators)."""
+    """How [advantages](training.md#method) are computed: `trloo`, `grpo` or
+    [`module:function`](plugins.md#estimators)."""
     gamma: float = Field(1.0, ge=0, le=1)
     """Discount between turns."""
     group: Literal["turn", "task"] = "turn"

@@ -35,7 +35,7 @@ def backward_example(backend: str = "triton") -> str | None:
 class Prompts:
     """The messages that a policy is shown.
 
-    `name` is a folder under `data/prompts`, or the path of one like it: `task.j2`, `feedback.j2`, and optionally `tools.j2`.
+    `name` is a folder under `data/prompts`, or the path of one like it: `task.j2`, `feedback.j2` and `tools.j2`.
     `grader` says which passes and workloads are graded. `Prompts.under` takes every other argument from it too.
     """
 

@@ -65,12 +65,13 @@ class Envs:
             raise plugins.PluginError(f"The environment or one of env.wrappers raised {error!r}{place}.") from None
 
     def _make(self, pool: BasePool, prompts: Prompts, turns: int, evaluation: bool) -> Env:
-        settings = self._env.model_dump(exclude={"id", "wrappers"}) | {"max_turns": turns, "prompt": prompts}
-        settings |= {"pool": pool, "grader": self._grader, "reward": self._reward, "evaluation": evaluation}
+        settings = self._env.model_dump(exclude={"id", "wrappers"})
+        settings.update(max_turns=turns, prompt=prompts, pool=pool, evaluation=evaluation, unscored_reward=0.0)
+        settings.update(grader=self._grader, reward=self._reward)
         with self.blaming_plugins():
             try:
                 with plugins.working_folder_on_path():
-                    env = gymnasium.make(self._env.id, unscored_reward=0.0, **settings)
+                    env = gymnasium.make(self._env.id, **settings)
             except (gymnasium.error.Error, ModuleNotFoundError) as error:
                 raise UserError(f"Cannot make env.id '{self._env.id}': {error}") from None
             if not isinstance(env.unwrapped, BaseEnv):
@@ -84,7 +85,8 @@ class Envs:
 
 
 def core_of(env: Env) -> BaseEnv[Any]:
-    assert isinstance(core := env.unwrapped, BaseEnv)
+    core = env.unwrapped
+    assert isinstance(core, BaseEnv)
     return core
 
 

@@ -105,7 +105,7 @@ def _text(observation: object) -> str:
 
 
 def _as_messages(observation: str, messages: list[Mapping[str, str]]) -> Chat:
-    """Give the first observation the roles of the environment's opening messages. A wrapper may have changed its text."""
+    """Give the first observation the roles of the opening messages. A wrapper may have changed its text."""
     *earlier, last = [dict(message) for message in messages] or [{"role": "user"}]
     before, found, after = observation.partition(as_observation(earlier) + "\n\n")
     if not (earlier and found):

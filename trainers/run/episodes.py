@@ -95,7 +95,7 @@ class StoredEpisode(BaseModel):
         return sorted({turn.mask for turn in self.turns if turn.mask})
 
     def as_episode(self, rewards: bool = True) -> Episode:
-        """Convert to an `Episode` with no ids, and the task's hash as its source. Without `rewards`, it is scored anew."""
+        """Return an `Episode` with no ids, and a hash as its task's source. With no `rewards`, it is scored anew."""
         names = ("stop", "observation", "reply", "verdict", "tokens", *_TOOL_FIELDS, *["reward"] * rewards)
         turns = tuple(
             Turn((), (), (), policy_version=0, **{name: getattr(t, name) for name in names}) for t in self.turns

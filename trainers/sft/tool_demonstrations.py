@@ -1,6 +1,6 @@
 """Cold-start chats for the `opaque-chains` tasks. Most guess the activation. With tools, a few profile first.
 
-The tools' replies are the real environment's. Tasks that differ only in their keys have one profile, which is taken once.
+The tools' replies are the real environment's. Tasks that differ only in their keys share one profile.
 """
 
 import random
