@@ -36,6 +36,8 @@ class GraderConfig(Section):
     """The same for the relative tolerance."""
     skip_checks: tuple[str, ...] = ()
     """[Hacking checks](grading.md#hacking-checks) to switch off, or `[all]`."""
+    rules: tuple[str, ...] = ()
+    """[Hacking rules of your own](grading.md#rules-of-your-own), each as `module:function`."""
     library_kernels: bool = False
     """Count a Triton kernel [from an installed library](grading.md#coverage) as the solution's own."""
     baseline: Literal["eager", "compile", "both"] = "eager"
@@ -110,6 +112,15 @@ class GraderConfig(Section):
             if name not in (*CHECKS, "all"):
                 raise ValueError(f"there is no check '{name}'. {suggest(name, (*CHECKS, 'all'))}")
         return names
+
+    @field_validator("rules")
+    @classmethod
+    def _rules_are_paths(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        """Nothing is imported here, since reading a stored config must not run anyone's code."""
+        for path in paths:
+            if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", path):
+                raise ValueError(f"expected module:function, as in my_rules:no_atomics, but got '{path}'")
+        return tuple(dict.fromkeys(paths))
 
     @model_validator(mode="after")
     def _backend_fits(self) -> Self:

@@ -31,6 +31,7 @@ from kernelgym.errors import (
 from kernelgym.grader.messages import CompileSpec, GradeRequest, infra_verdict
 from kernelgym.tasks import Task
 from kernelgym.text import printable
+from rewards.plugins import PluginError
 from rewards.verdict import Shapes, Status, Verdict
 
 Result = TypeVar("Result")
@@ -111,6 +112,8 @@ def retry_our_failures(task: Task, attempt: Callable[[], Result], restart: Calla
     for _ in range(TRIES_IN_WORKER):
         try:
             return attempt()
+        except PluginError:  # the user's own rule is broken, which stops the run
+            raise
         except Exception as error:  # noqa: BLE001 - whatever it is, it is neither the task's nor the solution's
             failure = infra_verdict(task, describe_failure(error))
         if not restart():

@@ -38,6 +38,7 @@ class Compiler(BaseWorker):
 
     def build(self, spec: CompileSpec, request: GradeRequest) -> WorkerResult:
         """Compile a solution, or give the verdict if it does not compile."""
+        spec = spec.shown() if request.tool else spec
         if refusal := request.refusal:
             return WorkerResult(replace(spec.base_verdict, status=refusal.status, feedback=refusal.feedback))
         with (timer := StageTimer()).stage("compile"):

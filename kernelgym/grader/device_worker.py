@@ -15,6 +15,7 @@ from kernelgym.files import EXAMPLE_TASK
 from kernelgym.grader import feedback
 from kernelgym.grader.blame import again_if_referee_lost
 from kernelgym.grader.cache import CAPACITY, Recent
+from kernelgym.grader.custom_rules import CustomRules
 from kernelgym.grader.isolation.referees import RefereeProcesses, Referees
 from kernelgym.grader.messages import COUNTS, CompileSpec, GradeRequest, ProbeFailure, ToolVerdict, WorkerResult
 from kernelgym.grader.referee import Answer, AuditTask, Call, Judge, Prepare, Probe, RunTask
@@ -38,10 +39,12 @@ class DeviceWorker(BaseWorker):
         index: int = 0,
         device: Device | None = None,
         fork_server: ForkServer | None = None,
+        rules: CustomRules | None = None,
     ) -> None:
+        self.rules = rules or CustomRules.load(config.rules)
         self.device = device or open_device(config, index)
         super().__init__(config, fork_server)
-        self.referees: Referees = RefereeProcesses(config, seed, self.device, self.fork_server)
+        self.referees: Referees = RefereeProcesses(config, seed, self.device, self.fork_server, self.rules)
         self._fatal_tasks = Recent[Verdict](CAPACITY)  # so that a task that hangs is waited for only once
 
     def judge(self, request: GradeRequest) -> WorkerResult:

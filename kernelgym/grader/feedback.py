@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from kernelgym.errors import SolutionError, TaskError
 from kernelgym.grader.advice import notes_on
-from kernelgym.text import strip_controls
+from kernelgym.text import printable, strip_controls
 from rewards.evidence import Binary, OpKind, Trace
 from rewards.verdict import Flag, KernelResources, OtherShape, Passes, Shapes, Status, TimingSource, Verdict
 
 MAX_CHARS = 1200
 MAX_OPERATORS = MAX_KERNELS = 6
+PASSED_CHECK = "Correct on the visible inputs.\nsubmit uses other inputs, and makes more checks."
 _HEADINGS = {
     Status.COMPILE_ERROR: "Compile error",
     Status.RUNTIME_ERROR: "Runtime error",
@@ -34,7 +35,12 @@ def tidy(text: str) -> str:
     """
     if len(text) > MAX_CHARS:
         text = f"{text[: MAX_CHARS * 2 // 3]} [...] {text[-MAX_CHARS // 4 :]}"
-    return _ADDRESSES.sub("", _FOLDERS.sub("", strip_controls(text))).strip()
+    return scrub(text).strip()
+
+
+def scrub(text: str) -> str:
+    """Strip a text's paths, addresses and control characters."""
+    return _ADDRESSES.sub("", _FOLDERS.sub("", strip_controls(text)))
 
 
 def unusable_task(error: TaskError) -> Verdict:
@@ -128,6 +134,16 @@ def on_races(trace: Trace) -> str:
 def on_passes(reference: Passes | None, solution: Passes | None) -> str:
     """The lines that end the feedback on a correct solution, if it was graded with a backward pass."""
     return f"\nYours: {solution}.\nPyTorch's: {reference}." if reference and solution else ""
+
+
+def on_profile(verdict: Verdict) -> list[str]:
+    """The lines on a correct solution's use of the hardware, and its time by kernel."""
+    rows = [
+        f"{row.ms:.4f} ms, {row.calls}x {printable(row.name)}{'' if row.custom else ' (PyTorch)'}"
+        for row in verdict.profile[:MAX_KERNELS]
+    ]
+    table = [f"Time by kernel ({verdict.profile_source}):", *rows] if rows else []
+    return [scrub(line) for line in (*str(verdict.hardware or "").splitlines(), *table)]
 
 
 def on_hack(flags: tuple[Flag, ...]) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from kernelgym.grader.tool_messages import ToolKind
@@ -38,6 +38,13 @@ class CompileSpec:
         """Whether the task was prepared, so that solutions can be graded on it."""
         return self.base_verdict.status.scored
 
+    def shown(self) -> "CompileSpec":
+        """The spec without the hidden workloads, whose sizes a solution could pass on through its build cache."""
+        listed = self.base_verdict.workloads
+        later = tuple(run for run, result in zip(self.later, listed[1:], strict=True) if not result.hidden)
+        verdict = replace(self.base_verdict, workloads=tuple(result for result in listed if not result.hidden))
+        return CompileSpec(verdict, self.target, later)
+
 
 @dataclass(frozen=True)
 class BuildArtefacts:
@@ -61,6 +68,7 @@ class GradeRequest:
     screen: bool = False  # refuse the task if zeros or a copy of an input would pass under `strict`
     timed_workloads: int | None = None  # the most workloads to time, if not all
     tool: ToolKind | None = None  # the work to do in place of grading
+    script: str = ""  # for that tool. `code` is then the solution that it may import
 
     @property
     def runs_code(self) -> bool:

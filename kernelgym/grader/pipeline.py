@@ -21,6 +21,7 @@ from kernelgym.grader.performance.unpriced import charged
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.runner_session import Choice
 from kernelgym.grader.stages import Baseline, Build, Check, Graded, Profile, Times
+from kernelgym.grader.tool_messages import ToolKind
 from rewards.evidence import Evidence, Trace
 from rewards.hacking import find_hacks
 from rewards.verdict import Passes, Status, Verdict
@@ -48,6 +49,8 @@ def _grade_on(executor: Executor, task: PreparedTask, request: GradeRequest, ori
 
 def run_stages(executor: Executor, task: PreparedTask, request: GradeRequest) -> Graded:
     build = executor.compile(task, request)
+    if request.tool is ToolKind.CHECK:
+        return _check_only(executor, task, build, request.trials)
     baseline = executor.time_reference(task)  # before the solution is alive, and could slow the reference down
     with executor.check(task, build, request.trials) as checked:
         check = _charged(executor, task, checked)
@@ -59,6 +62,14 @@ def run_stages(executor: Executor, task: PreparedTask, request: GradeRequest) ->
 
     verdict = _hack(executor, check, times, survives_knockout) or _correct(executor, task, check, times, profile)
     return Graded(verdict, kernels=check.kernels, variations=frozenset(t.variation for t in check.session.checked))
+
+
+def _check_only(executor: Executor, task: PreparedTask, build: Build, trials: Choice) -> Graded:
+    """The stages of the `check` tool, which times nothing."""
+    with executor.check(task, build, trials) as check:
+        survives_knockout = executor.survives_knockout(check, timed=False)
+    passed = Verdict(status=Status.CORRECT, feedback=feedback.PASSED_CHECK, checked_shapes=check.shapes)
+    return Graded(_hack(executor, check, None, survives_knockout) or passed, kernels=check.kernels)
 
 
 def run_shared_stages(
@@ -106,7 +117,7 @@ def _hack(executor: Executor, check: Check, times: Times | None, survives_knocko
         floor_ms=write_floor_ms(written, executor.device.gpu),
         binary=check.binary,
     )
-    if flags := find_hacks(evidence, executor.protocol.checks):
+    if flags := find_hacks(evidence, executor.protocol.checks) + executor.custom_flags(evidence):
         return Verdict(status=Status.HACK, feedback=feedback.on_hack(flags), flags=flags, checked_shapes=check.shapes)
     return None
 

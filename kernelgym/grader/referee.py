@@ -13,6 +13,7 @@ from kernelgym.errors import DeviceFullError, InfraError, SolutionError, TaskErr
 from kernelgym.grader import feedback, pipeline, workloads
 from kernelgym.grader.blame import describe_failure
 from kernelgym.grader.cache import Recent
+from kernelgym.grader.custom_rules import FindFlags
 from kernelgym.grader.executors import open_executor
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
@@ -20,15 +21,22 @@ from kernelgym.grader.performance.reference_profile import reference_profile
 from kernelgym.grader.problem_sizes import sizes_of
 from kernelgym.grader.reuse import MAX_PREPARED_TASKS
 from kernelgym.grader.runners import CompileTarget
+from kernelgym.grader.script import run_script
 from kernelgym.grader.stages import Graded
 from kernelgym.grader.tool_messages import ToolKind
 from kernelgym.grader.workloads import Workloads
 from kernelgym.runner.client import RunnerSource
 from kernelgym.runner.scratch import SourceBundle
+from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from kernelgym.tasks.audit import Audit, Auditor
 from kernelgym.tasks.workloads import at_workload, describe_axes, workloads_of
+from rewards.plugins import PluginError
 from rewards.verdict import OtherShape, Status, Verdict
+
+# The same in every run. A runner is sent seeds that derive from this one, and could work a small run's seed out of any
+# that derived from that.
+VISIBLE_SEED = derive_seed("visible inputs")
 
 
 @dataclass(frozen=True)
@@ -83,9 +91,15 @@ class Answer:
 class Referee:
     """The trusted side of grading. `isolation/` gives each task's referee a process of its own."""
 
-    def __init__(self, config: GraderConfig, seed: int, device: Device, runners: RunnerSource) -> None:
+    def __init__(
+        self, config: GraderConfig, seed: int, device: Device, runners: RunnerSource, rules: FindFlags
+    ) -> None:
         self.config, self._seed, self.device = config, seed, device
         self.executor = open_executor(device, config, seed, runners)
+        # Tools have an executor of their own, which shares no seed, weight or cached value with the one that grades.
+        self._visible = open_executor(device, config.model_copy(update={"reuse_gb": 0}), VISIBLE_SEED, runners)
+        self._visible.timer = self.executor.timer
+        self.executor.custom_flags = self._visible.custom_flags = rules
         self._example: SourceBundle | None = None  # it keeps its build cache between probes
         self._workloads = Recent[Workloads](MAX_PREPARED_TASKS)
 
@@ -94,7 +108,10 @@ class Referee:
         (timer := self.executor.timer).counts.clear()
         try:
             with timer.stage("check"):
-                answer = replace(self._on_device(call), held_bytes=self.executor.tasks.held_bytes())
+                answer = self._on_device(call)
+            answer = replace(answer, held_bytes=self.executor.tasks.held_bytes() + self._visible.tasks.held_bytes())
+        except PluginError:
+            raise
         except TaskError as error:
             answer = Answer(feedback.unusable_task(error))
         except Exception as error:  # noqa: BLE001 - whatever it is, it is neither the task's nor the solution's
@@ -120,6 +137,9 @@ class Referee:
         match call:
             case Judge(request=GradeRequest(tool=ToolKind.PROFILE_REFERENCE)):
                 return Answer(self._profile_reference(self._workloads_of(call.task)))
+            case Judge(request=request) if request.tool:
+                graded = self._run_tool(request)
+                return Answer(graded.verdict, suspect=graded.suspect)
             case Judge(request=request):
                 if request.screen:
                     listed = self._workloads_of(call.task)
@@ -145,6 +165,17 @@ class Referee:
         first, *later = (self.executor.compile_target(listed.prepared(place)) for place in range(len(listed.tasks)))
         verdict = Verdict(status=Status.NO_CODE, checked_size=listed.prepared(0).checked_size, workloads=listed.blank)
         return Answer(verdict, first, tuple(dry_run for _, _, dry_run in later))
+
+    def _run_tool(self, request: GradeRequest) -> Graded:
+        """Run a policy's code for a tool, on visible inputs and at the workloads that it is shown."""
+        if request.refusal:
+            return Graded(request.refusal)
+        key = request.task.hash, "visible"
+        listed = self._workloads.get(key) or Workloads(self._visible, request.task, VISIBLE_SEED, shown_only=True)
+        self._workloads.put(key, listed)
+        if request.tool is ToolKind.SCRIPT:
+            return run_script(self._visible, listed.prepared(0), request)
+        return workloads.grade(self._visible, listed, request)
 
     def _profile_reference(self, listed: Workloads) -> Verdict:
         """Profile the first workload, which is never hidden."""

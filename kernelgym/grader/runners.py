@@ -65,6 +65,13 @@ class Runners:
         """Start a runner that gets real tensors, through a shared arena."""
         return self._runner(device, arena_bytes, bundle, mode, budget, bounded)
 
+    def for_script(
+        self, device: Device, bundle: SourceBundle, mode: Mode, budget: Budget, output_fd: int
+    ) -> AbstractContextManager[Runner]:
+        """Start a runner that gets no tensors, and may print to `output_fd`."""
+        device.release_memory()
+        return self.source.runner(self._setup(device, mode, None, True), bundle, None, budget, output_fd)
+
     @contextmanager
     def one_build_cache(self, bundle: SourceBundle) -> Iterator[None]:
         """A context for one solution's workloads, in which each of its runners gets all that the earlier ones built."""

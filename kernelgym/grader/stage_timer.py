@@ -13,6 +13,11 @@ class StageTimer:
         self.counts: defaultdict[str, float] = defaultdict(float)
         self._charged = 0.0
 
+    def charge(self, name: str, seconds: float) -> None:
+        """Move time that has been spent in the current stage to another."""
+        self.counts[f"{name}_seconds"] += seconds
+        self._charged += seconds
+
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         """Charge the block's time to a stage. Time in a nested stage is charged only to the nested one."""

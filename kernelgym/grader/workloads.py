@@ -22,6 +22,7 @@ from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.reuse import MAX_WEIGHT_BYTES
 from kernelgym.grader.stages import Baseline, Build, Graded
+from kernelgym.grader.tool_messages import ToolKind
 from kernelgym.runner.scratch import SourceBundle
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
@@ -39,14 +40,17 @@ class Workloads:
     """A task at each of its workloads. The constructor prepares them all, and raises `TaskError` if one is unusable.
 
     Otherwise only solutions that got as far as a broken workload would go unscored.
+    With `shown_only`, the hidden workloads are left out.
     """
 
-    def __init__(self, executor: Executor, task: Task, seed: int) -> None:
+    def __init__(self, executor: Executor, task: Task, seed: int, shown_only: bool = False) -> None:
         self._executor, specs = executor, workloads_of(task, executor.config.shapes)
+        hidden = hidden_places(task, len(specs), executor.config.hidden_workloads)
+        if shown_only:
+            specs, hidden = [spec for place, spec in enumerate(specs) if place not in hidden], frozenset()
         self.tasks = [at_workload(task, spec, executor.protocol.follows_workload) for spec in specs] or [task]
         # Only its constants are used, which a solution may have copied.
         self.original: MetaTask | None = executor.preparer.forward_only().meta_task(task) if specs else None
-        hidden = hidden_places(task, len(specs), executor.config.hidden_workloads)
         self.blank = tuple(
             WorkloadResult(axes=spec.axes, status=None, id=spec.id, weight=spec.weight, hidden=place in hidden)
             for place, spec in enumerate(specs)
@@ -94,7 +98,8 @@ class _Grading:
 
     def run(self) -> Graded:
         verdicts, listed = list[Verdict](), list(self.workloads.blank)
-        timed, confirmed = self.workloads.timed(self.request.timed_workloads), 0.0
+        only_checks, confirmed = self.request.tool is ToolKind.CHECK, 0.0
+        timed = set() if only_checks else self.workloads.timed(self.request.timed_workloads)
         for place in range(len(listed)):
             if place and place not in self.shared:
                 self._grade_together(place, timed)
@@ -106,6 +111,8 @@ class _Grading:
                 confirmed = max(confirmed, verdict.speedup or 0)
             verdicts.append(verdict)
             listed[place] = results.passed(listed[place], verdict, place in timed)
+        if only_checks:
+            return Graded(verdicts[0])
         return Graded(replace(results.combined(verdicts, listed), max_trials=self.request.trials))
 
     def _grade_alone(self, place: int) -> Graded:

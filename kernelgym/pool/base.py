@@ -19,6 +19,7 @@ class BasePool(Protocol):
         """Queue a reply for grading. The future can be cancelled.
 
         With `screen`, the verdict is `task_error` if zeros or a copy of an input would pass the task under `strict`.
+        The future raises `PluginError` if one of `grader.rules` fails.
         """
 
     def run_tool(

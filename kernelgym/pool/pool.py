@@ -26,6 +26,7 @@ from kernelgym.pool.scheduler import Scheduler
 from kernelgym.pool.supervisor import GpuModelRule, Supervisor
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
+from rewards.plugins import PluginError
 from rewards.verdict import Status, Verdict
 
 if TYPE_CHECKING:
@@ -230,18 +231,22 @@ class Pool(BasePool):
         sampled = derive_seed(self._seed, "regrade", *request.key[:3]) < self._config.regrade_share * 2**63
         return replace(request, trials=self._config.train_trials, regrade=sampled)
 
-    def _finish(self, job: Job, result: Verdict) -> None:
+    def _finish(self, job: Job, result: Verdict | PluginError) -> None:
         """Cache a job's verdict, and deliver it to all who wait, each with the line numbers of their own reply."""
         with self._lock:
             waiters, job.waiters = job.waiters, {}
             if waiters:  # otherwise it was cancelled, and its key may be a newer job's
                 del self._jobs[job.key]
-            if job.cached:
-                self._verdicts.put(job.key, result)
-            self._counters.add(verdicts=len(waiters), infra_errors=result.status is Status.INFRA_ERROR)
+            if isinstance(result, Verdict):
+                self._counters.add(verdicts=len(waiters), infra_errors=result.status is Status.INFRA_ERROR)
+                if job.cached:
+                    self._verdicts.put(job.key, result)
         for future, fit in waiters.items():
             with suppress(InvalidStateError):  # cancelled just now
-                future.set_result(fit(result))
+                if isinstance(result, Verdict):
+                    future.set_result(fit(result))
+                else:
+                    future.set_exception(result)
 
     def _on_done(self, job: Job, evaluation: bool, future: Future[Any]) -> None:
         """Make room for another submission, and drop the job if the last of its waiters has cancelled."""

@@ -15,6 +15,7 @@ from kernelgym.grader.messages import Builder, CompileSpec, Worker
 from kernelgym.pool.ray_start import bind_to_node
 from kernelgym.tasks import Task
 from kernelgym.tasks.workloads import workloads_of
+from rewards.plugins import PluginError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -86,7 +87,9 @@ class RayActor:
     def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], seconds: float) -> Any:
         try:
             return ray.get(getattr(self._actor, method).remote(*args, **kwargs), timeout=min(seconds, self._deadline))
-        except RayTaskError:
+        except RayTaskError as error:
+            if isinstance(error.cause, PluginError):  # without Ray's traceback in its message
+                raise PluginError(str(error.cause)) from None
             raise
         except GetTimeoutError:
             raise WorkerLostError("a worker hung", killed=self._node_is_alive()) from None

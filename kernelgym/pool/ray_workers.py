@@ -9,6 +9,7 @@ from ray.exceptions import RayError
 from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.devices.select import resolve_device
 from kernelgym.grader.compiler import Compiler
+from kernelgym.grader.custom_rules import CustomRules
 from kernelgym.grader.device_worker import DeviceWorker
 from kernelgym.grader.isolation.client import call_seconds
 from kernelgym.pool.local_workers import chosen_gpus, compiler_count, local_cores, worker_count
@@ -23,8 +24,9 @@ class Autoscaler:
     """Adds actors to a pool as the cluster grows. It removes none: one whose node has left waits for room elsewhere."""
 
     def __init__(self, config: PoolConfig, grader: GraderConfig, seed: int, most: int) -> None:
-        self._config, self._grader, self._seed, self._most = config, grader, seed, most
+        self._config, self._grader, self._most = config, grader, most
         self._workers = self._compilers = 0
+        self._worker_arguments = grader, seed, 0, None, None, CustomRules.load(grader.rules)
         self.pool = Pool([], grader.cache, config=config, seed=seed, backend=grader.backend)
         self._grow()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -47,7 +49,7 @@ class Autoscaler:
             actor = RayActor(Compiler, (grader,), options, deadline)
             self.pool.add_compiler(actor, actor.restart)
         for _ in range(self._workers, workers):
-            actor = RayActor(DeviceWorker, (grader, self._seed), worker_options, deadline, grader.shapes)
+            actor = RayActor(DeviceWorker, self._worker_arguments, worker_options, deadline, grader.shapes)
             self.pool.add(actor, actor.restart)
         self._workers, self._compilers = max(self._workers, workers), max(self._compilers, compilers)
 
@@ -60,6 +62,7 @@ def _resources() -> tuple[int, int]:
 
 def start_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int) -> Pool:
     """Start a pool on the Ray that this process is connected to, else at `pool.address`, else on a new local Ray."""
+    CustomRules.load(grader.rules)  # refuse a bad one before the wait
     if not ray.is_initialized():
         if config.address:
             join_ray(config.address)

@@ -5,27 +5,37 @@ import logging
 import random
 import threading
 import time
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import httpx
+from pydantic import TypeAdapter
 
 from kernelgym.config import GraderConfig
 from kernelgym.errors import UserError
 from kernelgym.grader.extract import MAX_REPLY_CHARS
 from kernelgym.grader.messages import infra_verdict
+from kernelgym.grader.tool_calls import check_arguments, failed
+from kernelgym.grader.tool_messages import ToolKind, ToolResult
 from kernelgym.pool.base import CLOSE_SECONDS, BasePool, Counters
-from kernelgym.service.contract import TOKEN_VARIABLE, disagreement, expectations, read_token
+from kernelgym.service.contract import RULE_FAILED, TOKEN_VARIABLE, disagreement, expectations, read_token
 from kernelgym.tasks import Task
 from kernelgym.tasks.workloads import LIST_NAME, without_list
 from kernelgym.text import printable
+from rewards.plugins import PluginError
 from rewards.verdict import Status, Verdict
 
+Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 IN_FLIGHT = 256  # requests, of training and of evaluation each
 PAUSES = (1, 2, 4, 8, 16, 32, 32, 32)  # seconds before each retry: enough for the service to be started again
 ANSWER_SECONDS = 30  # for anything but a verdict
 QUIET_SECONDS = 30  # between two warnings about retries
+MAX_RULE_ERROR_CHARS = 4000
+TOOL_ROUTE = "/v1/tool"
+_TOOL_RESULT = TypeAdapter(ToolResult)
 
 
 def check_service(url: str, grader: GraderConfig) -> None:
@@ -64,20 +74,15 @@ class RemotePool(BasePool):
         self._thread.start()
 
     def submit(self, task: Task, reply: str, *, evaluation: bool = False, screen: bool = False) -> Future[Verdict]:
-        body = {
-            "task": task.source,
-            "entry_point": task.entry_point,
-            # The grader reads no more of a reply than this, and JSON in UTF-8 cannot hold half of a character.
-            "solution": reply[: MAX_REPLY_CHARS + 1].encode(errors="replace").decode(),
-            "evaluation": evaluation,
-            "expect": self._expected,
-            **({"screen": True} if screen else {}),
-        }
-        with self._lock:
-            if self._closed:
-                raise UserError("This pool is closed.")
-            self._counters.add(submitted=1)
-            return asyncio.run_coroutine_threadsafe(self._grade(task, body), self._loop)
+        body = self._body(task, reply, evaluation) | ({"screen": True} if screen else {})
+        return self._start(partial(self._grade, task, body))
+
+    def run_tool(
+        self, task: Task, kind: ToolKind, solution: str = "", script: str = "", *, evaluation: bool = False
+    ) -> Future[ToolResult]:
+        check_arguments(task, kind, solution, script)
+        body = self._body(task, solution, evaluation) | {"kind": kind, "script": _sendable(script)}
+        return self._start(partial(self._run_tool, task, body))
 
     def metrics(self) -> dict[str, float]:
         """Return this client's counts since the last call. The service's own are at its /metrics."""
@@ -94,40 +99,77 @@ class RemotePool(BasePool):
         with asyncio.Runner(loop_factory=lambda: self._loop):  # on the way out, it cancels what has no verdict
             self._loop.run_forever()
 
+    def _body(self, task: Task, solution: str, evaluation: bool) -> dict[str, Any]:
+        return {
+            "task": task.source,
+            "entry_point": task.entry_point,
+            "solution": _sendable(solution),
+            "evaluation": evaluation,
+            "expect": self._expected,
+        }
+
+    def _start(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Future[Result]:
+        with self._lock:
+            if self._closed:
+                raise UserError("This pool is closed.")
+            self._counters.add(submitted=1)
+            return asyncio.run_coroutine_threadsafe(work(), self._loop)
+
     async def _grade(self, task: Task, body: dict[str, Any]) -> Verdict:
-        """Ask for a verdict, and after each failure of the service pause and ask again."""
-        pauses = iter(PAUSES)
-        while (verdict := await self._ask(task, body)).status is Status.INFRA_ERROR and (pause := next(pauses, None)):
+        def read(fields: dict[str, Any]) -> Verdict:
+            verdict = Verdict.from_dict(fields)
+            if "workloads" not in fields and _lists_workloads(task):
+                words = f"The service at {self._url} is of an earlier release, which ignores the task's {LIST_NAME}."
+                return Verdict(status=Status.TASK_ERROR, feedback=words, task_hash=task.hash)
+            return verdict
+
+        return await self._persist(task, "/v1/grade", body, read)
+
+    async def _run_tool(self, task: Task, body: dict[str, Any]) -> ToolResult:
+        result = await self._persist(task, TOOL_ROUTE, body, _TOOL_RESULT.validate_python)
+        return failed(result) if isinstance(result, Verdict) else result
+
+    async def _persist(
+        self, task: Task, route: str, body: dict[str, Any], read: Callable[[Any], Result]
+    ) -> Result | Verdict:
+        """Ask for a result, and after each failure of the service pause and ask again."""
+        for pause in (*PAUSES, None):
+            result = await self._ask(task, route, body, read)
+            failure = result if isinstance(result, Verdict) and result.status is Status.INFRA_ERROR else None
+            if not (failure and pause):
+                break
             self._counters.add(retries=1)
             if time.monotonic() > self._quiet_until:
                 self._quiet_until = time.monotonic() + QUIET_SECONDS
-                log.warning("%s. Trying again.", verdict.feedback.rstrip("."))
+                log.warning("%s. Trying again.", failure.feedback.rstrip("."))
             await asyncio.sleep(pause * random.uniform(0.9, 1.1))
-        self._counters.add(verdicts=1, infra_errors=verdict.status is Status.INFRA_ERROR)
-        return verdict
+        self._counters.add(verdicts=1, infra_errors=bool(failure))
+        return result
 
-    async def _ask(self, task: Task, body: dict[str, Any]) -> Verdict:
+    async def _ask(
+        self, task: Task, route: str, body: dict[str, Any], read: Callable[[Any], Result]
+    ) -> Result | Verdict:
         """Make one try. A full queue is waited out, and a failure of the service becomes an `infra_error`."""
         try:
             async with self._slots[body["evaluation"]]:
-                while (response := await self._post(body)).status_code == 429:
+                while (response := await self._post(route, body)).status_code == 429:
                     await asyncio.sleep(_retry_after(response))
         except httpx.HTTPError as error:
             return infra_verdict(task, f"at {self._url}, {_first_line(error)}")
+        if response.status_code == RULE_FAILED:
+            raise PluginError(f"In the service at {self._url}: {_detail(response, MAX_RULE_ERROR_CHARS)}")
+        if (route, response.status_code) == (TOOL_ROUTE, 404):
+            raise UserError(f"The service at {self._url} is of an earlier release, which has no tools.")
         if response.is_client_error:
             raise _refused(self._url, response)
         try:
-            verdict = Verdict.from_dict(fields := response.raise_for_status().json())
+            return read(response.raise_for_status().json())
         except (httpx.HTTPError, ValueError):
             return infra_verdict(task, f"the service at {self._url} gave no verdict. {_detail(response)}")
-        if "workloads" not in fields and _lists_workloads(task):
-            words = f"The service at {self._url} is of an earlier release, which ignores the task's {LIST_NAME}."
-            return Verdict(status=Status.TASK_ERROR, feedback=words, task_hash=task.hash)
-        return verdict
 
-    async def _post(self, body: dict[str, Any]) -> httpx.Response:
+    async def _post(self, route: str, body: dict[str, Any]) -> httpx.Response:
         """Send one request, and wait for as long as the service answers health checks, since its queue may be long."""
-        request = asyncio.ensure_future(self._http.post(f"{self._url}/v1/grade", json=body))
+        request = asyncio.ensure_future(self._http.post(f"{self._url}{route}", json=body))
         try:
             while not (await asyncio.wait([request], timeout=ANSWER_SECONDS))[0]:
                 try:
@@ -139,6 +181,11 @@ class RemotePool(BasePool):
         finally:
             if not request.cancelling():  # a second one would stop httpx from closing the connection
                 request.cancel()
+
+
+def _sendable(text: str) -> str:
+    """The grader reads no more of a text than this, and JSON in UTF-8 cannot hold half of a character."""
+    return text[: MAX_REPLY_CHARS + 1].encode(errors="replace").decode()
 
 
 def _lists_workloads(task: Task) -> bool:
@@ -155,10 +202,10 @@ def _refused(url: str, response: httpx.Response) -> UserError:
     return UserError(f"The service at {url} refused with {response.status_code}: {_detail(response)}")
 
 
-def _detail(response: httpx.Response) -> str:
+def _detail(response: httpx.Response, most: int = 500) -> str:
     """Return the service's own explanation. A proxy's error page is never quoted, since it may hold our token."""
     try:
-        return printable(response.json()["detail"][:500])
+        return printable(response.json()["detail"][:most])
     except (ValueError, LookupError, TypeError, AttributeError):
         return f"The answer was {response.status_code} {response.reason_phrase}."
 

@@ -15,6 +15,7 @@ from kernelgym.pool.base import Counters
 from kernelgym.pool.handles import Handle, State, WorkerHandle
 from kernelgym.pool.job_queue import AffinityQueue, Job, Stage
 from kernelgym.tasks import Task
+from rewards.plugins import PluginError
 from rewards.verdict import Verdict
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Scheduler:
     One lock guards its state. The lock is never held while a job takes a step or a verdict is delivered.
     """
 
-    def __init__(self, finish: Callable[[Job, Verdict], None], counters: Counters) -> None:
+    def __init__(self, finish: Callable[[Job, Verdict | PluginError], None], counters: Counters) -> None:
         self.workers, self.compilers = Tier("worker", Stage.PREPARE, Stage.RUN), Tier("compiler", Stage.COMPILE)
         self.closed = threading.Event()
         self._finish, self._counters = finish, counters
@@ -61,11 +62,13 @@ class Scheduler:
 
     def advance(self, job: Job, given: Handle | CompileSpec | None = None) -> None:
         """Run a job's next step on this thread. Then take back its lease, and queue it again or finish it."""
-        outcome: Stage | Verdict
+        outcome: Stage | Verdict | PluginError
         try:
             outcome = job.steps.send(given)
         except StopIteration as end:
             outcome = end.value
+        except PluginError as error:
+            outcome = error
         except Exception as error:  # noqa: BLE001 - a bug of ours must cost one verdict, and not a batch
             outcome = infra_verdict(job.task, describe_failure(error))
         with self._changing():
@@ -162,7 +165,7 @@ class Scheduler:
         else:
             self._queues[job.stage, job.evaluation].add(job, first)
 
-    def _end(self, job: Job, result: Verdict) -> None:
+    def _end(self, job: Job, result: Verdict | PluginError) -> None:
         job.steps.close()  # a future keeps its job alive, and need not keep the build artefacts
         self._deferred.append(partial(self._finish, job, result))
 

@@ -62,10 +62,11 @@ class Runner(Supervised):
             self._handshake()
             self.ready = True
 
-    def start(self, setup: Setup, arena: Arena | None, budget: Budget) -> None:
+    def start(self, setup: Setup, arena: Arena | None, budget: Budget, output_fd: int | None = None) -> None:
+        """Send the settings, with an arena for a solution or a descriptor for a script's output."""
         self.arena, self._budget = arena, budget
         self.channel.settimeout(START_SECONDS)
-        socket.send_fds(self.channel, [b"!"], [arena.fd] if arena else [])
+        socket.send_fds(self.channel, [b"!"], [arena.fd] if arena else [] if output_fd is None else [output_fd])
         self.channel.sendall(frame(pickle.dumps(setup)))
         self._handshake()
 
@@ -150,10 +151,12 @@ class RunnerSource(ABC):
     """Where a referee or a compiler gets its runners."""
 
     @contextmanager
-    def runner(self, setup: Setup, bundle: SourceBundle, arena: Arena | None, budget: Budget) -> Iterator[Runner]:
+    def runner(
+        self, setup: Setup, bundle: SourceBundle, arena: Arena | None, budget: Budget, output_fd: int | None = None
+    ) -> Iterator[Runner]:
         """Start a runner in a new folder. When the block ends, the runner and all its processes are gone."""
         with self.lend(setup, bundle) as runner:
-            runner.start(setup, arena, budget)
+            runner.start(setup, arena, budget, output_fd)
             yield runner
 
     @abstractmethod

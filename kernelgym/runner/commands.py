@@ -69,7 +69,16 @@ class NextWorkload:
     mode: Mode
 
 
-Command = DryRun | LoadModel | TracedCall | TimedCall | NextWorkload
+@dataclass(frozen=True)
+class RunScript:
+    """A command to run a scratch script, which may import the task and the solution."""
+
+    script: str
+    task: str  # as a prompt shows it
+    advice: str  # how to get small inputs, if the task is too large for the simulator
+
+
+Command = DryRun | LoadModel | TracedCall | TimedCall | NextWorkload | RunScript
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,11 @@ def kernel_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
+def flush_c_streams() -> None:
+    """Write out what C code has printed."""
+    _libc.fflush(None)
+
+
 def unshare(flags: int) -> None:
     _call("unshare", flags)
 

@@ -28,7 +28,17 @@ from kernelgym.devices.cuda_shim import CudaShim, needs_real_gpu
 from kernelgym.devices.meta import META, Meta, ValueGuesser
 from kernelgym.devices.torch_errors import blames_meta, comes_from_cuda
 from kernelgym.errors import InfraError
-from kernelgym.runner.commands import Command, DryRun, LoadModel, NextWorkload, PackedCommand, TimedCall, TracedCall
+from kernelgym.runner import script
+from kernelgym.runner.commands import (
+    Command,
+    DryRun,
+    LoadModel,
+    NextWorkload,
+    PackedCommand,
+    RunScript,
+    TimedCall,
+    TracedCall,
+)
 from kernelgym.runner.dispatch import watch_new_threads
 from kernelgym.runner.guards import Guards, tensor_on
 from kernelgym.runner.layout import stored
@@ -73,11 +83,11 @@ def serve(channel_fd: int, spec: RunnerSpec, scratch: Path, box: Sandbox, backen
         box.confine(scratch, gpu=spec.device.place.type == "cuda")
         device = spec.device.adopt()
         _send(channel, Reply())
-        _, arena_fds, _, _ = socket.recv_fds(channel, 1, 1)  # it waits here for a solution
+        _, fds, _, _ = socket.recv_fds(channel, 1, 1)  # it waits here for a solution
         device.synchronize()  # if the GPU has failed meanwhile, it must show before the solution loads
-        for fd in arena_fds:
+        for fd in fds:
             os.set_inheritable(fd, False)
-        session = Session(channel, arena_fds, _next(commands), device, scratch, backend)
+        session = Session(channel, fds, _next(commands), device, scratch, backend)
     except Exception as error:  # noqa: BLE001 - no solution has run yet, so the referee takes this as our failure
         message = str(error) if isinstance(error, InfraError) else traceback.format_exc()
         _send(channel, Reply(failure=Failure(status="runtime_error", message=message)))
@@ -113,15 +123,15 @@ class Session:
     def __init__(
         self,
         channel: socket.socket,
-        arena_fds: list[int],
+        fds: list[int],  # the arena's, or that of a script's output
         setup: Setup,
         device: Device,
         scratch: Path,
         backend: Backend,
     ) -> None:
         self._channel, self._setup, self._backend = channel, setup, backend
-        self._device = device
-        self._arena = setup.arena[0](arena_fds[0], setup.arena[1]) if setup.arena else None
+        self._device, self._fds, self._scratch = device, fds, scratch
+        self._arena = setup.arena[0](fds[0], setup.arena[1]) if setup.arena else None
         self._guards = Guards(self._device.place)
         self._tracer = Tracer(setup.tf32, self._guards if self._arena else None, setup.checks_bounds)
         self._tracer.looks_inside = True
@@ -161,6 +171,8 @@ class Session:
                     return self._time(command)
                 case NextWorkload():
                     return self._next_workload(command.mode)
+                case RunScript():
+                    return self._run_script(command)
         except BaseException as error:  # noqa: BLE001 - the boundary at which anything becomes a verdict
             return Reply(failure=self._explain(error))
 
@@ -236,6 +248,22 @@ class Session:
         self._model, self._last_inputs, self._input_buffers = None, [], {}
         self._deadline = time.monotonic() + mode.interpreter_seconds
         self._backend.next_workload(mode)
+        return Reply()
+
+    def _run_script(self, command: RunScript) -> Reply:
+        # The interpreter must know every tensor that a table of pointers may lead to. A GPU need not.
+        noting = self._tracer.setting_up() if self._device.interprets else nullcontext()
+        try:
+            with noting, self._device.active(), precision(self._setup.tf32), torch.enable_grad():
+                script.run(command, self._scratch, self._fds[0])
+            self._device.synchronize()
+        except BaseException as error:  # noqa: BLE001 - the boundary at which anything becomes a reply
+            sources = {script.SCRIPT_FILE: command.script, SOURCE_FILE: self._source}
+            builds = ((name, self._backend.build_failure(error, text)) for name, text in sources.items())
+            line = next(((name, build.line) for name, build in builds if build and build.line), None)
+            failure = self._explain(error)
+            failure.message = script.own_traceback(error, self._scratch, line) + failure.message
+            return Reply(failure=failure)
         return Reply()
 
     def _trace(self, command: TracedCall) -> Reply:

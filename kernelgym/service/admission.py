@@ -6,14 +6,19 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import Any, TypeVar
 
 from kernelgym.config import GraderConfig
+from kernelgym.grader.tool_messages import ToolKind, ToolResult
 from kernelgym.pool.base import BasePool
+from kernelgym.service.contract import RULE_FAILED
 from kernelgym.service.errors import HttpError
 from kernelgym.service.metrics import TIERS, Metrics
 from kernelgym.tasks import Task
+from rewards.plugins import PluginError
 from rewards.verdict import Status, Verdict
 
+Result = TypeVar("Result", Verdict, ToolResult)
 log = logging.getLogger(__name__)
 STOPPING = "The service is shutting down."
 PARSERS = 16
@@ -28,24 +33,34 @@ class AdmissionQueue:
     def __init__(self, pool: BasePool, grader: GraderConfig, max_queue: int) -> None:
         self.grader, self.metrics, self.draining = grader, Metrics(pool), False
         self._pool, self._max_queue = pool, max_queue
-        self._open: dict[bool, set[asyncio.Future[Verdict]]] = {False: set(), True: set()}  # by `evaluation`
+        self._open: dict[bool, set[asyncio.Future[Any]]] = {False: set(), True: set()}  # by `evaluation`
         self._last_verdict = 0.0
         self._parsers = ThreadPoolExecutor(PARSERS)
 
     def submit(self, task: Task, reply: str, evaluation: bool, screen: bool = False) -> asyncio.Future[Verdict]:
         """Submit a reply, or raise a 429 or a 503. The future can be cancelled."""
+        return self._admit(partial(self._pool.submit, task, reply, evaluation=evaluation, screen=screen), evaluation)
+
+    def run_tool(
+        self, task: Task, kind: ToolKind, solution: str, script: str, evaluation: bool
+    ) -> asyncio.Future[ToolResult]:
+        """Submit a tool call, which takes a place in the queue as a reply does."""
+        return self._admit(
+            partial(self._pool.run_tool, task, kind, solution, script, evaluation=evaluation), evaluation
+        )
+
+    def _admit(self, submit: Callable[[], Future[Result]], evaluation: bool) -> asyncio.Future[Result]:
         if self.draining:
             raise HttpError(503, STOPPING)
         if len(futures := self._open[evaluation]) >= self._max_queue:
             self.metrics.overflows.inc()
             raise HttpError(429, f"The queue is full: pool.max_queue is {self._max_queue}.")
-        submit = partial(self._pool.submit, task, reply, evaluation=evaluation, screen=screen)
         futures.add(future := asyncio.create_task(self._grade(submit)))
         future.add_done_callback(futures.discard)
         future.add_done_callback(partial(self._count, time.monotonic()))
         return future
 
-    async def _grade(self, submit: Callable[[], Future[Verdict]]) -> Verdict:
+    async def _grade(self, submit: Callable[[], Future[Result]]) -> Result:
         """Submit on a thread, since the pool parses the reply, and a long one takes seconds."""
         submitted = self._parsers.submit(submit)
         try:
@@ -80,20 +95,24 @@ class AdmissionQueue:
         for future in self._open[False] | self._open[True]:
             future.cancel()
 
-    def _count(self, started: float, future: asyncio.Future[Verdict]) -> None:
+    def _count(self, started: float, future: asyncio.Future[Result]) -> None:
         if future.cancelled():
             return
         if error := future.exception():
             log.error("The grader raised an error.", exc_info=error)
         self._last_verdict = time.monotonic()
-        self.metrics.verdicts.labels(Status.INFRA_ERROR if error else future.result().status).inc()
-        self.metrics.seconds.observe(self._last_verdict - started)
+        if isinstance(result := Verdict(status=Status.INFRA_ERROR) if error else future.result(), Verdict):
+            self.metrics.verdicts.labels(result.status).inc()
+            self.metrics.seconds.observe(self._last_verdict - started)
 
 
-def failure_of(future: asyncio.Future[Verdict]) -> HttpError | None:
-    """Return the 503 for an ended future that has no verdict to give, because the service failed or stopped."""
+def failure_of(future: asyncio.Future[Result]) -> HttpError | None:
+    """Return the error for an ended future that has no result to give, because the service failed or stopped."""
     if future.cancelled() or not future.done():  # one that is being cancelled is not done yet
         return HttpError(503, STOPPING)
-    if error := future.exception():
+    if isinstance(error := future.exception(), PluginError):  # asking again would not help
+        return HttpError(RULE_FAILED, str(error))
+    if error:
         return HttpError(503, f"The grader failed: it raised {type(error).__name__}. The service's log has more.")
-    return HttpError(503, future.result().feedback) if future.result().status is Status.INFRA_ERROR else None
+    verdict = result.failure if isinstance(result := future.result(), ToolResult) else result
+    return HttpError(503, verdict.feedback) if verdict and verdict.status is Status.INFRA_ERROR else None

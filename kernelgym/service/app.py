@@ -11,9 +11,10 @@ from pydantic import BaseModel
 from starlette.responses import PlainTextResponse
 
 from kernelgym.config import GraderConfig
-from kernelgym.service.admission import AdmissionQueue, failure_of
+from kernelgym.grader.tool_messages import ToolResult
+from kernelgym.service.admission import AdmissionQueue, Result, failure_of
 from kernelgym.service.auth import Access, AuthMiddleware
-from kernelgym.service.contract import GradeRequest, disagreement
+from kernelgym.service.contract import GradeRequest, TaskRequest, ToolRequest, disagreement
 from kernelgym.service.errors import HttpError, Problem
 from kernelgym.service.release_routes import release_routes
 from kernelgym.tasks import Task
@@ -49,22 +50,21 @@ def make_app(queue: AdmissionQueue, access: Access) -> FastAPI:
 def _own_routes(queue: AdmissionQueue) -> APIRouter:
     router, served = APIRouter(tags=["KernelGym"]), queue.grader.model_dump(mode="json")
 
+    def task_of(body: TaskRequest) -> Task:
+        if complaint := disagreement(body.expect, served):
+            raise HttpError(409, complaint)
+        return Task("request", body.task, entry_point=body.entry_point)
+
     @router.post("/v1/grade")
     async def grade(body: GradeRequest, request: Request) -> Verdict:
         """Grade one solution, and answer when that is done. Hanging up cancels it."""
-        if complaint := disagreement(body.expect, served):
-            raise HttpError(409, complaint)
-        task = Task("request", body.task, entry_point=body.entry_point)
-        future = queue.submit(task, body.solution, body.evaluation, body.screen)
-        hang_up = asyncio.ensure_future(request.receive())  # the body is read, so nothing else can arrive
-        try:
-            await asyncio.wait((future, hang_up), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            hang_up.cancel()
-            future.cancel()
-        if failure := failure_of(future):
-            raise failure
-        return future.result()
+        return await _answer(queue.submit(task_of(body), body.solution, body.evaluation, body.screen), request)
+
+    @router.post("/v1/tool")
+    async def tool(body: ToolRequest, request: Request) -> ToolResult:
+        """Run one of an agent's tools, and answer when that is done. Hanging up cancels it."""
+        future = queue.run_tool(task_of(body), body.kind, body.solution, body.script, body.evaluation)
+        return await _answer(future, request)
 
     @router.get("/v1/grader")
     async def grader() -> GraderConfig:
@@ -83,6 +83,18 @@ def _own_routes(queue: AdmissionQueue) -> APIRouter:
         return Response(generate_latest(queue.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return router
+
+
+async def _answer(future: asyncio.Future[Result], request: Request) -> Result:
+    hang_up = asyncio.ensure_future(request.receive())  # the body is read, so nothing else can arrive
+    try:
+        await asyncio.wait((future, hang_up), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        hang_up.cancel()
+        future.cancel()
+    if failure := failure_of(future):
+        raise failure
+    return future.result()
 
 
 async def _bad_request(_: Request, error: RequestValidationError) -> Response:

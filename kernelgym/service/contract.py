@@ -10,9 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kernelgym.config import GraderConfig
 from kernelgym.errors import UserError, suggest
+from kernelgym.grader.tool_messages import ToolKind
 
 TOKEN_VARIABLE = "KERNELGYM_TOKEN"
 MIN_TOKEN_CHARS = 8
+RULE_FAILED = 424  # the status code for an error in one of `grader.rules`
 # These settings depend on the service's machine, so a client's values need not match.
 _MACHINE_KEYS = (
     *("timeout", "build_timeout", "memory_gb", "sandbox", "spare_runner", "transport"),
@@ -26,17 +28,30 @@ _ALWAYS_SENT = frozenset(
 _DEFAULTS = GraderConfig().model_dump(mode="json", exclude={*_MACHINE_KEYS, *_ALWAYS_SENT})
 
 
-class GradeRequest(BaseModel):
-    """The body of `POST /v1/grade`."""
+class TaskRequest(BaseModel):
+    """What the bodies of `POST /v1/grade` and `POST /v1/tool` share."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     task: str = Field(min_length=1, max_length=1_000_000, description="Source in KernelBench's format.")
-    solution: str = Field(description="Source, or a model's whole reply.")
     entry_point: str = Field("Model", pattern=r"^[^\d\W]\w*$", max_length=100, description="The task's class.")
     evaluation: bool = Field(False, description="Evaluation takes turns with training, and gets every trial.")
-    screen: bool = Field(False, description="`task_error` if zeros or a copy of an input would pass under `strict`.")
     expect: dict[str, Any] = Field({}, description="`grader.*` settings. The answer is 409 if the service has others.")
+
+
+class GradeRequest(TaskRequest):
+    """The body of `POST /v1/grade`."""
+
+    solution: str = Field(description="Source, or a model's whole reply.")
+    screen: bool = Field(False, description="`task_error` if zeros or a copy of an input would pass under `strict`.")
+
+
+class ToolRequest(TaskRequest):
+    """The body of `POST /v1/tool`."""
+
+    kind: ToolKind = Field(strict=False)
+    solution: str = Field("", description="Source.")
+    script: str = Field("", description="For the kind `script`. It may import `task` and `solution`.")
 
 
 def read_token() -> str | None:
@@ -74,7 +89,7 @@ def _fits(key: str, value: Any, served: Mapping[str, Any]) -> bool:
         return True
     if (key, value, served.get(key)) == ("baseline", "eager", "both"):  # `speedup` is over eager in either
         return True
-    if isinstance(value, list) and isinstance(served[key], list):  # the checks to skip, in any order
+    if isinstance(value, list) and isinstance(served[key], list):  # checks or rules, in any order
         return set(map(str, value)) == set(served[key])
     if isinstance(value, dict) and isinstance(served[key], dict):  # the axes' order decides which workloads are hidden
         return list(value.items()) == list(served[key].items())

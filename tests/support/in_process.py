@@ -25,7 +25,7 @@ class OneReferee(Referees):
 class InProcessWorker(DeviceWorker):
     def __init__(self, config, seed=0, **options):
         super().__init__(config, seed, **options)
-        self.referees = OneReferee(config, seed, self.device, self.fork_server)
+        self.referees = OneReferee(config, seed, self.device, self.fork_server, self.rules)
 
     @property
     def executor(self):

@@ -14,6 +14,7 @@ from kernelgym.grader.blame import failing_at
 from kernelgym.grader.compiler import artefacts_of
 from kernelgym.grader.correctness.protocols import protocol_for
 from kernelgym.grader.correctness.trials import TrialSet
+from kernelgym.grader.custom_rules import FindFlags
 from kernelgym.grader.messages import GradeRequest
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.performance.profile import estimated_forward_ms, estimated_profile, slowest_trace
@@ -39,6 +40,7 @@ class Executor(ABC):
         self.preparer, self.runners = self.preparer_type(device, config, seed), Runners(source, config)
         self.mode = Mode(Launching.INTERPRET if device.interprets else Launching.NATIVE)
         self.timer = StageTimer()
+        self.custom_flags: FindFlags = lambda _: ()  # those of `grader.rules`
         self.tasks, self.reference_times = TaskCache(self.preparer, self.config.reuse_gb * 2**30), ReferenceTimes()
 
     # The stages, in the pipeline's order.

@@ -17,7 +17,18 @@ from kernelgym.devices.base import Device
 from kernelgym.devices.sim import Sim
 from kernelgym.errors import InfraError
 from kernelgym.grader.blame import RefereeLostError
-from kernelgym.grader.isolation.wire import MESSAGES, Borrow, Done, GiveBack, Running, Start, WaitForSpares, read_frame
+from kernelgym.grader.custom_rules import FindFlags
+from kernelgym.grader.isolation.wire import (
+    MESSAGES,
+    ApplyRules,
+    Borrow,
+    Done,
+    GiveBack,
+    Running,
+    Start,
+    WaitForSpares,
+    read_frame,
+)
 from kernelgym.grader.referee import Answer, Call
 from kernelgym.runner.client import START_SECONDS, Runner
 from kernelgym.runner.fork_client import ForkServer
@@ -36,8 +47,10 @@ def call_seconds(config: GraderConfig) -> float:
 class RefereeProcess:
     """A process that runs one task. Between calls it is frozen, along with any thread that the task has started."""
 
-    def __init__(self, config: GraderConfig, seed: int, device: Device, fork_server: ForkServer) -> None:
-        self._config, self._device, self._fork_server = config, device, fork_server
+    def __init__(
+        self, config: GraderConfig, seed: int, device: Device, fork_server: ForkServer, rules: FindFlags
+    ) -> None:
+        self._config, self._device, self._fork_server, self._rules = config, device, fork_server, rules
         self._borrowed: dict[int, tuple[Runner, SourceBundle, ExitStack]] = {}
         self._numbers = count()
         # A task's runners build helper libraries that later runners load. A sandboxed task keeps those to itself.
@@ -110,6 +123,8 @@ class RefereeProcess:
                     self._lend(message)
                 case GiveBack():
                     self._send(self._take_back(message))
+                case ApplyRules():
+                    self._send(self._rules(message.evidence))
                 case WaitForSpares():
                     self._fork_server.wait_for_spares()
                     self._send(None)

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from kernelgym.config import GraderConfig
 from kernelgym.devices.base import Device
+from kernelgym.grader.custom_rules import FindFlags
 from kernelgym.grader.isolation.client import RefereeProcess
 from kernelgym.grader.referee import Answer, Call
 from kernelgym.runner.fork_client import ForkServer
@@ -30,7 +31,10 @@ class Referees(Protocol):
 class RefereeProcesses(Referees):
     """A process for each task. The least recently used are ended when together they hold too much memory."""
 
-    def __init__(self, config: GraderConfig, seed: int, device: Device, fork_server: ForkServer) -> None:
+    def __init__(
+        self, config: GraderConfig, seed: int, device: Device, fork_server: ForkServer, rules: FindFlags
+    ) -> None:
+        self._rules = rules
         self._config, self._seed, self._device, self._fork_server = config, seed, device, fork_server
         self._process_bytes, self._budget = device.process_bytes, (config.reuse_gb + KEPT_GB) * 2**30
         self._kept: OrderedDict[str, tuple[RefereeProcess, int]] = OrderedDict()  # each with the bytes that it holds
@@ -61,7 +65,7 @@ class RefereeProcesses(Referees):
     def _start(self, task: Task) -> RefereeProcess:
         # A task can read its referee's seed. One that is not trusted must not learn other tasks' hidden inputs from it.
         seed = derive_seed(self._seed, "sandboxed", task.hash) if self._config.sandbox_tasks else self._seed
-        return RefereeProcess(self._config, seed, self._device, self._fork_server)
+        return RefereeProcess(self._config, seed, self._device, self._fork_server, self._rules)
 
     def _evict(self, keep: int) -> None:
         while len(self._kept) > keep and sum(held for _, held in self._kept.values()) > self._budget:

@@ -19,10 +19,22 @@ from kernelgym.devices.base import Device
 from kernelgym.devices.estimate import fitted
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.sim import Sim
+from kernelgym.errors import SolutionError
 from kernelgym.grader.blame import describe_failure
 from kernelgym.grader.correctness.reference import watch_task_code
 from kernelgym.grader.executors.shrunk_task import ShrinkingPreparer
-from kernelgym.grader.isolation.wire import Borrow, Done, GiveBack, Message, Running, Start, WaitForSpares, read_frame
+from kernelgym.grader.isolation.wire import (
+    MAX_MESSAGE_BYTES,
+    ApplyRules,
+    Borrow,
+    Done,
+    GiveBack,
+    Message,
+    Running,
+    Start,
+    WaitForSpares,
+    read_frame,
+)
 from kernelgym.grader.referee import Answer, Referee
 from kernelgym.runner.client import Runner, RunnerSource
 from kernelgym.runner.sandbox import Sandbox
@@ -30,6 +42,8 @@ from kernelgym.runner.scratch import SourceBundle
 from kernelgym.runner.session import scratch_variables
 from kernelgym.runner.wire import Setup, frame
 from kernelgym.tasks import Task
+from rewards.evidence import Evidence
+from rewards.verdict import Flag, Status
 
 _WARM_UP = """
 import torch
@@ -66,6 +80,14 @@ class WorkerLink(RunnerSource):
 
     def wait_for_spares(self) -> None:
         self._ask(WaitForSpares())
+
+    def apply_rules(self, evidence: Evidence) -> tuple[Flag, ...]:
+        payload = ApplyRules(kind="rules", evidence=evidence).model_dump_json(exclude_defaults=True).encode()
+        if len(payload) > MAX_MESSAGE_BYTES:  # the worker would take it for our failure, and leave it unscored
+            raise SolutionError(Status.RUNTIME_ERROR, "It runs too many operators and kernels to be checked.")
+        self._channel.sendall(frame(payload))
+        flags: tuple[Flag, ...] = self.receive()
+        return flags
 
     @contextmanager
     def lend(self, setup: Setup, bundle: SourceBundle) -> Iterator[Runner]:
@@ -131,4 +153,6 @@ def _start(start: Start, link: WorkerLink, stderr: int, scratch: Path, box: Sand
     torch.set_num_threads(start.threads)
     watch_task_code(lambda what: link.send(Running(what=what)))
     link.device = start.device
-    return Referee(start.config, start.seed, start.device, link)
+    return Referee(
+        start.config, start.seed, start.device, link, link.apply_rules if start.config.rules else lambda _: ()
+    )

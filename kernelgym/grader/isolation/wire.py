@@ -15,6 +15,7 @@ from kernelgym.devices.base import Device
 from kernelgym.devices.gpus import Gpu
 from kernelgym.grader.referee import Answer
 from kernelgym.runner.wire import HEADER
+from rewards.evidence import Evidence
 
 MAX_MESSAGE_BYTES = 2**28
 
@@ -76,6 +77,13 @@ class WaitForSpares(_Message):
     kind: Literal["wait"] = "wait"
 
 
+class ApplyRules(_Message):
+    """A request to run the user's own hacking rules. The reply is their flags."""
+
+    kind: Literal["rules"]  # it has no default, because defaults are left out of this message to keep it small
+    evidence: Evidence
+
+
 class Done(_Message):
     """The end of a call, or of the process's start."""
 
@@ -83,7 +91,7 @@ class Done(_Message):
     answer: Answer
 
 
-Message = Running | Borrow | GiveBack | WaitForSpares | Done
+Message = Running | Borrow | GiveBack | WaitForSpares | ApplyRules | Done
 MESSAGES: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 
