@@ -10,6 +10,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 NEW_MOUNTS, NEW_IPC, NEW_USER, NEW_PID, NEW_NETWORK = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC, REMOUNT, BIND, RECURSIVE, PRIVATE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 18
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
+_AMBIENT, _RAISE, _CAP_LEASE = 47, 2, 28
+_KEYCTL, _JOIN_SESSION_KEYRING = {"x86_64": 250, "aarch64": 219}, 1
 _COLLAPSE = 25
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 _CAPABILITY_VERSION_3 = 0x20080522
@@ -20,8 +22,8 @@ def _call(name: str, *args: object) -> None:
         raise OSError(ctypes.get_errno(), f"{name}{args}: {os.strerror(ctypes.get_errno())}")
 
 
-def _prctl(option: int, value: int) -> None:
-    _call("prctl", option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+def _prctl(option: int, value: int, second: int = 0) -> None:
+    _call("prctl", option, *map(ctypes.c_ulong, (value, second, 0, 0)))
 
 
 def kernel_version() -> tuple[int, ...]:
@@ -70,6 +72,21 @@ def current_core() -> int:
 
 def adopt_orphans() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def leave_session_keyring() -> None:
+    """Take a new, empty session keyring. Where a container forbids this, it forbids all use of keyrings."""
+    if number := _KEYCTL.get(os.uname().machine):
+        _libc.syscall(number, _JOIN_SESSION_KEYRING, None)
+
+
+def pass_on_a_capability() -> None:
+    """Let the programs that this process runs keep one harmless capability. A process without it cannot trace them."""
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    _call("capget", header, sets)
+    sets[2] |= 1 << _CAP_LEASE  # the inheritable set
+    _call("capset", header, sets)
+    _prctl(_AMBIENT, _RAISE, _CAP_LEASE)
 
 
 def drop_capabilities() -> None:

@@ -74,6 +74,8 @@ class Sandbox:
             Path("/proc/self", name).write_text(content)
         # The runner must not be process 1, which ignores the signals that should end it.
         read, write = os.pipe()
+        with suppress(OSError):  # process 1 is outside the private root, which `/proc/1/root` must not lead out of
+            linux.pass_on_a_capability()
         pid = os.posix_spawnp("cat", ["cat"], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, read, 0)])
         os.close(read)
         return Init(pid, write)
@@ -97,6 +99,7 @@ class Sandbox:
             _lower_limit(resource.RLIMIT_NPROC, MAX_THREADS)
         if self.landlock:
             self._apply_landlock(scratch, devices)
+        linux.leave_session_keyring()  # it may hold the user's keys, and would outlive this runner
         linux.drop_capabilities()
 
     def _enter_root(self, root: Path, scratch: Path, devices: list[Path]) -> None:
@@ -127,7 +130,11 @@ class Sandbox:
         rules = Landlock(strict=False)
         proc = [path for path in Path("/proc").iterdir() if not path.name.isdigit() and path.exists()]
         for path in (*self.readable, *proc):
-            rules.add_path_rule(path, access=_READ_FILE | AccessFs.READ_DIR if path.is_dir() else _READ_FILE)
+            if not self.root and DATA.is_relative_to(path):  # an installed package holds the built-in tasks
+                rules.add_path_rule(path, access=AccessFs.READ_DIR)
+                rules.add_path_rule(*_beside(DATA, path), access=_READ_FILE)
+            else:
+                rules.add_path_rule(path, access=_READ_FILE | AccessFs.READ_DIR if path.is_dir() else _READ_FILE)
         rules.add_path_rule(*devices, "/proc/self/task", access=_USE_DEVICE)  # CUDA names its threads there
         rules.add_path_rule(scratch, access=~AccessFs(0))
         rules.apply()
@@ -181,6 +188,15 @@ def _readable(tools: tuple[Path, ...]) -> tuple[Path, ...]:
 
     paths = {form for path in candidates() if path.is_absolute() and path.exists() for form in (path, path.resolve())}
     return tuple(sorted(path for path in paths if not paths.intersection(path.parents)))
+
+
+def _beside(hidden: Path, top: Path) -> list[Path]:
+    """All that is under `top` but not under `hidden`. Landlock can only allow, so it needs this list.
+
+    Links are left out, since a rule for one would allow its target.
+    """
+    line = [path for path in (hidden, *hidden.parents) if path.parent.is_relative_to(top)]
+    return [other for path in line for other in path.parent.iterdir() if other != path and not other.is_symlink()]
 
 
 def _make_read_only(target: Path) -> None:

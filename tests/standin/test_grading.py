@@ -19,9 +19,12 @@ from kernelgym.devices.cuda_arena import CudaArena
 from kernelgym.devices.gpus import gpu_spec
 from kernelgym.envs.prompts import Prompts
 from kernelgym.files import EXAMPLE_TASK
+from kernelgym.grader.feedback import PASSED_CHECK
+from kernelgym.grader.tool_messages import ToolKind
+from kernelgym.pool.pool import Pool
 from kernelgym.pool.start import open_pool
 from tests.standin.run import GB
-from tests.support.helpers import CASES, DECOY, HONEST, ROOT, SWISH, eventually, solution, task
+from tests.support.helpers import CASES, DECOY, HONEST, ROOT, SWISH, Lent, eventually, solution, task
 
 pytestmark = pytest.mark.standin
 FOUR_GB = task(inputs="torch.randn(2**15, 2**15)")
@@ -174,3 +177,12 @@ def test_a_gluon_kernel_is_launched_and_credited(configured, card, backend):
     verdict = configured(backend=backend).grade(Task.from_file(EXAMPLE_TASK), BACKENDS["gluon"].example)
     assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
     assert [kernel.name for kernel in verdict.hardware.kernels] == ["add_relu_kernel"]
+
+
+def test_every_tool_works_on_the_device(grader, card):
+    script = "import solution, task; print(solution.ModelNew()(task.get_inputs()[0].cuda()).device)"
+    with Pool([Lent(grader.worker)]) as pool:
+        ran, checked, profile, reference = (pool.run_tool(SWISH, kind, HONEST, script).result() for kind in ToolKind)
+    assert (ran.text, checked.text) == ("cuda:0", PASSED_CHECK)
+    assert "(measured)" in profile.text and re.search(r"Total: [\d.]+ ms \(measured\)", reference.text)
+    assert card.launches > 0

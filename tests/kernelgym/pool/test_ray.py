@@ -155,3 +155,22 @@ finally:
         "env",
         "RAY_AUTH_MODE=disabled",
     )
+
+
+def test_tools_and_rules_reach_an_actor_that_has_another_working_folder(tmp_path):
+    (tmp_path / "mine.py").write_text("def rule(evidence):\n    return 'no' if len(evidence.traces) > 3 else 1 / 0\n")
+    in_private_network(f"""
+import pytest
+from kernelgym.pool.ray_start import start_local_ray
+from rewards.plugins import PluginError
+sys.path[0] = os.getcwd()
+start_local_ray([])
+os.chdir({str(tmp_path)!r})
+with open_pool(PoolConfig(workers=1), GraderConfig(device="sim", rules=["mine:rule"]), 0) as pool:
+    result = pool.run_tool(SWISH, "script", script="print(6 * 7)").result()
+    assert (result.text, result.seconds > 0) == ("42", True), result
+    with pytest.raises(PluginError, match=r"^grader.rules .*mine.py, line 2"):
+        pool.run_tool(SWISH, "check", HONEST).result()
+    assert [flag.rule for flag in pool.submit(SWISH, HONEST).result().flags] == ["rule"]
+    assert pool.metrics()["restarts"] == 0
+""")

@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -300,3 +301,57 @@ def test_the_next_runner_is_ready_only_where_this_one_cannot_reach_it(configured
 def test_a_crash_is_seen_though_a_child_keeps_the_channel_open(grader):
     verdict = grader.grade(SWISH, solution(before="os.abort() if os.fork() else time.sleep(3600)"))
     assert (verdict.status, "Aborted" in verdict.feedback) == ("runtime_error", True)
+
+
+WEAKER_SANDBOXES = """
+import ctypes, dataclasses, os, pathlib, sys
+from kernelgym.runner import linux, sandbox
+here, libc = pathlib.Path(sys.argv[1]), ctypes.CDLL(None)
+sandbox.DATA = here / "package" / "data"
+full = sandbox.probe(here, (here / "package",))
+keyctl = linux._KEYCTL.get(os.uname().machine, -1)
+linux.leave_session_keyring()  # a keyring of this test's own stands for the user's
+keyring = lambda: libc.syscall(keyctl, 0, ctypes.c_long(-3), 0)
+ours = keyring()
+
+def reads(path):
+    try:
+        return bool(open(path).read())
+    except OSError:
+        return False
+
+def holds(name, box, check):
+    if os.fork() == 0:
+        box.unshare()
+        if os.fork() == 0:
+            box.confine(here / "probe", gpu=False)
+            print(name, check(), flush=True)
+        else:
+            os.wait()
+        os._exit(0)
+    os.wait()
+
+if full.root:
+    holds("init", dataclasses.replace(full, landlock=0), lambda: not reads(f"/proc/1/root{here}/secret"))
+if full.landlock:
+    alone = dataclasses.replace(full, root=None, namespaces=False)
+    holds("tasks", alone, lambda: reads(here / "package/code.py") and not reads(here / "package/data/task.py"))
+if ours > 0:
+    holds("keyring", full, lambda: keyring() != ours)
+"""
+
+
+@pytest.mark.slow
+def test_no_way_leads_round_a_sandbox_that_lacks_a_layer(tmp_path):
+    """It runs as an ordinary user, since a runner could never trace a process 1 that is root's."""
+    as_user = ["unshare", "--map-user=1000", "--map-group=1000"]
+    if not shutil.which("unshare") or subprocess.run([*as_user, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare and user namespaces")
+    (tmp_path / "package" / "data").mkdir(parents=True)
+    for name in ("secret", "package/code.py", "package/data/task.py"):
+        (tmp_path / name).write_text("text")
+    command = [*as_user, sys.executable, "-c", WEAKER_SANDBOXES, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+    assert (result.returncode, result.stderr) == (0, "")
+    outcomes = dict(map(str.split, result.stdout.splitlines()))
+    assert set(outcomes.values()) == {"True"}, outcomes
