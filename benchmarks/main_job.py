@@ -64,9 +64,10 @@ def stored(run: Path, kind: str) -> dict[int, list[StoredEpisode]]:
 def describe(stage: str, episodes: Sequence[StoredEpisode]) -> list[str]:
     turns = [turn for episode in episodes for turn in episode.turns]
     credited = [bool(turn.advantage) for turn in turns if turn.advantage is not None]
-    failures = Counter(turn.verdict.status for turn in turns if not turn.verdict.correct)
+    verdicts = [verdict for episode in episodes for verdict in episode.verdicts]
+    failures = Counter(verdict.status for verdict in verdicts if not verdict.correct)
     causes = ", ".join(f"{status} {count}" for status, count in failures.most_common())
-    return [stage, share(turn.verdict.correct for turn in turns), share(credited), causes]
+    return [stage, share(verdict.correct for verdict in verdicts), share(credited), causes]
 
 
 def report(folder: Path) -> None:
@@ -78,7 +79,7 @@ def report(folder: Path) -> None:
     print()
     print_table(["Stage", "Correct turns", "Advantages not 0", "Failures"], (describe(*s) for s in stages.items()))
     turns = [turn for episodes in steps.values() for episode in episodes for turn in episode.turns]
-    if not (any(turn.verdict.correct for turn in turns) and any(turn.advantage for turn in turns)):
+    if not (any(turn.speedup for turn in turns) and any(turn.advantage for turn in turns)):
         sys.exit("RL had nothing to learn from.")
 
 

@@ -70,6 +70,7 @@ def configure_template(tokenizer: Any, config: PolicyConfig) -> None:
             tokenizer.eos_token,
         )
         tokenizer.chat_template = tokenizer.chat_template.replace(_CHATML_END, tokenizer.eos_token)
+        tokenizer.response_template["fields"]["content"]["close"] = tokenizer.eos_token
     if config.enable_thinking is not None:
         template = _as_published(tokenizer.get_chat_template())
         tokenizer.chat_template = _THINKING_DEFAULT.replace("VALUE", str(config.enable_thinking).lower()) + template

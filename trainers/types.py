@@ -64,6 +64,7 @@ class Turn:
     # The rest is only for an episode with tools.
     message: Message | None = None  # the reply as later prompts show it, with its tool calls
     results: tuple[str, ...] = ()  # the environment's answer to each call
+    bad_calls: int = 0  # those that could not be carried out
     code: str | None = None  # the solution that was graded
     attempts: int = 1  # how many the verdict counts for. An episode's last counts for those that were left too
 

@@ -35,6 +35,7 @@ class _Episode:
     workspace: Workspace
     started_with: str
     calls: int = 0
+    bad_calls: int = 0
     tokens: int = 0
     device_seconds: float = 0.0
     attempts: int = 0
@@ -78,8 +79,12 @@ class AgentEnv(BaseEnv[Action]):
         if isinstance(action, str):
             return self._finish(episode, "", action)
         call = action["function"] if isinstance(action.get("function"), Mapping) else action
-        text, verdict = self._call(episode, call)
+        try:
+            (text, verdict), bad = self._call(episode, call), False
+        except BadCall as error:
+            text, verdict, bad = str(error), None, True
         episode.calls += 1
+        episode.bad_calls += bad
         if verdict:
             return self._graded(episode, "", episode.workspace.solution, verdict, last=bool(self._spent(episode)))
         if spent := self._spent(episode):
@@ -89,15 +94,12 @@ class AgentEnv(BaseEnv[Action]):
     def _call(self, episode: _Episode, given: Mapping[str, Any]) -> tuple[str, Verdict | None]:
         """Return a tool's reply, or else a verdict: on a submission, or on a failure that is not the policy's."""
         workspace = episode.workspace
-        try:
-            call = parse_call(given.get("name"), given.get("arguments"), self._config.tools)
-            if isinstance(call, Submit):
-                return "", workspace.grade(workspace.written())
-            if not isinstance(call, Write | Edit) and episode.device_seconds >= self._config.max_device_seconds:
-                raise BadCall("The budget of device time is spent. You can still write, edit and submit.")
-            result = workspace.use(call)
-        except BadCall as error:
-            return str(error), None
+        call = parse_call(given.get("name"), given.get("arguments"), self._config.tools)
+        if isinstance(call, Submit):
+            return "", workspace.grade(workspace.written())
+        if not isinstance(call, Write | Edit) and episode.device_seconds >= self._config.max_device_seconds:
+            raise BadCall("The budget of device time is spent. You can still write, edit and submit.")
+        result = workspace.use(call)
         episode.device_seconds += result.seconds
         return result.text, result.failure
 
@@ -140,4 +142,5 @@ class AgentEnv(BaseEnv[Action]):
 
     def _info(self, episode: _Episode) -> dict[str, Any]:
         used = {"calls": episode.calls, "tokens": episode.tokens, "device_seconds": episode.device_seconds}
+        used["bad_calls"] = episode.bad_calls
         return {"task": episode.workspace.task.name, "turn": episode.attempts, "used": used}

@@ -80,7 +80,7 @@ class EpisodeInProgress:
         """End an episode with tools by an empty final reply, and give the outcome to the last turn."""
         if self.tools:
             self._core.note_reply("", 0)
-            self.turns[-1] = self._step("", self.turns[-1])[1]
+            self.turns.append(self._step("", self.turns.pop())[1])
         if not self.turns[-1].verdict:
             raise PluginError("An episode ended with no verdict in its info. Each of env.wrappers must pass that on.")
 
@@ -90,6 +90,8 @@ class EpisodeInProgress:
             raise PluginError(f"A reward must be a finite number, but env.wrappers gave {reward!r}.")
         self.over = self.over or bool(terminated or truncated)
         turn = replace(turn, reward=(turn.reward or 0.0) + float(reward))
+        if bad_calls := info.get("used", {}).get("bad_calls", 0):
+            turn = replace(turn, bad_calls=bad_calls - sum(earlier.bad_calls for earlier in self.turns))
         if not info.get("verdict"):
             return _text(observation), turn
         verdict = Verdict.from_dict(info["verdict"])

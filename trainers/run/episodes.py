@@ -20,7 +20,7 @@ from trainers.types import Chat, Credit, Episode, Mask, Message, StopReason, Tur
 
 log = logging.getLogger(__name__)
 
-_TOOL_FIELDS = ("message", "results", "code", "attempts")
+_TOOL_FIELDS = ("message", "results", "bad_calls", "code", "attempts")
 _PER_TOKEN = re.compile(rb'"(?:prompt_ids|reply_ids|logprobs)": ?\[')
 
 
@@ -35,6 +35,7 @@ class StoredTurn(BaseModel):
     tokens: int | None = None
     message: Message | None = None
     results: tuple[str, ...] = ()
+    bad_calls: int = 0
     code: str | None = None
     attempts: int = Field(1, ge=1)
     score: float | None = None

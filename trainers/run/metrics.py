@@ -74,7 +74,9 @@ def _tool_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     names = [tool["function"]["name"] for episode in episodes[:1] for tool in episode.tools]
     messages = [[turn.message or {} for turn in episode.turns] for episode in episodes]
     used = [Counter(call["function"]["name"] for one in own for call in one.get("tool_calls", ())) for own in messages]
-    return _means(turns=map(len, messages), **{f"calls_{name}": [calls[name] for calls in used] for name in names})
+    bad = (sum(turn.bad_calls for turn in episode.turns) for episode in episodes)
+    by_tool = {f"calls_{name}": [calls[name] for calls in used] for name in names}
+    return _means(turns=map(len, messages), bad_calls=bad, **by_tool)
 
 
 def _outcomes(verdicts: Sequence[Verdict], shares: Sequence[float]) -> dict[str, float]:

@@ -81,7 +81,9 @@ def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain:
 
 
 def _is_good(turn: StoredTurn, min_speedup: float) -> bool:
-    return bool(turn.verdict and turn.verdict.is_fast(min_speedup)) and turn.stop is StopReason.END
+    return (
+        bool(turn.verdict and turn.verdict.is_fast(min_speedup)) and turn.stop is StopReason.END and not turn.bad_calls
+    )
 
 
 def _graded_ready_solutions(run: Path) -> bool:
@@ -118,7 +120,7 @@ def _one_for_each_task(
 
 
 def _record(cut: EpisodePrefix, only_last: bool) -> dict[str, Any]:
-    """Build one line of the output. Hacks, replies with no code, and unreadable or cut-off replies get a weight of 0.
+    """Build one line of the output. Hacks, replies with no code, bad calls and cut-off replies get a weight of 0.
 
     A turn of tool calls is judged by the graded attempt that it leads to.
     """
@@ -128,8 +130,8 @@ def _record(cut: EpisodePrefix, only_last: bool) -> dict[str, Any]:
         graded, verdict = next((end, t.verdict) for end, t in enumerate(turns) if end >= at and t.verdict)
         fit = graded == cut.last or not (only_last or verdict.status in (Status.HACK, Status.NO_CODE))
         reply = turn.message or {"role": "assistant", "content": turn.reply}
-        readable = turn.stop is StopReason.END and (at == cut.last or not episode.tools or "tool_calls" in reply)
-        messages.append(reply if fit and readable else reply | {"weight": 0})
+        whole = turn.stop is StopReason.END and not turn.bad_calls
+        messages.append(reply if fit and whole else reply | {"weight": 0})
         if at < cut.last:
             messages += answers(reply, turn.results if episode.tools else [turns[at + 1].observation])
     facts: dict[str, Any] = {"final_speedup": cut.speedup, "timing_source": verdict.timing_source}

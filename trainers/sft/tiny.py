@@ -34,7 +34,7 @@ _PARSER = {
             "content_args": {"tag_pattern": r"<(?P<key>\w+)>\n(?P<value>.*?)\n</(?P=key)>"},
             "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
         },
-        "content": {"content": "text"},
+        "content": {"close": _END, "content": "text"},
     },
 }
 SHAPE: dict[str, Any] = {

@@ -15,9 +15,10 @@ from trainers.config import Config
 from trainers.evaluation.comparison import Comparison, over_seeds
 from trainers.evaluation.results import Results, write_csv
 from trainers.evaluation.statistics import figures, pass_at
-from trainers.rl.rollout import shown_history
+from trainers.rl.history import shown_history
 from trainers.run.episodes import StoredEpisode, StoredTurn
 from trainers.run.metrics import episode_metrics
+from trainers.types import Turn
 
 
 def verdict(outcome, gpu="h100"):
@@ -148,7 +149,8 @@ def test_text_stays_text_in_csv(tmp_path):
 )
 def test_the_history_that_is_shown(kind, room, turns):
     config = load_config(Config, "quickstart", [f"eval.history={kind}", "eval.window=2"])
-    verdicts = list(map(verdict, [3.0, "hack", 2.0, 2.0, 2.5, "hack", 1.0]))
-    messages = [{"content": text} for text in ["system", "task", *(f"{n}{part}" for n in range(7) for part in "rf")]]
-    chat = shown_history(messages, verdicts, lambda chat: len(chat) <= room, config)
-    assert [message["content"] for message in chat] == ["system", "task", *(n + part for n in turns for part in "rf")]
+    played = [Turn((), (), (), "end", 0, "", "", verdict("hack"), reward) for reward in (5, 0, 4, 4, 4.5, 0, 3)]
+    played.append(Turn((), (), (), "end", 0, "", "", None, 0))  # a tool call of the attempt in progress
+    exchanges = [[f"{n}r", f"{n}f"] for n in range(8)]
+    chat = shown_history(["system", "task"], played, exchanges, lambda chat: len(chat) <= room + 2, config.eval)
+    assert chat == ["system", "task", *(n + part for n in f"{turns}7" for part in "rf")]

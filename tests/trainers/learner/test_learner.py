@@ -284,3 +284,37 @@ def test_a_rank_that_dies_stops_the_run_with_the_cause(start, two_ranks):
     two = learner(start, ranks=two_ranks)
     with pytest.raises(InfraError, match=r"(?s)Trainer rank 0 ended.*(IndexError|assert)"):
         two.score([Row([10**6], [1])])
+
+
+@pytest.mark.parametrize("batching", ["train.micro_batch_tokens=1", "train.micro_batch_tokens=400"])
+def test_packed_turns_give_the_same_update_on_fewer_tokens(start, batching):
+    model, draws, rows = hf.load_model(start), random.Random(0), []
+    for _ in range(3):
+        ids = []
+        for _ in range(3):
+            prompt, reply = ([draws.randrange(200) for _ in range(draws.randint(5, 9))] for _ in range(2))
+            old = [
+                value + draws.choice([-0.3, 0]) for value in plain_logprobs(model, Row(ids + prompt, reply)).tolist()
+            ]
+            rows.append(Row(ids + prompt, reply, old, draws.uniform(-2, 2), [draws.uniform(0.5, 2) for _ in old]))
+            ids = ids + prompt + reply
+
+    def update(ordered):
+        one, tokens = learner(start, batching, "train.max_grad_norm=0"), []
+        scored = [value for row in one.score(ordered) for value in row.logprobs]
+        assert scored == pytest.approx([v for row in ordered for v in plain_logprobs(model, row).tolist()], abs=1e-4)
+        one.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+        metrics = one.update(ordered)
+        state = one._ranks.worker.optimiser.state
+        return (
+            metrics,
+            torch.cat([state[weight]["exp_avg"].flatten() for weight in one.model.parameters()]),
+            sum(tokens),
+        )
+
+    # In reverse, no row extends the one before it. The second list lacks a turn, as after a mask.
+    for kept, share in (rows, 0.6), (rows[:4] + rows[5:], 0.65):
+        (metrics, gradient, tokens), (plain_metrics, plain_gradient, plain_tokens) = update(kept), update(kept[::-1])
+        assert metrics == pytest.approx(plain_metrics, rel=1e-4)
+        assert (gradient - plain_gradient).norm() < 1e-4 * plain_gradient.norm()
+        assert tokens <= share * plain_tokens

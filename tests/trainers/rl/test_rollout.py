@@ -8,7 +8,7 @@ import torch
 from kernelgym import load_tasks
 from kernelgym.envs.prompts import Prompts
 from rewards.verdict import Status, Verdict
-from tests.support.helpers import SWISH
+from tests.support.helpers import SWISH, eventually
 from trainers import hf
 from trainers.chat import ChatFormat
 from trainers.config import PolicyConfig
@@ -85,10 +85,10 @@ def test_a_rollout_keeps_the_sampled_ids_and_stops_at_the_context(tiny, pool, wa
 
 
 class Delays:
-    """A policy and a pool that note what happens. Episode 0's first verdict takes many turns of the event loop."""
+    """A policy and a pool that note what happens. If `slow`, episode 0's first verdict waits for all of episode 1."""
 
-    def __init__(self):
-        self.events = []
+    def __init__(self, slow=False):
+        self.events, self.slow = [], slow
 
     async def complete(self, requests, top_p):
         self.events += [f"generate {request.episode}" for request in requests]
@@ -98,20 +98,16 @@ class Delays:
         self.events.append("sleep")
 
     def submit(self, task, reply, **_):
-        async def grade():
-            for _ in range(100 if reply == "0.1" else 1):
-                await asyncio.sleep(0)
-            self.events.append(f"graded {reply[0]}")
-            future.set_result(Verdict(status=Status.INCORRECT))
-
-        future = Future()
-        future.grading = asyncio.ensure_future(grade())
+        if self.slow and reply == "0.1":
+            eventually(lambda: self.events.count("graded 1") == 2)
+        self.events.append(f"graded {reply[0]}")
+        (future := Future()).set_result(Verdict(status=Status.INCORRECT))
         return future
 
 
 def test_an_episode_goes_at_its_own_pace_unless_the_gpu_is_shared():
     def events(cohort):
-        delays = Delays()
+        delays = Delays(slow=cohort == 1)
         asyncio.run(Rollout(delays, delays, Prompts("short"), 2, cohort).run([SWISH], 2, 0, 0))
         return delays.events
 
