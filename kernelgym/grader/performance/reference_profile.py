@@ -8,7 +8,7 @@ from kernelgym.grader.executors.shrunk_task import ShrunkTask
 from kernelgym.grader.performance.hardware import bound_of
 from kernelgym.grader.performance.profile import estimated_profile
 from kernelgym.grader.prepare import PreparedTask
-from kernelgym.runner.structures import tensors_of
+from kernelgym.runner.structures import GRADIENT_KEYS, tensors_of
 from kernelgym.text import printable
 
 MAX_OPERATORS, MAX_TENSORS = 12, 8
@@ -21,11 +21,12 @@ def reference_profile(executor: Executor, task: PreparedTask) -> str:
     places = {name: place for place, name in reversed(list(enumerate(names)))}
     rows = sorted(estimated_profile(trace.ops, gpu), key=lambda row: (-round(row.ms, 4), places.get(row.name, 0)))
     inputs = [TensorSpec.of(x) for x in tensors_of(task.reference.meta_inputs)][: len(task.reference.input_shapes)]
+    outputs = [spec for spec in _outputs(task) if not spec.key.startswith(GRADIENT_KEYS)]
     total = "Total under torch.compile" if executor.config.baseline == "compile" else "Total"
     least_ms, bound = bound_of(trace, gpu)
     lines = [
         f"Inputs: {_describe(inputs) or 'no tensors'}",
-        f"Outputs: {_describe(_outputs(task)) or 'their shapes depend on the values'}",
+        f"Outputs: {_describe(outputs) or 'their shapes depend on the values'}",
         "Time by operator (estimated):",
         *(f"{row.ms:.4f} ms, {row.calls}x {printable(row.name)}" for row in rows[:MAX_OPERATORS]),
         *([f"... and {len(rows) - MAX_OPERATORS} more"] if len(rows) > MAX_OPERATORS else []),
