@@ -1,4 +1,5 @@
 # A recipe with tools, modelled on CUDA Agent (not a reproduction), on Dr. Kernel 8B's model, tasks and GPUs.
+# Give it a large random seed, which a scratch script cannot guess.
 # Dr. Kernel's cold-start chats have no tool calls. Collect your own, as docs/agents.md shows, and name them in sft.data.
 extends: drkernel-8b
 recipe: cuda-agent-tools  # data/recipes/cuda-agent-tools.yaml

@@ -7,5 +7,8 @@ env:
   id: KernelAgent-v0
   max_turns: 1
   max_calls: 8
+  tools: [write, profile, submit]
+sft:
+  demonstrations: 4800
 train:
   steps: 16

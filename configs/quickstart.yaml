@@ -16,10 +16,10 @@ policy:
   batch_size: 128
 sft:
   data: demonstrations
-  demonstrations: 4800
+  demonstrations: 7200
   epochs: 1
-  batch_size: 12
-  learning_rate: 3.0e-3
+  batch_size: 16
+  learning_rate: 6.0e-3
   optimiser: muon
 algorithm:
   normaliser_tokens: 25

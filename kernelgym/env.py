@@ -1,5 +1,6 @@
-"""A released import path. The environment lives in `kernelgym.envs`."""
+"""The public import path of the environments, which live in `kernelgym.envs`."""
 
+from kernelgym.envs.agent_env import AgentEnv
 from kernelgym.envs.kernel_env import KernelEnv
 
-__all__ = ["KernelEnv"]
+__all__ = ["AgentEnv", "KernelEnv"]

@@ -21,7 +21,7 @@ class ScoreConfig(Section):
     """The config's `reward` section: which score function to use, and its settings."""
 
     score: str = "drkernel"
-    """Or `kevin`, `autotriton`, `cuda_agent`, `kernelzero`, `roofline` or [`module:function`](training.md#recipes)."""
+    """Or `kevin`, `autotriton`, `cuda_agent`, `kernelzero`, `roofline` or [`module:function`](plugins.md#scores)."""
     scale: float = Field(1.0, gt=0)
     """Multiplies the score."""
     speedup_cap: float | None = Field(3.0, gt=0)

@@ -8,6 +8,7 @@ from docs.config_reference import keys
 from kernelgym import Task, Verdict
 from kernelgym.cli.app import add_commands, app
 from kernelgym.config import CHECKS
+from rewards.attempt import Attempt
 from rewards.verdict import Status
 from tests.support.cli import run_in_process
 from tests.support.helpers import ROOT, solution
@@ -18,7 +19,9 @@ def snippets(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(("page", "printed"), [("environment.md", "no_code"), ("grading.md", "hack")])
+@pytest.mark.parametrize(
+    ("page", "printed"), [("environment.md", "no_code"), ("grading.md", "hack"), ("agents.md", "compile_error")]
+)
 def test_snippets_run(page, printed, capsys):
     for snippet in snippets(page):
         exec(snippet, {})
@@ -26,8 +29,14 @@ def test_snippets_run(page, printed, capsys):
 
 
 def test_the_example_score_runs():
-    exec(*snippets("training.md"), names := {})
-    assert names["log_speedup"](Verdict(status=Status.CORRECT, speedup=1.0)) == pytest.approx(0.693, abs=1e-3)
+    exec(*snippets("plugins.md"), names := {})
+    correct = Verdict(status=Status.CORRECT, speedup=2.0, coverage=1.0)
+    assert names["length_penalty"](correct, Attempt(tokens=50)) == 3.5
+
+
+def test_the_page_on_plug_ins_quotes_the_example_files_whole():
+    page = (ROOT / "docs" / "plugins.md").read_text()
+    assert all((ROOT / "examples" / name).read_text() in page for name in ("my_plugins.py", "my_ablation.yaml"))
 
 
 def test_the_example_task_is_usable(grader):

@@ -13,6 +13,7 @@ from kernelgym.envs.prompts import Prompts
 from kernelgym.envs.settings import Settings
 from kernelgym.errors import UserError, suggest
 from kernelgym.grader.extract import code_in
+from kernelgym.pool.base import BasePool
 from kernelgym.pool.borrowed import BorrowedPool
 from kernelgym.pool.start import open_pool
 from kernelgym.tasks import Task, TaskSource, load_tasks
@@ -59,7 +60,7 @@ class EnvCore:
         check_score(config.reward, config.grader.baseline)
         self._tasks = None if tasks is None else load_tasks(tasks)
         prompts = prompts or Prompts.under(config.prompt, config.grader, config.pool)
-        self.prompts: Prompts = prompts.with_tools(config) if with_tools else prompts
+        self.prompts: Prompts = prompts.with_tools(config, config.grader.device == "sim") if with_tools else prompts
         self.pool = BorrowedPool(pool) if pool else open_pool(config.pool, config.grader, config.seed, num_envs)
 
     def choose(self, wanted: Task | str | None, rng: Any) -> Task:
@@ -135,6 +136,10 @@ class BaseEnv(gymnasium.Env[str, Action]):
     @property
     def prompts(self) -> Prompts:
         return self._core.prompts
+
+    @property
+    def pool(self) -> BasePool:
+        return self._core.pool
 
     def note_reply(self, text: str, tokens: int | None = None) -> None:
         """Give the model's whole reply, and its length, for the next step. Without this, both come from the action."""

@@ -92,10 +92,10 @@ class Prompts:
         other._verbatim = True
         return other
 
-    def with_tools(self, config: EpisodeConfig) -> Self:
+    def with_tools(self, config: EpisodeConfig, simulated: bool = False) -> Self:
         """A copy for an episode with tools, whose first prompt says how to use them."""
         other = copy.copy(self)
-        other._tool_instructions = self._tools.render(dict(config)).strip()
+        other._tool_instructions = self._tools.render(dict(config), simulated=simulated).strip()
         return other
 
     def opening(self, task: Task) -> list[dict[str, str]]:

@@ -66,14 +66,8 @@ class Workspace:
             raise BadCall(
                 f"Nothing changed: old occurs {count} times in solution.py. Include more of the lines nearby."
             )
-        lines = [line[:MAX_LINE_CHARS] for line in solution.split("\n")]
-        missing = next((line for line in old.split("\n") if line not in solution), old.strip().partition("\n")[0])
-        nearest = "".join(
-            f" The nearest line is:\n{line}" for line in get_close_matches(missing[:MAX_LINE_CHARS], lines, 1)
-        )
-        raise BadCall(
-            f"Nothing changed: old is not in solution.py. Copy it exactly, spaces too, or call write.{nearest}"
-        )
+        advice = "Nothing changed: old is not in solution.py. Copy it exactly, spaces too, or call write."
+        raise BadCall(advice + "".join(f" The nearest line is:\n{line}" for line in _nearest_lines(old, solution)[:1]))
 
     def _unfenced(self, code: str) -> str:
         """Take code out of the Markdown block that models often put around it."""
@@ -83,6 +77,14 @@ class Workspace:
             return extract_code(code, self.task.solution_class)
         except SolutionError:
             raise BadCall("code must be Python source, with no Markdown around it.") from None
+
+
+def _nearest_lines(old: str, solution: str) -> list[str]:
+    """Find what the first unmatched line of `old` may have meant: lines that differ only in spaces, or similar ones."""
+    missing = next((line for line in old.split("\n") if line not in solution), old.strip().partition("\n")[0])
+    lines, packed = [line[:MAX_LINE_CHARS] for line in solution.split("\n")], "".join(missing.split())
+    alike = [line for line in lines if packed and packed in "".join(line.split())]
+    return alike or get_close_matches(missing[:MAX_LINE_CHARS], lines)
 
 
 def _clean(text: str) -> str:

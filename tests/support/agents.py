@@ -25,7 +25,7 @@ def hermes(*calls):
 
 
 class ReadyPool:
-    """A solution is its own verdict: `speedup = 2`, or a status. A tool takes a second, and echoes what it was given."""
+    """A solution is its own verdict: `speedup = 2`, or a status. A tool takes a second, and echoes its input."""
 
     def __init__(self, failure=None):
         self.graded, self.failure = [], failure

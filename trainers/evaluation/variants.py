@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelgym.config import load_config
 from kernelgym.errors import UserError
+from kernelgym.grader.custom_rules import CustomRules
 from rewards.plugins import PluginError
 from trainers.config import DEMONSTRATIONS, AblationConfig, Config, changed
 from trainers.launch.plan import check_credit, prompts_for
@@ -66,6 +67,7 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
         try:
             training = configured(seed, own, folder / "runs" / variant / f"seed-{seed}")
             check_credit(training)
+            CustomRules.load(() if training.pool.url else training.grader.rules)
             probe_env(training, prompts_for(training))
             if _held_out(training) != _held_out(base):
                 raise UserError("it would be judged on other tasks than the rest. Give all one tasks.eval_source.")

@@ -9,8 +9,9 @@ from kernelgym.errors import UserError
 from trainers.config import Config, changed
 from trainers.launch.hardware import SHARED_GRADER, Layout, lay_out
 from trainers.launch.placement import GpuPlan, gpus_needed
-from trainers.launch.plan import Plan
+from trainers.launch.plan import Plan, prompts_for
 from trainers.launch.step_time import DEVICE_SECONDS_PER_VERDICT, time_on_one_gpu, time_on_plan
+from trainers.rl.envs import probe_env
 from trainers.run.folder import dump_config
 
 WORTH_CHANGING = 0.9  # another split of the GPUs is named if its step takes less than this share of the time
@@ -63,6 +64,8 @@ def _load(config: Config, layout: Layout) -> Iterator[str]:
     factors = f"{train.tasks_per_step} tasks x {train.episodes_per_task} episodes x {config.env.max_turns} turns"
     more = f", and up to {rounds + 1} times that when groups are replaced" * bool(rounds)
     yield f"Grading load: {config.rows_per_step} verdicts a step ({factors}){more}"
+    if probe_env(config, prompts_for(config))[0]:
+        yield f"Each episode also makes up to {config.env.max_calls} tool calls, which no estimate here includes"
     if not (layout.shape and gpus.train and gpus.sample and config.grader.may_use_gpu):
         return
     load = time_on_one_gpu(config, layout.shape)

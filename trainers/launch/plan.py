@@ -1,6 +1,7 @@
 """Checking a command's config and loading its inputs, so that mistakes show before the slow start-up."""
 
 import importlib.util
+import logging
 import os
 import random
 import shutil
@@ -16,6 +17,7 @@ import httpx
 
 from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import UserError
+from kernelgym.grader.custom_rules import CustomRules
 from kernelgym.pool.remote import check_service
 from kernelgym.pool.start import check_address
 from kernelgym.seeds import derive_seed
@@ -35,6 +37,9 @@ from trainers.sft.data import check_rendering, may_render_differently, read_exam
 from trainers.sft.demonstrations import chains_of
 from trainers.sft.tool_demonstrations import opaque_chains_of
 from trainers.types import Job, SftExample
+
+log = logging.getLogger(__name__)
+GUESSABLE = 2**32  # seeds below this
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,10 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
     cold = bool(config.sft.data) and job is not Job.COLLECT and not Checkpoints(folder).steps()
     plan = Plan(config, prompts_for(config), resumed, cold)
     tools = probe_env(config, plan.prompts)[0] if job is not Job.SFT or config.sft.data == DEMONSTRATIONS else ()
+    if job is Job.TRAIN and config.seed < GUESSABLE and "run" in (tool["function"]["name"] for tool in tools):
+        log.warning(
+            "Warning: a scratch script could guess seed=%d, and so the hidden inputs. Use a large one.", config.seed
+        )
     needed = gpus_needed(config) if job in (Job.TRAIN, Job.DRY_RUN) else 0
     # A config for more GPUs than there are here is for another machine, which may have what this one lacks.
     elsewhere = bool(needed) and needed > _local_gpus()
@@ -172,6 +181,8 @@ def _local_gpus() -> int:
 
 def check_grader(config: Config) -> None:
     check_address(config.pool)
+    if not config.pool.url:
+        CustomRules.load(config.grader.rules)
     if config.pool.url:
         check_service(config.pool.url, config.grader)
     elif config.grader.device == "cuda" and not config.pool.address:

@@ -1,11 +1,14 @@
-"""A policy small enough to build and train on a CPU in minutes: a Llama whose tokens are mostly whole lines."""
+"""A policy small enough to build and train on a CPU in minutes: a Llama whose tokens are whole lines or more."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import jinja2
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from tokenizers.trainers import BpeTrainer
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -24,6 +27,7 @@ _TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 _PARSER = {
+    "defaults": {"role": "assistant"},
     "start_anchor": "<|assistant|>",
     "fields": {
         "tool_calls": {
@@ -39,10 +43,10 @@ _PARSER = {
 }
 SHAPE: dict[str, Any] = {
     "vocab_size": 900,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,  # vLLM needs heads of at least 32
     "tie_word_embeddings": True,
 }
 
@@ -65,8 +69,9 @@ def build_tiny_policy(chats: Sequence[Chat], seed: int) -> tuple[Any, Any]:
         show_progress=False,
     )
     body = jinja2.Template(_BODY)
-    texts = (body.render(message=m) if "tool_calls" in m else m["content"] for chat in chats for m in chat)
+    texts = [body.render(message=m) if "tool_calls" in m else m["content"] for chat in chats for m in chat]
     bpe.train_from_iterator(texts, fit)
+    bpe.add_tokens([AddedToken(run, normalized=False) for run in _fixed_runs(texts)])
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=bpe, eos_token=_END, pad_token=_SPECIAL[0], chat_template=_TEMPLATE, response_template=_PARSER
     )
@@ -83,3 +88,18 @@ def build_tiny_policy(chats: Sequence[Chat], seed: int) -> tuple[Any, Any]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return LlamaForCausalLM(LlamaConfig(**settings)), tokenizer
+
+
+def _fixed_runs(texts: Sequence[str]) -> Iterator[str]:
+    """Yield each run of lines that only ever occur together. As one token, such boilerplate costs little to learn."""
+    after, before = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    for text in dict.fromkeys(texts):
+        for first, second in pairwise(["", *re.findall(r"\n*[^\n]+\n?", text), ""]):
+            after[first].add(second)
+            before[second].add(first)
+    joined = {a: b for a, others in after.items() for b in others if a and b and len(others) == len(before[b]) == 1}
+    for start in sorted(joined.keys() - joined.values()):
+        run = [start]
+        while run[-1] in joined:
+            run.append(joined[run[-1]])
+        yield "".join(run)

@@ -6,6 +6,8 @@ from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env
 
 from kernelgym import UserError, Verdict
+from kernelgym.config import EpisodeConfig
+from kernelgym.envs.tools import TOOLS
 from rewards.verdict import Status
 from tests.support.agents import ReadyPool, call
 from tests.support.helpers import SWISH, WRONG
@@ -28,14 +30,7 @@ def start(pool=None, solution="", **settings):
 def test_an_agent_solves_a_task_with_every_tool(pool):
     env, prompt, info = start(pool, max_turns=2)
     assert "submit it 2 times" in prompt and "End your reply" not in prompt
-    assert [tool["function"]["name"] for tool in info["tools"]] == [
-        "write",
-        "edit",
-        "run",
-        "check",
-        "profile",
-        "submit",
-    ]
+    assert [tool["function"]["name"] for tool in info["tools"]] == list(EpisodeConfig().tools) == list(TOOLS)
 
     def reply(*action, **arguments):
         text, reward, terminated, truncated, info = env.step(call(*action, **arguments))
@@ -76,6 +71,7 @@ def test_gymnasiums_checker_passes():
         ({"name": "write", "arguments": "[" * 100_000}, "not whole JSON"),
         ({"name": "check", "arguments": [1]}, "check takes no arguments"),
         (call("edit", old="", new="x"), "at least 1 character"),
+        (call("edit", old="up=2", new=""), "The nearest line is:\nspeedup = 2"),
         (call("edit", old="a = 1", new=""), "occurs 2 times"),
         (call("edit", old="a = 1\nvalue  = 2", new=""), "The nearest line is:\nvalue = 2"),
     ],

@@ -58,7 +58,8 @@ def test_hosted_services_work_with_the_defaults(endpoint, caplog, service):
     rounds = [[CHAT], [after("<think>\nI was cut off")], [after(" \n")], [too_long]]
     *answers, overflow = ask_all(endpoint, [service()], rounds, "policy.api.retries=0")
     text = "<think>\nHm.\n</think>\n\n" * bool(service.reasoning_field) + "An answer."
-    assert (answers, overflow) == ([ChatCompletion(text, StopReason.END)] * 3, None)
+    tokens = 3 if service.__name__ == "OpenRouter" else None  # only that stand-in reports its usage
+    assert (answers, overflow) == ([ChatCompletion(text, StopReason.END, tokens=tokens)] * 3, None)
     assert (len(endpoint.seen), len(caplog.records)) == (changes + len(rounds), changes)
     last = sent(endpoint)[-2]
     assert last.keys() - {"model", "messages"} == parameters

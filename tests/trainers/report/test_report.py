@@ -188,7 +188,7 @@ def test_an_evaluation_shows_its_latest_rows(tmp_path):
 def test_bad_input_is_explained(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_run(tmp_path / "run", steps=())
-    write_run(tmp_path / "later", [PAIR[0] | {"version": 2}])
+    write_run(tmp_path / "later", [PAIR[0] | {"version": 3}])
     with pytest.raises(UserError, match=message):
         run_command(*arguments)
 

@@ -75,7 +75,7 @@ def test_a_loss_that_is_not_finite_is_never_saved(train, tmp_path):
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in Config.recipes.glob("*.yaml")))
 def test_every_recipe_trains(train, configured, monkeypatch, recipe):
-    if recipe == "cuda-agent":
+    if recipe.startswith("cuda-agent"):
         use_pool(monkeypatch, Pool([configured(baseline="both").worker]))
     metrics = train(f"recipe={recipe}", "tasks.holdout=0")
     assert [line["step"] for line in metrics] == [0, 1, 2]

@@ -74,6 +74,7 @@ EXAMPLES = {
         [[0.84077], [0.88049], [0.99965], [-0.74809], [-0.90697], [-1.06586]],
     ),
 }
+EXAMPLES["cuda-agent-tools"] = EXAMPLES["cuda-agent"]
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in Config.recipes.glob("*.yaml")))

@@ -58,7 +58,8 @@ def test_a_teachers_tool_calls_become_cold_start_rows_and_a_report(endpoint, poo
     assert second["tool_calls"][0]["function"]["arguments"] == "{}" and "not whole JSON" in refusal["content"]
     assert cut_off["role"] == "user" and "cut off" in cut_off["content"]
 
-    assert export_chats(folder, out := folder / "sft.jsonl", Keep.BEST, 1.0, 1.05) == (1, 1)
+    out = folder / "sft.jsonl"
+    assert export_chats(folder, out, Keep.BEST, 1.0, 1.05) == (1, 1)
     (example,) = read_examples(str(out))
     assert example.context_only == {3, 5}  # the calls that could not be carried out
     chat = hf.load_chat(model := base_model(tmp_path / "base"), PolicyConfig(model=model, chat_template="chatml"))
