@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import re
 import sys
 from importlib.metadata import entry_points, version
 from pathlib import Path
@@ -126,6 +127,23 @@ def serve(
     from kernelgym.service import server
 
     server.serve(config, host, port, no_token)
+
+
+@app.command(epilog="Example: kernelgym mcp KernelBench:level=1 my-tasks grader.gpu=a100")
+def mcp(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[SOURCE]... [KEY=VALUE]...")] = None,
+) -> None:
+    """Serve an agent's tools over MCP, on standard input and output. It offers these sources and the built-in tasks."""
+    overrides = [item for item in arguments or () if re.match(r"[\w.]+=", item)]
+    config = pooled_config(overrides)
+
+    from kernelgym.mcp.catalogue import Catalogue
+
+    catalogue = Catalogue([item for item in arguments or () if item not in overrides])
+
+    from kernelgym.mcp import stdio
+
+    stdio.serve(catalogue, config)
 
 
 def _as_text(verdict: Verdict) -> str:
