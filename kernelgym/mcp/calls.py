@@ -36,7 +36,7 @@ class Check(OnTask):
     first, and solution.py is not changed. The statuses task_error and infra_error are not the solution's fault."""
 
     solution: str | None = Field(None, description="Python source. The default is solution.py.")
-    quick: bool = Field(False, description=f"Reply in words, and do only this: {tools.description('check')}")
+    quick: bool = Field(False, description=f"If true, the reply is text and no verdict. {tools.description('check')}")
 
 
 CALLS: dict[str, type[Tool]] = {
@@ -44,7 +44,8 @@ CALLS: dict[str, type[Tool]] = {
     "show_task": ShowTask,
     "read": Read,
     **{name: create_model(name, __base__=(tool, OnTask), __doc__=tool.__doc__) for name, tool in tools.TOOLS.items()},
-} | {"check": Check}
+    "check": Check,  # in place of the environment's, which is only the quick check
+}
 
 
 def description(name: str) -> str:

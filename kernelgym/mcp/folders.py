@@ -31,7 +31,7 @@ class Folders:
 
     def load(self, path: Path) -> list[Task]:
         """Load the tasks at an allowed path, anew if a file has changed. A link that leads out is skipped."""
-        files = list(_files_read(path))
+        files = list(self._files_read(path, set()))
         if any(map(self._leads_out, files)):
             return self._load_parts(path)
         stamp = list(_stamp(files))
@@ -39,11 +39,23 @@ class Folders:
             self._loaded[path] = stamp, load_tasks(path)
         return self._loaded[path][1]
 
+    def _files_read(self, path: Path, entered: set[Path]) -> Iterator[Path]:
+        """Yield a path and all that loading it may read. A link that leads out is yielded and not followed."""
+        yield path
+        if problem := problem_at(path):
+            yield problem.workloads
+        if not self._leads_out(path) and (real := _real(path)) not in entered:
+            entered.add(real)
+            for part in _parts(path):
+                yield from self._files_read(part, entered)
+
     def _load_parts(self, path: Path) -> list[Task]:
+        """Load each part of a folder by itself, so that the loader meets no link that leads out."""
         tasks = []
-        for part in () if self._leads_out(path) else _parts(path):
-            with suppress(UserError):
-                tasks += self.load(part)
+        for part in _parts(path):
+            if not (self._leads_out(part) or (part.is_symlink() and part.is_dir())):
+                with suppress(UserError):
+                    tasks += self.load(part)
         if not tasks:
             raise UserError(f"{path} needs a link that leads outside. To allow it, add its target to `kernelgym mcp`.")
         return tasks
@@ -68,17 +80,9 @@ def _parts(path: Path) -> list[Path]:
     """List what the loader may read in a folder."""
     with suppress(OSError):
         visible = (part for part in path.iterdir() if not part.name.startswith((".", "__")))
-        return sorted(p for p in visible if p.suffix.lower() in _SUFFIXES or os.path.isdir(p))  # noqa: PTH112
+        parts = (part for part in visible if part.suffix.lower() in _SUFFIXES or os.path.isdir(part))  # noqa: PTH112
+        return sorted(parts)
     return []
-
-
-def _files_read(path: Path, top: bool = True) -> Iterator[Path]:
-    """Yield a path and all that loading it may read. A link to a folder is yielded and not followed."""
-    yield path
-    if problem := problem_at(path):
-        yield problem.workloads
-    for part in _parts(path) if top or not path.is_symlink() else ():
-        yield from _files_read(part, top=False)
 
 
 def _stamp(files: Iterable[Path]) -> Iterator[tuple[Path, int, int]]:

@@ -24,7 +24,8 @@ MAX_CALLS = 64  # at work at once. Others wait for their turn
 INSTRUCTIONS = (
     "KernelGym grades kernels that make a PyTorch module faster. Choose a task with list_tasks, and read it with "
     "show_task. Then write a solution, try it with run, check and profile, and submit it. To grade code that you "
-    "already have, call check with the task and the code. A time that is marked as estimated was not measured."
+    "already have, call check with the task and the code. On a machine without a GPU, the GPU is simulated: "
+    "times are then estimates and kernels run slowly, so give run small tensors."
 )
 
 
@@ -44,9 +45,7 @@ def make_server(session: Session, pool: BasePool) -> Server[Any]:
 
 async def _list_tools(_context: ServerRequestContext[Any], _params: object) -> types.ListToolsResult:
     def tool(name: str) -> types.Tool:
-        hints = types.ToolAnnotations(
-            read_only_hint=name not in ("write", "edit", "run"), destructive_hint=False, open_world_hint=False
-        )
+        hints = types.ToolAnnotations(read_only_hint=name in ("list_tasks", "show_task", "read"))
         return types.Tool(name=name, description=description(name), input_schema=input_schema(name), annotations=hints)
 
     return types.ListToolsResult(tools=list(map(tool, CALLS)))

@@ -71,6 +71,7 @@ def test_a_plain_server_does_not_read_its_working_folder(tree):
 def test_a_folder_is_listed_without_the_links_that_lead_out(tree):
     (tree / "served/level1/link.py").symlink_to(tree / "served-not/secret.py")
     (tree / "served/level1/loop.py").symlink_to(tree / "served/level1/loop.py")
+    (tree / "served/level1/up").symlink_to(tree / "served")
     (tree / "served/level2/2_inside.py").symlink_to(tree / "served/level1/1_relu.py")
     catalogue = Catalogue(["served"])
     assert catalogue.listing("served").split("\n")[1:] == [
@@ -80,6 +81,14 @@ def test_a_folder_is_listed_without_the_links_that_lead_out(tree):
     ]
     assert "No task of served has name=link" in refusal(catalogue, "served:name=link")
     assert Catalogue(["served", "served-not"]).task("link").hash == task("return x.exp()").hash
+
+
+def test_a_link_that_leads_out_is_found_behind_one_that_does_not(tree):
+    (tree / "served/.store/level1").mkdir(parents=True)
+    (tree / "served/.store/level1/link.py").symlink_to(tree / "served-not/secret.py")
+    (tree / "served/KernelBench").symlink_to(tree / "served/.store")
+    assert [task.name for task in load_tasks("served")] == ["link"]
+    assert "link" not in Catalogue(["served"]).listing()
 
 
 @pytest.mark.parametrize("name", ["served/problem", "served/problem/definition.json"])
