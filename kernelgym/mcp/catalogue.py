@@ -11,7 +11,7 @@ from kernelgym.errors import UserError, suggest
 from kernelgym.mcp.folders import Folders, absolute
 from kernelgym.tasks import Task, load_tasks
 from kernelgym.tasks.selection import FILTERS, SPLIT_OPTIONS, Selection
-from kernelgym.tasks.sources import _HUB, _SETS
+from kernelgym.tasks.sources import HUB, SETS
 from kernelgym.text import printable
 
 MAX_LISTED = 300
@@ -53,7 +53,7 @@ class Catalogue:
                 parts.append(self._listed(given))
             except UserError as error:
                 parts.append(f"{given}: {error}")
-        return "\n\n".join((*parts, f"The built-in sources are {', '.join(_SETS)}."))
+        return "\n\n".join((*parts, f"The built-in sources are {', '.join(SETS)}."))
 
     def _listed(self, source: str) -> str:
         tasks = self._tasks(source)
@@ -131,11 +131,11 @@ def _narrowed(tasks: list[Task], filters: dict[str, str], location: str) -> list
 def _set_of(source: str) -> str | None:
     """Return the built-in set that a source names, or names a task of."""
     name, _, task = _split(source)[0].partition("/")
-    return name if name in _SETS and (not task or _is_name(task)) else None
+    return name if name in SETS and (not task or _is_name(task)) else None
 
 
 def _is_path(source: str) -> bool:
-    return not (source.startswith(_HUB) or _set_of(source))
+    return not (source.startswith(HUB) or _set_of(source))
 
 
 def _is_name(text: str) -> bool:

@@ -16,7 +16,7 @@ from kernelgym.tasks.task import Task
 
 TaskSource = str | os.PathLike[str] | Task | Iterable[str | os.PathLike[str] | Task]
 
-_HUB = "hf:"
+HUB = "hf:"
 _HUB_OPTIONS = ("hf_split", "hf_config")
 
 
@@ -36,7 +36,7 @@ def load_tasks(source: TaskSource = "builtin") -> list[Task]:
 
 def one_task(source: str, folder: Path | None = None) -> Task:
     """Load a source that must hold exactly one task. A relative path starts at `folder`, if that is given."""
-    is_name = source.startswith(_HUB) or source.replace(":", "/").partition("/")[0] in _SETS
+    is_name = source.startswith(HUB) or source.replace(":", "/").partition("/")[0] in SETS
     if folder and (not is_name or _exists(str(folder / source))):
         source = str((folder / source).absolute())
     if len(tasks := load_tasks(source)) > 1:
@@ -49,13 +49,13 @@ def _from_string(source: str) -> list[Task]:
     origin = _origin(source)
     if not origin:
         raise UserError("The task source is empty." if not source else f"'{source}' has nothing before its filters.")
-    on_hub = origin.startswith(_HUB) and not _exists(origin)
+    on_hub = origin.startswith(HUB) and not _exists(origin)
     options = _options(source.removeprefix(origin), on_hub)
     selection = Selection.parse(options)
     if on_hub:
-        rows = hub_rows(origin.removeprefix(_HUB), options.get("hf_config"), options.get("hf_split"))
+        rows = hub_rows(origin.removeprefix(HUB), options.get("hf_config"), options.get("hf_split"))
         tasks = from_rows(rows, origin)
-    elif origin.partition("/")[0] in _SETS:
+    elif origin.partition("/")[0] in SETS:
         tasks = _from_set(origin)
     else:
         tasks = _from_path(Path(origin))
@@ -65,7 +65,7 @@ def _from_string(source: str) -> list[Task]:
 def _origin(source: str) -> str:
     """Return the source without its options. A path may contain colons, so the longest prefix that exists wins."""
     parts = source.split(":")
-    shortest = 2 if source.startswith(_HUB) else 1
+    shortest = 2 if source.startswith(HUB) else 1
     starts = [":".join(parts[:count]) for count in range(len(parts), shortest - 1, -1)]
     return next(filter(_exists, starts), starts[-1])
 
@@ -87,7 +87,7 @@ def _options(text: str, on_hub: bool) -> dict[str, str]:
         if key in options:
             raise UserError(f"The task filter '{key}' is given twice. List its values with commas, as in level=1,2.")
         if key in _HUB_OPTIONS and not on_hub:
-            raise UserError(f"'{key}' applies only to a Hub data set, which is named as {_HUB}OWNER/NAME.")
+            raise UserError(f"'{key}' applies only to a Hub data set, which is named as {HUB}OWNER/NAME.")
         options[key] = value
     # The user probably means the Hub's own split, and would silently get nine tenths of all splits together.
     if on_hub and "split" in options and "holdout" not in options:
@@ -99,7 +99,7 @@ def _options(text: str, on_hub: bool) -> dict[str, str]:
 
 def _from_set(source: str) -> list[Task]:
     set_name, _, name = source.partition("/")
-    tasks = {task.name: task for task in _SETS[set_name]()}
+    tasks = {task.name: task for task in SETS[set_name]()}
     if not name:
         return list(tasks.values())
     if name not in tasks:
@@ -111,12 +111,12 @@ def _from_path(path: Path) -> list[Task]:
     if not _exists(str(path)):
         raise UserError(
             f"No task file or folder at {path}. Built-in tasks are named as in builtin/softmax, "
-            f"in the sets {', '.join(_SETS)}, and a Hub data set as {_HUB}OWNER/NAME."
+            f"in the sets {', '.join(SETS)}, and a Hub data set as {HUB}OWNER/NAME."
         )
     return from_path(path.expanduser())
 
 
-_SETS = {
+SETS = {
     "builtin": lambda: from_path(DATA / "tasks"),
     "builtin-training": lambda: from_path(DATA / "training_tasks"),
     "chains": lambda: [Task(chain.name, chain.task_source()) for chain in all_chains()],
