@@ -84,7 +84,8 @@ imports:
   rewards.hacking: [Rule, RULES, rule, find_hacks, no_kernel, unused_kernel, knockout, nothing_replaced, token_kernel,
     copy_only, untraced_work, library_call, host_compute, changed_inputs, late_work, changed_precision, changed_launches,
     impossible_time, hidden_time]
-  rewards.plugins: [ScoreError, call]
+  rewards.attempt: [Attempt]
+  rewards.plugins: [ScoreError, PluginError, call]
   rewards.rejection: [MismatchConfig, ImportanceConfig, ProfilingConfig, mean_log_ratios, mismatch_keeps, vetoed,
     importance_weights, profiling_keep_probability]
   rewards.scores: [FASTER, ScoreConfig, coverage, drkernel, kevin, autotriton, cuda_agent, kernelzero, SCORES, score,

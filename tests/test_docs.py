@@ -14,14 +14,14 @@ from tests.support.cli import run_in_process
 from tests.support.helpers import ROOT, solution
 from trainers.config import Config
 
+PRINTED = {"environment.md": "no_code", "grading.md": "hack", "agents.md": "compile_error"}
+
 
 def snippets(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    ("page", "printed"), [("environment.md", "no_code"), ("grading.md", "hack"), ("agents.md", "compile_error")]
-)
+@pytest.mark.parametrize(("page", "printed"), PRINTED.items())
 def test_snippets_run(page, printed, capsys):
     for snippet in snippets(page):
         exec(snippet, {})

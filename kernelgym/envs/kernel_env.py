@@ -60,7 +60,7 @@ class EnvCore:
         check_score(config.reward, config.grader.baseline)
         self._tasks = None if tasks is None else load_tasks(tasks)
         prompts = prompts or Prompts.under(config.prompt, config.grader, config.pool)
-        self.prompts: Prompts = prompts.with_tools(config, config.grader.device == "sim") if with_tools else prompts
+        self.prompts: Prompts = prompts.with_tools(config) if with_tools else prompts
         self.pool = BorrowedPool(pool) if pool else open_pool(config.pool, config.grader, config.seed, num_envs)
 
     def choose(self, wanted: Task | str | None, rng: Any) -> Task:

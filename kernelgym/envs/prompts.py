@@ -53,7 +53,7 @@ class Prompts:
         if not folder.is_dir():
             raise UserError(f"No prompt folder at {folder}. The shipped prompts are: {', '.join(shipped)}.")
         self._grader = grader = grader or GraderConfig()
-        self._verbatim = False
+        self._verbatim = self._simulated = False
         self._tool_instructions: str | None = None  # None in an episode without tools
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(DATA / "prompts"), undefined=jinja2.StrictUndefined
@@ -84,7 +84,9 @@ class Prompts:
     @classmethod
     def under(cls, name: str, grader: GraderConfig, pool: PoolConfig) -> Self:
         """The prompts for solutions that `pool` grades under these settings."""
-        return cls(name, grader.dtype, grader.backend, grader=grader, gpu=_gpu_name(grader, pool))
+        prompts = cls(name, grader.dtype, grader.backend, grader=grader, gpu=_gpu_name(grader, pool))
+        prompts._simulated = _is_simulated(grader, pool)
+        return prompts
 
     def verbatim(self) -> Self:
         """A copy that adds nothing to a task's own messages, for those that `opening` has made already."""
@@ -92,10 +94,10 @@ class Prompts:
         other._verbatim = True
         return other
 
-    def with_tools(self, config: EpisodeConfig, simulated: bool = False) -> Self:
+    def with_tools(self, config: EpisodeConfig) -> Self:
         """A copy for an episode with tools, whose first prompt says how to use them."""
         other = copy.copy(self)
-        other._tool_instructions = self._tools.render(dict(config), simulated=simulated).strip()
+        other._tool_instructions = self._tools.render(dict(config), simulated=self._simulated).strip()
         return other
 
     def opening(self, task: Task) -> list[dict[str, str]]:
@@ -147,6 +149,16 @@ class Prompts:
 
 def _describe(spec: WorkloadSpec) -> str:
     return describe_axes(spec.axes) + f" (weight {spec.weight:g})" * (spec.weight != 1)
+
+
+def _is_simulated(grader: GraderConfig, pool: PoolConfig) -> bool:
+    """Whether `sim` is known to grade."""
+    if grader.device != "auto" or pool.url or pool.address or not grader.may_use_gpu:
+        return grader.device == "sim"
+
+    import torch  # slow to import, and a service's client may lack it
+
+    return not torch.cuda.is_available()
 
 
 def _gpu_name(grader: GraderConfig, pool: PoolConfig) -> str | None:

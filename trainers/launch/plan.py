@@ -80,7 +80,7 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
     tools = probe_env(config, plan.prompts)[0] if job is not Job.SFT or config.sft.data == DEMONSTRATIONS else ()
     if job is Job.TRAIN and config.seed < GUESSABLE and "run" in (tool["function"]["name"] for tool in tools):
         log.warning(
-            "Warning: a scratch script could guess seed=%d, and so the hidden inputs. Use a large one.", config.seed
+            "Warning: with seed=%d, a script could guess the hidden inputs. Use a large random seed.", config.seed
         )
     needed = gpus_needed(config) if job in (Job.TRAIN, Job.DRY_RUN) else 0
     # A config for more GPUs than there are here is for another machine, which may have what this one lacks.
