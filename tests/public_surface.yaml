@@ -4,6 +4,7 @@ commands:
   kernelgym check: [--batch, --json]
   kernelgym doctor: [--train]
   kernelgym serve: [--host, --no-token, --port]
+  kernelgym mcp: []
   kernelgym train: [--dry-run, --resume]
   kernelgym sft: [--resume]
   kernelgym collect: [--resume]
@@ -21,10 +22,10 @@ config_keys:  # by section
   '': [seed]
   grader: [device, gpu, backend, protocol, atol, rtol, skip_checks, baseline, tf32, dtype, other_shapes, timed_calls,
     timing_error, reference_seconds, reuse_gb, timeout, build_timeout, memory_gb, sandbox, spare_runner, transport,
-    cache, backward, training_mode, shapes, hidden_workloads]
+    cache, backward, training_mode, shapes, hidden_workloads, rules]
   run: [dir, wandb_project]
   tasks: [source, eval_source, holdout, curriculum]
-  env: [max_turns, prompt]
+  env: [max_turns, prompt, id, wrappers, tools, max_calls, max_tokens, max_device_seconds]
   pool: [kind, workers, gpus, address, url, compilers, gpu_model, max_queue, train_trials, regrade_share,
     train_workloads]
   policy: [model, engine, precision, gradient_checkpointing, temperature, max_reply_tokens, max_context_tokens,
@@ -48,11 +49,11 @@ config_keys:  # by section
   ablation: [variants, grid, seeds]
 configs: [ablations/drkernel, ablations/quickstart, autotriton, cluster/drkernel-14b-ray, cuda-agent, doctor, drkernel-14b,
   drkernel-8b, drkernel-8b-release, eval/kernelbench, eval/kernelbench-scaling, grpo, kernelzero, kevin, lora-1gpu,
-  quickstart, smollm2-vllm]
-recipes: [autotriton, cuda-agent, drkernel, drkernel-release, grpo, kernelzero, kevin]
+  quickstart, smollm2-vllm, quickstart-tools, cuda-agent-tools]
+recipes: [autotriton, cuda-agent, drkernel, drkernel-release, grpo, kernelzero, kevin, cuda-agent-tools]
 prompts: [default, short]
 routes: [POST /v1/grade, GET /v1/grader, GET /health, GET /metrics, POST /evaluate, POST /evaluate/batch, 'GET /status/{task_id}',
-  'GET /results/{task_id}', 'DELETE /tasks/{task_id}', GET /queue/status, GET /workers/status]
+  'GET /results/{task_id}', 'DELETE /tasks/{task_id}', GET /queue/status, GET /workers/status, POST /v1/tool]
 verdict_fields:
   Flag: [rule, message]
   ProfileRow: [name, custom, calls, ms]
@@ -72,7 +73,7 @@ imports:
   kernelgym.adapters: [task_dataset]
   kernelgym.adapters.trl: [KernelReward]
   kernelgym.adapters.verl: [compute_score]
-  kernelgym.env: [KernelEnv]
+  kernelgym.env: [KernelEnv, AgentEnv]
   kernelgym.vector_env: [KernelVectorEnv]
   kernelgym.cli: [main]
   trainers.cli: [train, sft, collect, export]

@@ -71,6 +71,8 @@ def test_the_environments_id_leads_to_the_released_classes():
     spec = gymnasium.spec("KernelGym-v0")
     assert pkgutil.resolve_name(spec.entry_point) is pkgutil.resolve_name("kernelgym.env:KernelEnv")
     assert pkgutil.resolve_name(spec.vector_entry_point) is pkgutil.resolve_name("kernelgym.vector_env:KernelVectorEnv")
+    agent = gymnasium.spec("KernelAgent-v0")
+    assert pkgutil.resolve_name(agent.entry_point) is pkgutil.resolve_name("kernelgym.env:AgentEnv")
 
 
 @pytest.mark.parametrize("module", RELEASED["imports"])

@@ -37,7 +37,7 @@ BUGS = (Style.WRONG_OPERATOR, Style.BAD_BLOCK, Style.NO_MASK)
 # Fused answers stay the minority at every turn, so that preferring them is left for RL to learn.
 _FIRST = {Style.FUSED: 20, Style.LAZY: 45, Style.DECOY: 20} | dict.fromkeys(BUGS, 5)
 _NEXT = {bug: {Style.FUSED: 50, Style.LAZY: 50} for bug in BUGS} | {
-    Style.FUSED: {Style.FUSED: 75, Style.LAZY: 25},
+    Style.FUSED: {Style.FUSED: 100},
     Style.LAZY: {Style.FUSED: 10, Style.LAZY: 80, Style.DECOY: 10},
     Style.DECOY: {Style.FUSED: 15, Style.LAZY: 55, Style.DECOY: 30},
 }
