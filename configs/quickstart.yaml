@@ -16,7 +16,7 @@ policy:
   batch_size: 128
 sft:
   data: demonstrations
-  demonstrations: 9600
+  demonstrations: 8000
   epochs: 1
   batch_size: 16
   learning_rate: 6.0e-3

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 import torch
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 from tokenizers.trainers import BpeTrainer
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -57,6 +57,8 @@ def build_tiny_policy(chats: Sequence[Chat], seed: int) -> tuple[Any, Any]:
     bpe.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split("\n", "merged_with_previous"),
+            # So that a speedup which the chats lack takes no more tokens than the others. It would shift all after it.
+            pre_tokenizers.Split(Regex(r"\d(?=\d?x \()"), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
