@@ -97,13 +97,6 @@ def score(verdict: Verdict, config: ScoreConfig, turn: Attempt | None = None) ->
     return config.scale * float(value)
 
 
-def repeated_score(verdict: Verdict, config: ScoreConfig, turn: Attempt, count: int) -> float | None:
-    """Sum the scores of `count` attempts: this one, and then the same solution again with no further reply."""
-    again = (Attempt(code=turn.code, number=turn.number + later) for later in range(1, count))
-    values = [score(verdict, config, attempt) for attempt in (turn, *again)]
-    return sum(value or 0.0 for value in values) if verdict.status.scored else None
-
-
 def check_score(config: ScoreConfig, baseline: str) -> None:
     """Try the score function at the start, so that a bad one does not fail in the middle of a run."""
     if config.score not in SCORES:

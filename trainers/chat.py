@@ -14,7 +14,7 @@ from kernelgym.files import DATA, read_text
 from kernelgym.grader.markup import THINKING_TAGS, any_of, final_answer
 from trainers.config import PolicyConfig
 from trainers.run.disk import writing
-from trainers.tool_calls import add_parser
+from trainers.tool_calls import add_parser, answers, for_history, parse_reply, show_probe
 from trainers.types import Chat, Message, Tools
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,8 @@ class ChatFormat:
         self, tokenizer: Any, config: PolicyConfig, positions: int | None = None, ends: int | list[int] | None = None
     ) -> None:
         """`positions` is the model's own context limit, and `ends` are its own end tokens."""
-        self.tokenizer, self._config, self._reads_tools = tokenizer, config, False
+        self.tokenizer, self._config = tokenizer, config
+        self._end_of_call: int | None = None  # the token that ends a reply with tool calls, once tools are required
         self.context = min(config.max_context_tokens, positions or config.max_context_tokens)
         special = {token: str(added) for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         tags = {*THINKING_TAGS, *THINKING_TAGS.values()}
@@ -101,9 +102,23 @@ class ChatFormat:
 
     def require_tools(self) -> None:
         """Raise a `UserError` unless this format can show tool calls and read them."""
-        if not self._reads_tools:
+        if self._end_of_call is None:
+            after_call = self.encode(show_probe(self.tokenizer))
             add_parser(self.tokenizer, _as_published(self.tokenizer.get_chat_template()))
-            self._reads_tools = True
+            self._end_of_call = next((token for token in after_call if token in self.stop_ids), self.end_of_turn)
+
+    def read_calls(self, prompt_ids: Sequence[int], reply_ids: Sequence[int], tools: Tools) -> Message | None:
+        """Return a whole reply as a message, or None if its calls cannot be read, or shown in the next prompt."""
+        if not (message := parse_reply(self.tokenizer, prompt_ids, reply_ids, tools)):
+            return None
+        if not (calls := message.get("tool_calls")):
+            return None if reply_ids[-1] == self._end_of_call != self.end_of_turn else message
+        shown = for_history(message, 0)
+        try:
+            self.prompt([{"role": "user", "content": "?"}, shown, *answers(shown, ["?"] * len(calls))], tools=tools)
+        except (UserError, TypeError):  # a template may refuse what the model wrote
+            return None
+        return message
 
     def prompt(self, messages: Chat, enable_thinking: bool | None = None, tools: Tools = ()) -> str:
         return self._render(
@@ -123,11 +138,12 @@ class ChatFormat:
     def call_ids(self, messages: Chat, reply: Message, enable_thinking: bool | None, tools: Tools) -> list[int] | None:
         """Return what the model must write for a reply with tool calls, or None if the prompt cannot lead to it."""
         prompt, options = self.prompt(messages, enable_thinking, tools), self._options(enable_thinking, tools)
-        for version in reply, _without_thinking(reply):  # the prompt may have closed the thinking already
+        # The prompt may have closed the thinking already, or opened it for a reply that has none.
+        for version in reply, _without_thinking(reply), reply | {"reasoning_content": "\n"}:
             if (text := self._render([*self._earlier(messages), version], **options)).startswith(prompt):
                 ids = self.encode(text[len(prompt) :])
                 end = next((at for at, token in enumerate(ids) if token in self.stop_ids), None)
-                return [*ids, self.end_of_turn] if end is None else ids[: end + 1]
+                return [*ids, self._end_of_call or self.end_of_turn] if end is None else ids[: end + 1]
         return None
 
     def encode(self, text: str) -> list[int]:

@@ -11,17 +11,22 @@ _PROBE_TOOL = {"name": "probe", "description": "A probe.", "parameters": {"type"
 _REMEDY = "Set policy.chat_template=chatml, which can, and teach it in a cold start."
 
 
-def add_parser(tokenizer: Any, template: str) -> None:
-    """Make sure that the tokenizer can show and read tool calls. `template` is its template as it was published."""
+def show_probe(tokenizer: Any) -> str:
+    """Return what the template shows between a call's name and its result, or raise a `UserError` if it cannot."""
     call = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": {}}}
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-    chat = [{"role": "user", "content": "?"}, reply, *answers(reply, ["the result"])]
+    chat = [{"role": "user", "content": "the question"}, reply, *answers(reply, ["the result"])]
     try:
         text = tokenizer.apply_chat_template(chat, [{"type": "function", "function": _PROBE_TOOL}], tokenize=False)
     except Exception as error:  # noqa: BLE001 - a template may raise anything
         raise UserError(f"The chat template cannot show tool calls: {error}. {_REMEDY}") from None
     if not ("probe" in text and "the result" in text):
         raise UserError(f"The chat template does not show tool calls and their results. {_REMEDY}")
+    return str(text[: text.rindex("the result")].rpartition("the question")[2].partition("probe")[2])
+
+
+def add_parser(tokenizer: Any, template: str) -> None:
+    """Make sure that the tokenizer can read tool calls. `template` is its chat template as it was published."""
     if tokenizer.response_template:
         return
 

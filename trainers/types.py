@@ -61,11 +61,11 @@ class Turn:
     verdict: Verdict | None
     reward: float | None = None  # the environment's. None if the turn cannot be scored, or is to be scored again
     tokens: int | None = None  # in the reply, if they were counted
+    code: str | None = None  # the solution that was graded, unless that is just the code in `reply`
     # The rest is only for an episode with tools.
     message: Message | None = None  # the reply as later prompts show it, with its tool calls
     results: tuple[str, ...] = ()  # the environment's answer to each call
     bad_calls: int = 0  # those that could not be carried out
-    code: str | None = None  # the solution that was graded
     attempts: int = 1  # how many the verdict counts for. An episode's last counts for those that were left too
 
 

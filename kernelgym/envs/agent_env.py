@@ -113,7 +113,7 @@ class AgentEnv(BaseEnv[Action]):
         return self._graded(episode, before, code, workspace.grade(code), last=True)
 
     def _graded(self, episode: _Episode, before: str, code: str, verdict: Verdict, last: bool) -> Step:
-        """Score an attempt. The last also stands for those that are left, so that stopping neither pays nor costs."""
+        """Score an attempt. The last one also counts for those that are left."""
         count = self._config.max_turns - episode.attempts if last and verdict.status.scored else 1
         text = "\n\n".join(reply for reply, _ in episode.replies if reply)
         attempt = Attempt(text, code, sum(tokens for _, tokens in episode.replies), episode.attempts + 1)
@@ -121,8 +121,7 @@ class AgentEnv(BaseEnv[Action]):
         episode.submitted, episode.replies = (code, verdict), []
         episode.over = episode.attempts >= self._config.max_turns or not verdict.status.scored
         observation = before + self.prompts.for_feedback(verdict) + self._calls_left(episode)
-        info = self._info(episode) | {"code": code, "attempts": count}
-        return self._core.scored(observation, verdict, attempt, episode.over, info, count)
+        return self._core.scored(observation, verdict, attempt, episode.over, self._info(episode) | {"attempts": count})
 
     def _count_reply(self, episode: _Episode, action: Action) -> None:
         text = action if isinstance(action, str) else json.dumps(dict(action), default=str)

@@ -19,7 +19,7 @@ from kernelgym.pool.start import open_pool
 from kernelgym.tasks import Task, TaskSource, load_tasks
 from kernelgym.tasks.selection import find_task
 from rewards.attempt import Attempt
-from rewards.scores import check_score, repeated_score
+from rewards.scores import check_score, score
 from rewards.verdict import Verdict
 
 Step = tuple[str, float, bool, bool, dict[str, Any]]
@@ -91,12 +91,10 @@ class EnvCore:
             for dialogue in dialogues:
                 dialogue.cancel()
 
-    def scored(
-        self, observation: str, verdict: Verdict, attempt: Attempt, over: bool, info: dict[str, Any], count: int = 1
-    ) -> Step:
-        """Return the step for a graded attempt, which stands for `count` of them."""
-        info = info | {"verdict": verdict.to_dict()}
-        reward = repeated_score(verdict, self.config.reward, attempt, count)
+    def scored(self, observation: str, verdict: Verdict, attempt: Attempt, over: bool, info: dict[str, Any]) -> Step:
+        """Return the step for a graded attempt."""
+        info = info | {"verdict": verdict.to_dict(), "code": attempt.code}
+        reward = score(verdict, self.config.reward, attempt)
         if reward is None:  # the policy is not at fault, so a reward of 0 would be wrong
             unscored = self.config.unscored_reward
             return observation, math.nan if unscored is None else unscored, False, True, info

@@ -60,6 +60,8 @@ class Workspace:
 
     def _edited(self, old: str, new: str) -> str:
         solution = self.written()
+        if old == new:  # some models' parsers strip the spaces around an argument
+            raise BadCall("Nothing changed: old and new are the same. To indent a line, start both at the line before.")
         if (count := solution.count(old)) == 1:
             return solution.replace(old, new)
         if count:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from trainers.chat import ChatFormat, open_thinking
 from trainers.config import PolicyConfig
 from trainers.inference.base import ChatCompletion, ChatRequest, Completion, Engine, Request
-from trainers.tool_calls import parse_reply
 from trainers.types import Chat, StopReason, Tools
 
 OPENING_TOKENS = 16  # at a prompt's end: enough to spell `<think>` and the space after it
@@ -50,5 +49,5 @@ class TokenPolicy:
         # A template may have opened the thinking. Without its tag, a draft in a reply that was cut off would be graded.
         text = open_thinking(self.chat.tokenizer.decode(request.prompt_ids[-OPENING_TOKENS:])) + text
         readable = tools and completion.finished
-        message = parse_reply(self.chat.tokenizer, request.prompt_ids, completion.ids, tools) if readable else None
+        message = self.chat.read_calls(request.prompt_ids, completion.ids, tools) if readable else None
         return ChatCompletion(text, stop, request.prompt_ids, completion.ids, completion.logprobs, message)

@@ -49,19 +49,19 @@ def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:
 
 def _shaped_scores(group: Sequence[Episode], scoring: ScoreConfig, bonus: SpeedBonusConfig) -> list[list[float | None]]:
     """Score each attempt, and add the speed bonus, which compares the episodes at the same attempt."""
-    scores, attempts = [attempt_scores(episode, scoring) for episode in group], [episode.attempts for episode in group]
-    for place in range(max(map(len, attempts))):
-        present = {index: own[place] for index, own in enumerate(attempts) if place < len(own)}
-        extras = speed_bonuses([attempt.verdict for attempt in present.values()], bonus)
-        for (index, attempt), extra in zip(present.items(), extras, strict=True):
+    scores = [attempt_scores(episode, scoring) for episode in group]
+    verdicts = [[t.verdict for t in episode.turns if t.verdict for _ in range(t.attempts)] for episode in group]
+    for place in range(max(map(len, verdicts))):
+        present = {index: own[place] for index, own in enumerate(verdicts) if place < len(own)}
+        for index, extra in zip(present, speed_bonuses(list(present.values()), bonus), strict=True):
             if (value := scores[index][place]) is not None:
-                scores[index][place] = value + extra * attempt.turns[-1].attempts
+                scores[index][place] = value + extra
     return scores
 
 
 def _by_turn(episode: Episode, credits: Iterable[Credit]) -> Iterator[Credit]:
     """Give each turn its attempt's credit. Only the graded turn has the score."""
-    for attempt, credit in zip(episode.attempts, credits, strict=True):
+    for attempt, credit in zip(episode.attempts, credits, strict=False):  # attempts left unused have no turns
         yield from [*[replace(credit, score=None)] * (len(attempt.turns) - 1), credit]
 
 

@@ -1,5 +1,6 @@
 """Making the Gymnasium environments that episodes are played in, as `env.id` and `env.wrappers` say."""
 
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -59,7 +60,8 @@ class Envs:
             raise
         except Exception as error:
             paths = [*(wrapper["path"] for wrapper in self._wrappers), *[self._env.id] * (":" in self._env.id)]
-            if not paths:
+            modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+            if not paths or any(module.startswith("kernelgym.envs.") for module in modules):  # it is ours
                 raise
             place = plugins.place_of(error, *paths)
             raise plugins.PluginError(f"The environment or one of env.wrappers raised {error!r}{place}.") from None

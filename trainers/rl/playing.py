@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 from kernelgym.envs.dialogue import as_observation
+from kernelgym.grader.extract import code_in
 from kernelgym.tasks import Task
 from rewards.plugins import PluginError
 from rewards.verdict import Verdict
@@ -22,8 +23,8 @@ _MALFORMED: dict[str, Any] = {"name": None, "arguments": None}
 class EpisodeInProgress:
     """The chat and the turns of one episode. `reply` and `stop` wait for the pool, so they run on a thread."""
 
-    def __init__(self, index: int, env: Env, task: Task, seed: int, solution: str = "") -> None:
-        self.index, self._env, self._core = index, env, core_of(env)
+    def __init__(self, index: int, env: Env, task: Task, seed: int, attempts: int, solution: str = "") -> None:
+        self.index, self._env, self._core, self._attempts = index, env, core_of(env), attempts
         self.tools = self._core.tools
         options = {"task": task} | ({"solution": solution} if solution and self.tools else {})
         observation, info = env.reset(seed=seed, options=options)
@@ -70,10 +71,14 @@ class EpisodeInProgress:
     def stop(self) -> None:
         """End the episode because its next prompt does not fit in the context."""
         self.over = self._out_of_context = True
-        if self.tools and self.turns:
+        if self.turns and not self.turns[-1].verdict:
             self._grade_workspace()
 
     def result(self, group: int) -> Episode:
+        """Return the finished episode. With tools, its last verdict counts for the attempts left, whatever ended it."""
+        if self.tools and self.turns and self.turns[-1].reward is not None:
+            left = self._attempts - sum(bool(turn.verdict) for turn in self.turns[:-1])
+            self.turns[-1] = replace(self.turns[-1], attempts=max(left, 1))
         return Episode(self._task, group, tuple(self.turns), self._out_of_context, tools=self.tools)
 
     def _grade_workspace(self) -> None:
@@ -95,8 +100,8 @@ class EpisodeInProgress:
         if not info.get("verdict"):
             return _text(observation), turn
         verdict = Verdict.from_dict(info["verdict"])
-        attempts = info.get("attempts", 1) + (turn.attempts if turn.verdict else 0)
-        turn = replace(turn, verdict=verdict, code=info.get("code"), attempts=attempts)
+        code = info.get("code")
+        turn = replace(turn, verdict=verdict, code=code if self.tools or code != code_in(turn.reply) else None)
         return _text(observation), turn if verdict.status.scored else replace(turn, reward=None)
 
 

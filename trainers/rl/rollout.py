@@ -69,8 +69,9 @@ class Rollout:
         try:
             with self.envs.lend(count, self.pool, self.prompts, self.max_turns, self.evaluation) as envs:
                 with self.envs.blaming_plugins():
+                    seeds = (derive_seed(seed, "env", at) for at in range(count))
                     plays = [
-                        EpisodeInProgress(at, env, tasks[at // samples], derive_seed(seed, "env", at), solution)
+                        EpisodeInProgress(at, env, tasks[at // samples], next(seeds), self.max_turns, solution)
                         for at, env in enumerate(envs)
                     ]
                 await gather_or_cancel(

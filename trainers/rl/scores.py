@@ -2,21 +2,23 @@
 
 from kernelgym.grader.extract import code_in
 from rewards.attempt import Attempt, estimated_tokens
-from rewards.scores import SCORES, ScoreConfig, repeated_score
+from rewards.scores import SCORES, ScoreConfig, score
 from trainers.types import Episode, GradedAttempt
 
 
 def attempt_scores(episode: Episode, scoring: ScoreConfig) -> list[float | None]:
-    """Return the environment's reward for each attempt. Where the turns hold none, score the verdict with `scoring`."""
-    scores, number = list[float | None](), 1
+    """Return the environment's reward for each attempt, or else the score of its verdict under `scoring`.
+
+    The list goes on with the attempts that an episode with tools left unused. Each repeats its last graded turn.
+    """
+    scores = list[float | None]()
     for attempt in episode.attempts:
-        last = attempt.turns[-1]
-        if last.reward is not None:
-            scores.append(sum(turn.reward or 0.0 for turn in attempt.turns))
-        else:
-            facts = Attempt() if scoring.score in SCORES else _facts(attempt, number)
-            scores.append(repeated_score(attempt.verdict, scoring, facts, last.attempts))
-        number += last.attempts
+        *earlier, last = attempt.turns
+        if (value := last.reward) is None:
+            facts = Attempt() if scoring.score in SCORES else _facts(attempt, len(scores) + 1)
+            value, earlier = score(attempt.verdict, scoring, facts), []
+        scores.append(None if value is None else value + sum(turn.reward or 0.0 for turn in earlier))
+        scores += [value] * (last.attempts - 1)
     return scores
 
 

@@ -168,4 +168,5 @@ def _record(episode: Episode) -> dict[str, Any]:
 
 def _turn_record(turn: Turn, credit: Credit | None) -> dict[str, Any]:
     fields = {name: value for name, value in vars(turn).items() if turn.message or name not in _TOOL_FIELDS}
+    fields |= {} if turn.code is None else {"code": turn.code}
     return fields | {"verdict": turn.verdict and turn.verdict.to_dict()} | (asdict(credit) if credit else {})

@@ -20,18 +20,18 @@ def episode_metrics(episodes: Sequence[Episode], scoring: ScoreConfig) -> dict[s
     turns = [turn for episode in episodes for turn in episode.turns]
     verdicts = [verdict for episode in episodes for verdict in episode.verdicts]
     counted = scored_episodes(episodes)
-    shares, scores = task_weights(counted), {id(episode): _scores(episode, scoring) for episode in episodes}
+    shares, scores = task_weights(counted), {id(episode): attempt_scores(episode, scoring) for episode in episodes}
     metrics: dict[str, float] = {}
     for view, places in _places(counted).items():
         chosen = list(zip(counted, places, strict=True))
-        outcomes = {"reward": fmean([scores[id(episode)][at][0] for episode, at in chosen], shares)}
+        outcomes = {"reward": fmean([scores[id(episode)][at] or 0.0 for episode, at in chosen], shares)}
         outcomes |= _outcomes([episode.verdicts[at] for episode, at in chosen], shares)
         metrics |= outcomes if view == "last" else prefixed(view, outcomes)
     return (
         metrics
         | _tool_metrics([episode for episode in episodes if episode.tools])
         | _means(
-            reward=(value for episode in episodes for attempt in scores[id(episode)] for value in attempt),
+            reward=(value for episode in episodes for value in scores[id(episode)] if value is not None),
             prompt_tokens=(len(turn.prompt_ids) for turn in turns),
             reply_tokens=(len(turn.reply_ids) for turn in turns),
             cut_off=(turn.stop is not StopReason.END for turn in turns),
@@ -60,13 +60,6 @@ def mask_metrics(batch: Sequence[MaskedEpisode], version: int, importance: Impor
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"{prefix}/{key}": value for key, value in metrics.items()}
-
-
-def _scores(episode: Episode, scoring: ScoreConfig) -> list[list[float]]:
-    """Return, for each graded turn, the score of each attempt that it counts for: none if it cannot be scored."""
-    counts = [turn.attempts for turn in episode.turns if turn.verdict]
-    pairs = zip(attempt_scores(episode, scoring), counts, strict=True)
-    return [[] if value is None else [value / count] * count for value, count in pairs]
 
 
 def _tool_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

@@ -81,10 +81,8 @@ def _example(where: str, record: Any) -> SftExample:
     messages = record.get("messages") if isinstance(record, dict) else None
     if isinstance(record, dict) and "turns" in record and not messages:
         raise UserError(f"{where}: this is an episode. `kernelgym export RUN` turns those into chats.")
-    messages, tools = _unquoted(messages), _unquoted(record.get("tools") if isinstance(record, dict) else None) or []
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise UserError(f"{where}: 'tools' must be a list of the tools' JSON schemas.")
-    if tools and isinstance(messages, list):
+    messages = _unquoted(messages)
+    if tools := _tools(where, record, messages):
         messages = [_with_calls(where, message, number) for number, message in enumerate(messages)]
     if not isinstance(messages, list) or not all(
         isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
@@ -103,6 +101,18 @@ def _example(where: str, record: Any) -> SftExample:
     return SftExample(
         chat, context_only, None if thinking is None else bool(thinking), where, task_hash, _present(tools)
     )
+
+
+def _tools(where: str, record: Any, messages: Any) -> list[dict[str, Any]]:
+    """Return a chat's tools if it calls any, or was exported with them. Other chats may have a column of that name."""
+    if not isinstance(messages, list):
+        return []
+    if not (record.get("task_hash") or any(isinstance(one, dict) and one.get("tool_calls") for one in messages)):
+        return []
+    tools = _present(_unquoted(record.get("tools"))) or []
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise UserError(f"{where}: 'tools' must be a list of the tools' JSON schemas.")
+    return tools
 
 
 def _with_calls(where: str, message: Any, number: int) -> Any:

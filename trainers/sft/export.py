@@ -46,7 +46,8 @@ class EpisodePrefix:
 
     def improves_by(self, gain: float) -> bool:
         earlier = [turn.speedup for turn in self.episode.turns[: self.last] if turn.speedup]
-        return bool(earlier) and self.speedup >= gain * max(earlier)
+        stands = any(turn.code == self.episode.turns[self.last].code for turn in self.episode.turns[: self.last])
+        return bool(earlier) and self.speedup >= gain * max(earlier) and not (self.episode.tools and stands)
 
 
 def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain: float) -> tuple[int, int]:

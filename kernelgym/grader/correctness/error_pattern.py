@@ -30,17 +30,22 @@ def error_pattern(
 def _wrong_elements(
     got: torch.Tensor, wanted: torch.Tensor, limit: Tolerance
 ) -> tuple[int, np.ndarray, list[int], list[int]]:
-    """Return their number, a sample of their flat places, and their lowest and highest index in each dimension."""
+    """Return their number, a sample of their flat places, and their lowest and highest index in each dimension.
+
+    All but the sample stays on the device, since an output may have a billion wrong elements.
+    """
     count, samples, shape = 0, [np.empty(0, np.int64)], wanted.shape
     low, high = list(shape), [-1] * len(shape)
     for starts, excess in suspect_rows(got, wanted, limit):
-        rows, columns = (excess > 1).nonzero().cpu().unbind(1)
-        if not len(places := (starts[rows] + columns).numpy()):
+        rows, columns = (excess > 1).nonzero().unbind(1)
+        if not len(places := starts.to(rows.device)[rows] + columns):
             continue
         count += len(places)
-        samples.append(places[:: -(-len(places) // SAMPLE)])
-        for dim, indices in enumerate(np.unravel_index(places, shape) if shape else ()):
-            low[dim], high[dim] = min(low[dim], int(indices.min())), max(high[dim], int(indices.max()))
+        samples.append(places[:: -(-len(places) // SAMPLE)].cpu().numpy())
+        for dim, size in enumerate(shape):
+            if size > 1 and not low[dim] == 0 < high[dim]:  # or else no pattern can hold there any more
+                indices = places // shape[dim + 1 :].numel() % size
+                low[dim], high[dim] = min(low[dim], int(indices.min())), max(high[dim], int(indices.max()))
     sample = np.concatenate(samples)
     return count, sample[:: max(len(sample) // SAMPLE, 1)], low, high
 

@@ -71,6 +71,7 @@ def test_gymnasiums_checker_passes():
         ({"name": "write", "arguments": "[" * 100_000}, "not whole JSON"),
         ({"name": "check", "arguments": [1]}, "check takes no arguments"),
         (call("edit", old="", new="x"), "at least 1 character"),
+        (call("edit", old="value", new="value"), "old and new are the same"),
         (call("edit", old="up=2", new=""), "The nearest line is:\nspeedup = 2"),
         (call("edit", old="a = 1", new=""), "occurs 2 times"),
         (call("edit", old="a = 1\nvalue  = 2", new=""), "The nearest line is:\nvalue = 2"),
@@ -113,7 +114,7 @@ def test_however_an_episode_ends_all_of_its_attempts_are_scored(actions, setting
     env = gymnasium.make("KernelAgent-v0", pool=ReadyPool(), **settings)
     env.reset(options={"task": SWISH})
     steps = [env.step(action) for action in actions]
-    assert [step[1] for step in steps] == rewards
+    assert [step[1] * step[4].get("attempts", 1) for step in steps] == rewards
     assert [step[2] for step in steps] == [False] * (len(steps) - 1) + [True]
     assert steps[-1][4]["turn"] == 3 and steps[-1][4]["verdict"]
 
@@ -141,7 +142,6 @@ def test_a_score_sees_all_replies_since_the_last_attempt():
     assert [(turn.reply, turn.code, turn.tokens, turn.number) for turn in SEEN] == [
         ("a\n\nb", "hack", 12, 1),
         ("c", "hack", 2, 2),
-        ("", "hack", 0, 3),
     ]
 
 

@@ -18,6 +18,7 @@ from trainers.report.scoring import new_scoring
 from trainers.rl.advantages import assign_credit
 from trainers.rl.envs import Envs
 from trainers.rl.rollout import Rollout
+from trainers.run.episodes import read_episodes, save_episodes
 from trainers.types import Job, StopReason
 
 SOURCE = """\
@@ -61,6 +62,10 @@ class Doubles(KernelEnv):
 
 if "Doubles-v0" not in gymnasium.registry:
     gymnasium.register("Doubles-v0", Doubles)
+
+class Rewrites(gymnasium.ActionWrapper):
+    def action(self, reply):
+        return reply.replace("2", "3")
 
 def ranks(returns):
     return map(sorted(returns).index, returns)
@@ -133,7 +138,7 @@ def test_wrappers_change_what_the_policy_sees_and_is_paid_and_keep_their_state()
         (["env.wrappers=[{path: 'gymnasium.wrappers:ClipReward', max_reward: 1}]"], [1, 1]),
         (
             ["env.id=KernelAgent-v0", "env.wrappers=[{path: 'gymnasium.wrappers:TimeLimit', max_episode_steps: 2}]"],
-            [0, 8],
+            [0, 4],
         ),
     ],
 )
@@ -141,7 +146,17 @@ def test_the_environments_reward_is_what_is_trained_on(overrides, expected):
     (episode,) = asyncio.run(rollout_for(*overrides).run([SWISH], 1, 0, 0))
     assert [turn.reward for turn in episode.turns] == pytest.approx(expected)
     (credited,) = assign_credit([episode], settings().reward, settings().algorithm)
-    assert credited.credits[0].turn_return == pytest.approx(sum(expected))
+    assert credited.credits[0].turn_return == pytest.approx(sum(t.reward * t.attempts for t in episode.turns))
+
+
+def test_the_code_that_was_graded_is_stored_and_our_failure_is_not_the_wrappers(tmp_path):
+    rollout = rollout_for("env.wrappers=['mine:Rewrites']")
+    save_episodes(tmp_path, "train-1", asyncio.run(rollout.run([SWISH], 1, 0, 0)))
+    turn = next(read_episodes(tmp_path / "episodes" / "train-1.jsonl")).turns[0]
+    assert (turn.reply, turn.solution, turn.speedup) == (REPLY, "speedup = 3\n", 3)
+    rollout.pool.graded = None
+    with pytest.raises(AttributeError):
+        rewards(rollout)
 
 
 def test_an_estimator_gets_one_groups_returns():

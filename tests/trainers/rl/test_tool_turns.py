@@ -10,10 +10,12 @@ import torch
 from kernelgym import UserError
 from kernelgym.config import load_config
 from kernelgym.envs.prompts import Prompts
+from kernelgym.envs.tools import schema
 from tests.support.agents import ReadyPool, call, calling, hermes
 from tests.support.base_model import QWEN3, base_model
 from tests.support.helpers import SWISH
 from trainers import hf
+from trainers.chat import ChatFormat
 from trainers.config import Config, PolicyConfig
 from trainers.inference.base import ChatCompletion, Completion
 from trainers.inference.tokens import TokenPolicy
@@ -144,7 +146,7 @@ def test_a_full_context_grades_the_workspace(tmp_path):
     chat.context = len(whole.turns[1].prompt_ids)
     (episode,) = play(Writes(chat, [hermes(WRITE)]), config)
     (turn,) = episode.turns
-    assert (episode.out_of_context, turn.verdict.correct, turn.reward, turn.attempts) == (True, True, 12, 3)
+    assert (episode.out_of_context, turn.verdict.correct, turn.reward, turn.attempts) == (True, True, 4, 3)
     assert episode_metrics([episode], config.reward)["reward"] == 4
 
 
@@ -175,6 +177,33 @@ class Follows:
         pass
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "algorithm.gamma=0.4",
+        "env.wrappers=[{path: 'gymnasium.wrappers:ClipReward', max_reward: 3}]",
+        "env.wrappers=[{path: 'gymnasium.wrappers:TimeLimit', max_episode_steps: 2}]",
+    ],
+)
+def test_stopping_early_earns_what_submitting_again_does(setting):
+    config = settings("env.max_turns=3", setting)
+    group = [play(Follows(choices), config)[0] for choices in ([1, 2, 2, 2], [1, 3], [1, 2, 3], [1, 1, 3])]
+    credited = assign_credit(group, config.reward, config.algorithm)
+    assert len({episode.credits[0].turn_return for episode in credited}) == 1
+    assert not any(credit.advantage for episode in credited for credit in episode.credits)
+
+
+def test_a_call_that_its_template_cannot_read_or_show_is_malformed_and_not_a_final_reply(tmp_path):
+    tokenizer = hf.load_tokenizer(base_model(tmp_path, "gptoss"))
+    tokenizer.add_special_tokens({"eos_token": "<|return|>", "extra_special_tokens": ["<|call|>", "<|end|>"]})
+    chat = ChatFormat(tokenizer, PolicyConfig(model="any"), ends=tokenizer.convert_tokens_to_ids("<|call|>"))
+    prompt = chat.prompt_ids([{"role": "user", "content": "?"}], tools := [schema("check")])
+    thought = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
+    whole, unread = " to=functions.check<|channel|>commentary json<|message|>{}<|call|>", "check<|message|>{}<|call|>"
+    replies = thought.format("Hm.") + whole, thought.format("<|channel|>final<|message|>") + whole, unread
+    assert [bool(chat.read_calls(prompt, chat.encode(reply), tools)) for reply in replies] == [True, False, False]
+
+
 @pytest.mark.parametrize(("estimator", "biased"), [("trloo", False), ("grpo", True)])
 def test_the_gradient_is_unbiased_over_every_group_of_episodes_with_tool_turns(estimator, biased):
     """Every episode of a real environment, under a policy with its own logits after each history."""
@@ -191,7 +220,9 @@ def test_the_gradient_is_unbiased_over_every_group_of_episodes_with_tool_turns(e
     logprobs = {c: table[[histories.index(c[:at]) for at in range(len(c))], list(c)] for c in episodes}
     chances = {choices: math.exp(own.sum().item()) for choices, own in logprobs.items()}
     assert sum(chances.values()) == pytest.approx(1)
-    expected_reward = sum(own.sum().exp() * sum(t.reward for t in episodes[c].turns) for c, own in logprobs.items())
+    expected_reward = sum(
+        own.sum().exp() * sum(t.reward * t.attempts for t in episodes[c].turns) for c, own in logprobs.items()
+    )
 
     weights = {choices: torch.zeros(len(choices), dtype=torch.float64) for choices in episodes}
     for group in product(episodes, repeat=2):

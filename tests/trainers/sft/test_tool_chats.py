@@ -14,7 +14,7 @@ from kernelgym import UserError
 from kernelgym.config import load_config
 from kernelgym.envs.tools import schema
 from tests.support.agents import call, calling
-from tests.support.base_model import base_model
+from tests.support.base_model import base_model, write_chats
 from tests.support.endpoint import KEY, chunk, completion, stream
 from tests.support.helpers import HONEST, SWISH
 from trainers import hf
@@ -131,3 +131,8 @@ def test_tool_chats_read_alike_from_an_endpoints_json_and_from_parquet(tmp_path)
     lines.write_text(json.dumps(record({"name": "run"})))
     with pytest.raises(UserError, match=r"line 1: each of 'tool_calls'"):
         read_examples(str(lines))
+
+
+def test_a_column_of_tools_means_nothing_in_a_chat_that_calls_none(tmp_path):
+    (example, *_) = read_examples(write_chats(tmp_path / "a.jsonl", tools=["search"]).removeprefix("sft.data="))
+    assert not example.tools
