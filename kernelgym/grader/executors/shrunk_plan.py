@@ -1,6 +1,7 @@
 """Chooses, by dry runs, the sizes at which to check a solution to a shrunk task."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, islice
@@ -13,6 +14,7 @@ from kernelgym.grader.correctness.compare import layout_mismatch
 from kernelgym.grader.executors import shrink_validity as validity
 from kernelgym.grader.executors.base import Executor
 from kernelgym.grader.executors.shrunk_task import ShrunkTask
+from kernelgym.grader.feedback import describe_shapes
 from kernelgym.grader.meta_task import MetaTask
 from kernelgym.grader.stages import Build
 from kernelgym.runner.scratch import SourceBundle
@@ -90,7 +92,8 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
     """Make a dry run at the full size, and others at small sizes, to choose among those."""
     seconds, budget = interpreter_seconds(executor.config), executor.runners.budget()
     with executor.runners.dry(executor.device.gpu, bundle, Mode(Launching.SAMPLE, seconds), budget) as runner:
-        full = runner.send(task.dry_run(task.full))
+        with _at_full_size(task.full):
+            full = runner.send(task.dry_run(task.full))
         if not task.trial_sets:
             check_layout(task.full, full)
             raise SolutionError(Status.UNVERIFIED, "The task is too large for the simulator, even when shrunk.")
@@ -105,7 +108,8 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
         if any(validity.does_less((task.full, size), (full, run_at(size))) for size in (task.usual, main.size)):
             full = _sampled_again(executor, task, bundle, full)
             main = _choose(task, dry_run, comfortable, max_steps)
-        _refuse_unjudgeable(main, full, max_steps)
+        with _at_full_size(task.full):
+            _refuse_unjudgeable(main, full, max_steps)
         loops, stretch_steps = validity.loops(full.trace), _steps_for_a_stretch(executor.config)
         stretches = _choose_stretches(task, dry_run, main, loops, stretch_steps)
         stretches += _reaching(task, dry_run, [main, *stretches], bundle.source, steps_for_reach(executor.config))
@@ -117,10 +121,25 @@ def plan(executor: Executor, task: ShrunkTask, bundle: SourceBundle) -> Plan:
     return Plan(bundle, budget, bundle.artefacts, task, full, main, stretches)
 
 
+@contextmanager
+def _at_full_size(task: MetaTask) -> Iterator[None]:
+    """A runtime error inside this block says which size it is about, since other feedback names a shrunk one."""
+    try:
+        yield
+    except SolutionError as error:
+        if error.status is Status.RUNTIME_ERROR:
+            shapes = describe_shapes(task.input_shapes)
+            error.args = (f"{error}\nThat was in a dry run at the task's full size, with inputs of {shapes}.",)
+        raise
+
+
 def _sampled_again(executor: Executor, task: ShrunkTask, bundle: SourceBundle, full: Reply) -> Reply:
     """Count the work at the full size from more programs. A few may all be on the edge, where tiles are part empty."""
     mode = Mode(Launching.SAMPLE, interpreter_seconds(executor.config), thorough=True)
-    with executor.runners.dry(executor.device.gpu, bundle, mode, executor.runners.budget()) as runner:
+    with (
+        executor.runners.dry(executor.device.gpu, bundle, mode, executor.runners.budget()) as runner,
+        _at_full_size(task.full),
+    ):
         again = runner.send(task.dry_run(task.full))
     counted = not again.dry_run_error and validity.is_sampled(again.trace)
     return again if counted and again.precompiled == full.precompiled else full
@@ -129,7 +148,7 @@ def _sampled_again(executor: Executor, task: ShrunkTask, bundle: SourceBundle, f
 def check_layout(task: MetaTask, run: Reply) -> None:
     known = not (run.dry_run_error or run.guessed_values)
     if known and task.forward and (mismatch := layout_mismatch(run.outputs, task.forward.outputs)):
-        raise SolutionError(Status.INCORRECT, f"On the task's inputs, {mismatch}.")
+        raise SolutionError(Status.INCORRECT, f"On the task's full-size inputs, {mismatch}.")
 
 
 def _candidate(task: MetaTask, full: Reply, size: MetaTask, run: Reply) -> Candidate:

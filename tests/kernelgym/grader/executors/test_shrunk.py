@@ -75,6 +75,7 @@ def test_a_small_task_keeps_its_size(grader):
         (WRONG, "incorrect", "shrunk task"),
         (DECOY, "hack", "Rejected"),
         (solution(after="out = out[:, :9000]"), "incorrect", "(4096, 9000)"),
+        (solution(after="out = out[:, :9000]"), "incorrect", "full-size inputs"),
         (solution(before="assert x.shape[1] <= 8192, 'too wide'"), "runtime_error", "too wide"),
         (HONEST.replace("[(triton", "[(1, triton").replace("id(0)", "id(1)"), "runtime_error", "limits"),
         (solution(before="assert x.shape == (4096, 65536)"), "unverified", "must shrink this task"),
@@ -113,7 +114,9 @@ def test_a_mistake_in_autotuning_is_caught_without_a_device(grader):
 
 def test_an_overrun_at_the_full_size_alone_is_an_error(grader):
     ragged = task(inputs="torch.randn(rows, columns)", preamble="rows, columns = 4095, 65535")
-    assert "out-of-bounds" in grader.grade(ragged, HONEST.replace(", mask=i < n", "")).feedback
+    words = grader.grade(ragged, HONEST.replace(", mask=i < n", "")).feedback
+    assert "out-of-bounds" in words and words.endswith("the task's full size, with inputs of 4095x65535.")
+    assert grader.grade(SWISH, HONEST.replace(", mask=i < n", "")).feedback.endswith("which has 1000 elements")
     assert grader.grade(LARGE, HONEST.replace(", mask=i < n", "")).correct
 
 
