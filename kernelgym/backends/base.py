@@ -134,6 +134,9 @@ class Backend(ABC):
         """Return the kernels that were compiled so far, and treat them as `Mode.precompiled` from now on."""
         return {}
 
+    def simulate_script(self) -> None:  # noqa: B027
+        """Replace the language's own timing helpers, before a scratch script runs on the simulator."""
+
     def hint(self, message: str) -> str | None:
         """Return advice on an error with this message, if the language has any."""
         return None

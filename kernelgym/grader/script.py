@@ -1,6 +1,5 @@
 """Runs a policy's scratch script in a runner, and puts together what the policy reads of it."""
 
-import re
 import socket
 import threading
 from contextlib import suppress
@@ -16,6 +15,7 @@ from kernelgym.grader.prepare import PreparedTask
 from kernelgym.grader.stages import Graded
 from kernelgym.runner.commands import RunScript
 from kernelgym.runner.scratch import SourceBundle
+from kernelgym.runner.script import TIMED
 from kernelgym.tasks.workloads import without_list
 from rewards.verdict import Status, Verdict
 
@@ -23,7 +23,6 @@ KEPT_BYTES = 2000  # of the output's start, and of its end
 CUT = "[The middle of the output is cut. Print less, such as a slice or a summary.]"
 NO_TIMES = "This GPU is simulated, so times that a script measures mean nothing. Profile the solution for an estimate."
 SLOW = "The simulator runs kernels slowly, so use small tensors."
-_TIMING = re.compile(r"\b(timeit|perf_counter|process_time|monotonic|time\.time|elapsed_time|do_bench|profiler)")
 
 
 class Output:
@@ -35,6 +34,7 @@ class Output:
     def __init__(self) -> None:
         self._reader, self.writer = socket.socketpair()
         self._kept, self._is_cut = bytearray(), False
+        self.took_a_time = False
         self._thread = threading.Thread(target=self._read, daemon=True)
 
     def __enter__(self) -> Self:
@@ -55,6 +55,8 @@ class Output:
         with suppress(OSError):
             while chunk := self._reader.recv(2**16):
                 self._kept += chunk
+                if TIMED in self._kept:
+                    self._kept, self.took_a_time = self._kept.replace(TIMED, b""), True
                 self._is_cut |= len(self._kept) > 2 * KEPT_BYTES
                 del self._kept[KEPT_BYTES:-KEPT_BYTES]
 
@@ -85,8 +87,8 @@ def run_script(executor: Executor, task: PreparedTask, request: GradeRequest) ->
     except SolutionError as error:
         status, ending, suspect = Status.RUNTIME_ERROR, feedback.tidy(str(error)), executor.may_be_broken_after(error)
         ending += f" {SLOW}" if simulated and error.status is Status.TIMEOUT else ""
-    printed = outputs[-1].text or ("" if ending else "The script printed nothing.")
-    note = NO_TIMES if simulated and _TIMING.search(request.script) else ""
+    note = NO_TIMES if simulated and outputs[-1].took_a_time else ""
+    printed = outputs[-1].text or ("" if ending or note else "The script printed nothing.")
     return Graded(Verdict(status=status, feedback="\n".join(filter(None, (printed, ending, note)))), suspect)
 
 

@@ -6,6 +6,8 @@ import random
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,13 +17,15 @@ import torch
 
 from kernelgym.devices.cuda_shim import CudaShim
 from kernelgym.devices.meta import META, ValueGuesser
-from kernelgym.runner import linux
+from kernelgym.runner import linux, script_timing
 from kernelgym.runner.commands import RunScript
 from kernelgym.runner.scratch import SOURCE_FILE
 from kernelgym.runner.structures import tensors_of
 
 SCRIPT_FILE, TASK_FILE = "script.py", "task.py"
-MAX_FRAMES = 8
+MAX_FRAMES = MAX_SHAPES = 8
+TIMED = b"\0timed\0"  # goes with the output, so that it outlives a script that crashes or hangs
+NOT_SIMULATED = "This GPU is simulated, and lacks that feature."
 MAX_INPUT_ELEMENTS = 2**22  # one launch over that many keeps the interpreter for about ten seconds
 
 
@@ -47,6 +51,17 @@ def run(command: RunScript, scratch: Path, output_fd: int) -> None:
         linux.flush_c_streams()
 
 
+def report_times(scratch: Path, output_fd: int) -> None:
+    """Write `TIMED` to the script's output when it first takes a time."""
+
+    @cache
+    def report() -> None:
+        with suppress(OSError):
+            os.write(output_fd, TIMED)
+
+    script_timing.watch(scratch, report)
+
+
 def own_traceback(error: BaseException, scratch: Path, kernel_line: tuple[str, int] | None) -> str:
     """The frames of an error that are in the script, the solution or the task, and then a kernel's line, if any."""
     files = {str(scratch / name) for name in (SCRIPT_FILE, SOURCE_FILE, TASK_FILE)}
@@ -65,9 +80,11 @@ def refusing_large(get_inputs: Callable[[], Any], advice: str) -> Callable[[], A
 
     def guarded() -> Any:
         with ValueGuesser(), META, CudaShim(META):
-            elements = sum(tensor.numel() for tensor in tensors_of(get_inputs()))
-        if elements > MAX_INPUT_ELEMENTS:
-            raise MemoryError(f"get_inputs() would make {elements:,} elements, too many for a simulated GPU. {advice}")
+            tensors = list(tensors_of(get_inputs()))
+        if (elements := sum(tensor.numel() for tensor in tensors)) > MAX_INPUT_ELEMENTS:
+            shapes = [f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors[:MAX_SHAPES]]
+            made = f"{', '.join(shapes)}{', ...' * (len(tensors) > MAX_SHAPES)}: {elements:,} elements"
+            raise MemoryError(f"get_inputs() would make {made}, too many for a simulated GPU. {advice}")
         return get_inputs()
 
     return guarded
@@ -79,4 +96,3 @@ def _print_to(output_fd: int) -> None:
         os.dup2(output_fd, fd)
         raw = io.FileIO(fd, "w", closefd=False)
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
-    os.close(output_fd)

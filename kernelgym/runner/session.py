@@ -253,6 +253,9 @@ class Session:
     def _run_script(self, command: RunScript) -> Reply:
         # The interpreter must know every tensor that a table of pointers may lead to. A GPU need not.
         noting = self._tracer.setting_up() if self._device.interprets else nullcontext()
+        if self._device.interprets:
+            self._backend.simulate_script()
+            script.report_times(self._scratch, self._fds[0])
         try:
             with noting, self._device.active(), precision(self._setup.tf32), torch.enable_grad():
                 script.run(command, self._scratch, self._fds[0])
@@ -263,6 +266,8 @@ class Session:
             line = next(((name, build.line) for name, build in builds if build and build.line), None)
             failure = self._explain(error)
             failure.message = script.own_traceback(error, self._scratch, line) + failure.message
+            if self._device.interprets and needs_real_gpu(error):
+                failure.message += f"\n{script.NOT_SIMULATED}"
             return Reply(failure=failure)
         return Reply()
 

@@ -26,6 +26,7 @@ from kernelgym.backends.base import (
     UnsupportedError,
     Work,
 )
+from kernelgym.backends.triton.benchmarks import fake_benchmarks
 from kernelgym.backends.triton.counter import Grid, SamplingCounter, WorkCounter
 from kernelgym.backends.triton.inductor import fake_inductor_runtime, restore_grid
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
@@ -141,6 +142,9 @@ class TritonBackend(Backend):
             )
         )
 
+    def simulate_script(self) -> None:
+        fake_benchmarks()
+
     def hint(self, message: str) -> str | None:
         return nearest_name(message)
 
@@ -188,7 +192,11 @@ class TritonBackend(Backend):
 
         def interpret() -> Work:
             may_fuse = bool(kwargs.get("enable_fp_fusion", True))
-            self._last_work = self._interpret(kernel, bound.arguments, programs, resources(compiled), may_fuse)
+            used = resources(compiled)
+            if compiled is not None:  # on a GPU, the first launch sets these. Triton counts spills in words
+                vars(compiled).setdefault("n_regs", used.registers)
+                vars(compiled).setdefault("n_spills", used.spill_bytes // 4)
+            self._last_work = self._interpret(kernel, bound.arguments, programs, used, may_fuse)
             return self._last_work
 
         sampled = self._launching is Launching.SAMPLE and (self._observer.recording or self._tuning)

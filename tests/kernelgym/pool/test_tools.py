@@ -174,7 +174,7 @@ def test_a_scripts_traceback_has_only_its_own_frames(pool):
         ("os.closerange(0, 100)", "The process "),
         ("[os.write(fd, bytes(64)) for fd in (4, 5, 6)]", ""),
         ("import solution", "No module named 'solution'"),
-        ("import timeit", NO_TIMES),
+        ("import timeit; timeit.timeit(number=1); os.abort()", NO_TIMES),
     ],
 )
 def test_however_a_script_ends_it_gets_a_reply_with_what_it_printed(configured, script, ending):
