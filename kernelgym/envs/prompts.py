@@ -88,6 +88,9 @@ class Prompts:
         prompts._simulated = _is_simulated(grader, pool)
         return prompts
 
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # Gymnasium copies an environment's arguments, and Jinja's templates cannot be copied
+
     def verbatim(self) -> Self:
         """A copy that adds nothing to a task's own messages, for those that `opening` has made already."""
         other = copy.copy(self)

@@ -37,7 +37,8 @@ class Edit(Tool):
 
 class Run(Tool):
     """Run a scratch script in the sandbox, and see what it prints. `import task` gives the PyTorch module's file, and
-    `import solution` gives solution.py. Nothing is kept between runs. For times, use profile."""
+    `import solution` gives solution.py. Its tensors start on the CPU, and nothing is kept between runs. For times, use
+    profile."""
 
     code: str = Field(description="Python source.")
 

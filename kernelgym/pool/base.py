@@ -33,6 +33,9 @@ class BasePool(Protocol):
     def close(self) -> None:
         """Cancel every submission that has no verdict yet, and refuse new ones."""
 
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # Gymnasium copies an environment's arguments, and a pool among them is meant to be shared
+
     def __enter__(self) -> Self:
         return self
 

@@ -90,7 +90,11 @@ class EpisodeInProgress:
             raise PluginError("An episode ended with no verdict in its info. Each of env.wrappers must pass that on.")
 
     def _step(self, action: Any, turn: Turn) -> tuple[str, Turn]:
-        observation, reward, terminated, truncated, info = self._env.step(action)
+        step = self._env.step(action)
+        if not (isinstance(step, tuple) and len(step) == 5 and isinstance(step[4], Mapping) and "turn" in step[4]):
+            wanted = "the observation, the reward, terminated, truncated, and the info that it was given"
+            raise PluginError(f"The step of each of env.wrappers must return {wanted}.")
+        observation, reward, terminated, truncated, info = step
         if not (isinstance(reward, Real) and math.isfinite(reward)):
             raise PluginError(f"A reward must be a finite number, but env.wrappers gave {reward!r}.")
         self.over = self.over or bool(terminated or truncated)

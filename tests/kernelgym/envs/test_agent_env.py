@@ -7,6 +7,7 @@ from gymnasium.utils.env_checker import check_env
 
 from kernelgym import UserError, Verdict
 from kernelgym.config import EpisodeConfig
+from kernelgym.envs.prompts import Prompts
 from kernelgym.envs.tools import TOOLS
 from rewards.verdict import Status
 from tests.support.agents import ReadyPool, call
@@ -51,8 +52,11 @@ def test_an_agent_solves_a_task_with_every_tool(pool):
     assert pool.submit(SWISH, "").result().status == "no_code"  # a pool that it was given stays open
 
 
-def test_gymnasiums_checker_passes():
-    check_env(gymnasium.make("KernelAgent-v0", pool=ReadyPool()).unwrapped, skip_render_check=True)
+def test_gymnasiums_checker_passes(pool):
+    check_env(
+        gymnasium.make("KernelAgent-v0", tasks=[SWISH], pool=pool, prompt=Prompts("short")).unwrapped,
+        skip_render_check=True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,17 @@ def test_a_cold_start_and_rl_steps_from_the_shipped_config(shipped):
     assert any(line["train/grad_norm"] > 0 for line in metrics[1:])
 
 
+def test_vllm_serves_episodes_with_tools(tmp_path, monkeypatch):
+    tasks = "tasks.source=opaque-chains:name=neg_key1000,scale_key1001,shift_key1002"
+    few = tasks, "tasks.holdout=0", "pool.kind=local", "pool.workers=1"
+    monkeypatch.setattr("trainers.cli.exit_on_sigterm", lambda: None)
+    cli.sft("quickstart-tools", [*few, "sft.demonstrations=1600", f"run.dir={tmp_path}/cold"])
+    start = f"policy.model={tmp_path}/cold/checkpoints/step-0", "sft.data=null", "train.steps=1"
+    _, step = train("quickstart-tools", tmp_path / "run", *few, *start, *SMALL[:2])
+    assert step["train/calls_profile"] > 0 and step["train/calls_submit"] > 0.5 and step["train/correct"] > 0
+    assert step["train/logprob_gap"] < 1e-4 and step["train/grad_norm"] > 0 and step["train/packed_share"] < 1
+
+
 def test_a_base_models_checkpoint_stops_under_a_plain_server(tmp_path, monkeypatch):
     data = write_chats(tmp_path / "chats.jsonl")
     settings = f"policy.model={base_model(tmp_path / 'base')}", "policy.chat_template=chatml", f"run.dir={tmp_path}/run"

@@ -1,6 +1,6 @@
 """Short runs of `kernelgym train`, with the real grader."""
 
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from kernelgym.config import load_config
 from kernelgym.errors import InfraError
 from kernelgym.pool.pool import Pool
 from rewards.scores import score
-from tests.support.helpers import SWISH, task
+from tests.support.helpers import ROOT, SWISH, task
 from tests.support.killing import lines
 from tests.support.training import SHARES_RUN, failing_pool, use_pool
 from trainers.config import Config
@@ -80,6 +80,22 @@ def test_every_recipe_trains(train, configured, monkeypatch, recipe):
     metrics = train(f"recipe={recipe}", "tasks.holdout=0")
     assert [line["step"] for line in metrics] == [0, 1, 2]
     assert any(line["train/grad_norm"] > 0 for line in metrics[1:])
+
+
+def test_the_example_plug_ins_train_together(train, configured, monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT / "examples")
+    variants = load_config(Config, "my_ablation.yaml").ablation.variants
+    use_pool(monkeypatch, Pool([configured(rules=variants["rule"]["grader.rules"]).worker]))
+    train(*(f"{key}={value}" for own in variants.values() for key, value in own.items()), "tasks.holdout=0")
+    episodes = [episode for step in (1, 2) for episode in lines(tmp_path / "run" / "episodes" / f"train-{step}.jsonl")]
+    turns = [turn for episode in episodes for turn in episode["turns"]]
+    assert not any("\n" in episode["turns"][1]["observation"] for episode in episodes)
+    assert "no_pytorch" in {flag["rule"] for turn in turns for flag in turn["verdict"]["flags"]}
+    failed = [turn for turn in turns if turn["verdict"]["status"] != "correct"]
+    assert [turn["score"] for turn in failed] == pytest.approx([-0.01 * len(turn["reply_ids"]) for turn in failed])
+    first = [episode["turns"][0] for episode in episodes[:4]]
+    middle = median(turn["turn_return"] for turn in first)
+    assert [turn["advantage"] for turn in first] == pytest.approx([turn["turn_return"] - middle for turn in first])
 
 
 def test_an_adapter_with_overlap_and_a_kl_term_resumes_from_a_moved_folder(train, tmp_path):

@@ -170,7 +170,11 @@ def test_an_estimator_gets_one_groups_returns():
 
 @pytest.mark.parametrize(
     ("wrapper", "words"),
-    [("Fails", r"ZeroDivisionError.*mine\.py, line 6"), ("Nan", "finite number"), ("Forgets", "no verdict")],
+    [
+        ("Fails", r"ZeroDivisionError.*mine\.py, line 6"),
+        ("Nan", "finite number"),
+        ("Forgets", "the info that it was given"),
+    ],
 )
 def test_a_wrapper_that_fails_stops_the_run(wrapper, words):
     with pytest.raises(PluginError, match=words):

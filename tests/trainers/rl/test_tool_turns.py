@@ -96,7 +96,7 @@ def test_calls_go_through_a_models_own_template_and_sft_teaches_the_same_tokens(
         "speedup = 2",
         4,
     )
-    assert "scratch script" in chat.tokenizer.decode(first.prompt_ids)
+    assert "on hidden inputs" in chat.tokenizer.decode(first.prompt_ids)
     assert "profile_reference" in chat.tokenizer.decode(second.prompt_ids)
     assert len(rows_of(episode)) == rows
 
