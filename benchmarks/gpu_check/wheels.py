@@ -26,15 +26,16 @@ from benchmarks.gpu_check.report import InputError
 FOLDER = ROOT / ".wheels"
 MAX_BYTES = 50 * 10**6
 # Our dependencies that the parts import: those that are gathered, and those that the machine must have.
-GATHERED = ("pydantic", "omegaconf", "py-landlock", "tenacity", "httpx-sse", "trl", "datasets")
+GATHERED = ("pydantic", "omegaconf", "py-landlock", "tenacity", "httpx-sse", "trl", "datasets", "gymnasium")
 EXPECTED = (
     *("torch", "triton", "numpy", "scipy", "matplotlib", "transformers", "tokenizers", "accelerate", "peft", "pyarrow"),
+    "anyio",
     *("einops", "h11", "httpx", "jinja2", "psutil", "pygments", "pyyaml", "rich", "safetensors", "typer"),
 )
 # Those dependencies of the gathered packages that do not come with the expected ones, or may come too old.
 INDIRECT = (
     *("pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"),
-    *("dill", "multiprocess", "xxhash"),
+    *("dill", "multiprocess", "xxhash", "cloudpickle", "farama-notifications"),
 )
 
 

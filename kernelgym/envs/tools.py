@@ -77,7 +77,7 @@ def parse_call(name: object, arguments: object, offered: Sequence[str]) -> Tool:
     if not (name and isinstance(name, str)):
         raise BadCall("The tool call is malformed or was cut off. Send it again, whole and in the format shown.")
     if name not in offered:
-        raise BadCall(f"There is no tool '{_quoted(name)}'. {suggest(_quoted(name), offered)}")
+        raise BadCall(f"There is no tool '{quoted(name)}'. {suggest(quoted(name), offered)}")
     takes = f"{name} takes {' and '.join(TOOLS[name].model_fields) or 'no arguments'}."
     if isinstance(arguments, str):
         try:
@@ -88,10 +88,10 @@ def parse_call(name: object, arguments: object, offered: Sequence[str]) -> Tool:
         return TOOLS[name].model_validate({} if arguments is None else arguments)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = _quoted(".".join(map(str, problem["loc"]))) or "arguments"
+        key = quoted(".".join(map(str, problem["loc"]))) or "arguments"
         reason = "Expected an object" if problem["type"] == "model_type" else problem["msg"]
         raise BadCall(f"Bad call. {key}: {reason}. {takes}") from None
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return printable(text[:MAX_QUOTED_CHARS])

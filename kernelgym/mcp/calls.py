@@ -6,9 +6,8 @@ from typing import Any
 from pydantic import Field, ValidationError, create_model
 
 from kernelgym.envs import tools
-from kernelgym.envs.tools import MAX_QUOTED_CHARS, BadCall, Tool
+from kernelgym.envs.tools import BadCall, Tool, quoted
 from kernelgym.errors import suggest
-from kernelgym.text import printable
 
 
 class OnTask(Tool):
@@ -63,14 +62,10 @@ def input_schema(name: str) -> dict[str, Any]:
 def parse_call(name: str, arguments: Mapping[str, Any] | None) -> Tool:
     """Check a call. Raises `BadCall`."""
     if name not in CALLS:
-        raise BadCall(f"There is no tool '{_quoted(name)}'. {suggest(_quoted(name), CALLS)}")
+        raise BadCall(f"There is no tool '{quoted(name)}'. {suggest(quoted(name), CALLS)}")
     try:
         return CALLS[name].model_validate(arguments or {})
     except ValidationError as error:
-        problems = " ".join(f"{_quoted('.'.join(map(str, one['loc'])))}: {one['msg']}." for one in error.errors()[:3])
+        problems = " ".join(f"{quoted('.'.join(map(str, one['loc'])))}: {one['msg']}." for one in error.errors()[:3])
         takes = (key + " (optional)" * (not field.is_required()) for key, field in CALLS[name].model_fields.items())
         raise BadCall(f"Bad call. {problems} {name} takes {', '.join(takes)}.") from None
-
-
-def _quoted(text: str) -> str:
-    return printable(text[:MAX_QUOTED_CHARS])

@@ -98,9 +98,7 @@ def _example(where: str, record: Any) -> SftExample:
         raise UserError(f"{where}: 'enable_thinking' must be true or false, but is {thinking!r}.")
     chat = [{key: value for key, value in m.items() if key != "weight" and value is not None} for m in messages]
     task_hash = record["task_hash"] if isinstance(record.get("task_hash"), str) else None
-    return SftExample(
-        chat, context_only, None if thinking is None else bool(thinking), where, task_hash, _present(tools)
-    )
+    return SftExample(chat, context_only, None if thinking is None else bool(thinking), where, task_hash, tools)
 
 
 def _tools(where: str, record: Any, messages: Any) -> list[dict[str, Any]]:

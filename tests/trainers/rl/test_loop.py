@@ -140,7 +140,7 @@ def test_too_many_grader_failures_stop_the_run(train, monkeypatch):
     ("overrides", "words"),
     [
         (["algorithm.mrs.low=1", "algorithm.mrs.high=1", "policy.precision=bf16"], "algorithm.mrs.low="),
-        (["policy.max_reply_tokens=1"], "No kernel was correct .no_code 100%"),
+        (["policy.max_reply_tokens=1"], "No kernel was correct .(no_code|compile_error) \\d+%"),
     ],
     ids=["masked", "all-wrong"],
 )

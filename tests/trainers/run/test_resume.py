@@ -64,7 +64,7 @@ def test_a_run_that_is_stopped_saves_and_resumes(run, train, tmp_path, monkeypat
     assert_same(tmp_path / "run", run.folder)
 
 
-@pytest.mark.parametrize("room", [2**20, 5 * 2**19], ids=["weights", "optimiser"])
+@pytest.mark.parametrize("room", [2**19, 5 * 2**18], ids=["weights", "optimiser"])
 def test_a_full_disk_leaves_the_last_checkpoint_intact(run, train, tmp_path, monkeypatch, room):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     fail_at(monkeypatch, Learner, "save", 2, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1])))
