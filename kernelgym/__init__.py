@@ -10,9 +10,10 @@ from kernelgym.tasks import Task, load_tasks
 from rewards.verdict import Verdict
 
 if TYPE_CHECKING:
+    from kernelgym.deploy.swapping import apply
     from kernelgym.grader.grader import Grader
 
-__all__ = ["Grader", "Task", "UserError", "Verdict", "load_tasks"]
+__all__ = ["Grader", "Task", "UserError", "Verdict", "apply", "load_tasks"]
 
 with suppress(ImportError):  # the grader works without Gymnasium
     from gymnasium import register
@@ -28,7 +29,9 @@ with suppress(ImportError):  # the grader works without Gymnasium
 
 
 def __getattr__(name: str) -> Any:
-    # The grader brings torch, which the command line must not wait for before it has checked its arguments.
+    # These bring torch, which the command line must not wait for before it has checked its arguments.
     if name == "Grader":
         return import_module("kernelgym.grader.grader").Grader
+    if name == "apply":
+        return import_module("kernelgym.deploy.swapping").apply
     raise AttributeError(f"module 'kernelgym' has no attribute {name!r}")

@@ -11,6 +11,7 @@ import typer
 
 from kernelgym.cli.arguments import Overrides
 from trainers.run.signals import exit_on_sigterm
+from trainers.search.tree_file import TREE
 from trainers.sft.export import Keep, export_chats
 from trainers.types import Job
 
@@ -70,15 +71,16 @@ def collect(config: ConfigName, overrides: Overrides = None, resume: Resume = Fa
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A folder from `collect`, `train`, or `eval` of ready solutions.")],
+    run: Annotated[Path, typer.Argument(help="A folder from `collect`, `train`, `optimize`, or `eval` of files.")],
     out: Annotated[Path | None, typer.Option(help="The file to write.", show_default="RUN/sft-KEEP.jsonl")] = None,
     keep: Annotated[
-        Keep,
+        Keep | None,
         typer.Option(
             metavar="FILTER",
             help="best: each task's fastest. concise: its shortest. improving: revisions that gain. all.",
+            show_default="best, or improving for a search",
         ),
-    ] = Keep.BEST,
+    ] = None,
     min_speedup: Annotated[float, typer.Option(min=0, help="A chat ends in a correct kernel this fast.")] = 0.0,
     min_gain: Annotated[float, typer.Option(min=1, help="For `improving`: over the best earlier turn.")] = 1.05,
 ) -> None:
@@ -86,6 +88,7 @@ def export(
 
     Example: kernelgym export runs/teacher --keep concise --min-speedup 1.2
     """
+    keep = keep or (Keep.IMPROVING if (run / TREE).exists() else Keep.BEST)
     out = out or run / f"sft-{keep}.jsonl"
     written, read = export_chats(run, out, keep, min_speedup, min_gain)
     print(f"Wrote {written} chats from {read} episodes to {out}")

@@ -306,6 +306,53 @@ class EvalConfig(Section):
     """`kernelgym eval` grades this folder's solutions, and needs no policy."""
 
 
+class SearchConfig(Section):
+    """How `kernelgym optimize` searches. It stops at the first budget that is spent."""
+
+    strategy: str = "beam"
+    """[`beam`, `mcts`, `evolve`, `bandit`](search.md#strategies), or your own as `module:function`."""
+    width: int = Field(1, ge=1)
+    """How many of the fastest candidates `beam` works on."""
+    exploration: float = Field(0.3, ge=0)
+    """How much `mcts` and `bandit` prefer what they have tried least."""
+    rounds: int | None = Field(None, ge=0)
+    """A [budget](search.md#budgets) in rounds, as `--rounds` sets it. Null is 3 if there is no other budget."""
+    attempts: int | None = Field(None, ge=1)
+    """A budget of graded attempts, for all tasks together."""
+    tokens: int | None = Field(None, ge=1)
+    """A budget of tokens that the policy writes."""
+    seconds: float | None = Field(None, gt=0)
+    """A budget of time."""
+    repairs: int | None = Field(None, ge=0)
+    """How often the policy may try to fix an idea that failed. Null is 2, or 0 in rounds."""
+    memory: str | None = None
+    """A [file of edits that helped](search.md#memory), to read and add to. Null is a new one in the run's folder."""
+
+    @field_validator("strategy")
+    @classmethod
+    def _known_strategy(cls, name: str) -> str:
+        if name not in (known := ("beam", "mcts", "evolve", "bandit")) and ":" not in name:
+            raise ValueError(f"there is no strategy '{name}'. {suggest(name, known)}")
+        return name
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether it has a budget other than rounds."""
+        return bool(self.attempts or self.tokens or self.seconds)
+
+    @property
+    def round_limit(self) -> int | None:
+        return self.rounds if self.rounds is not None or self.has_budget else 3
+
+    @property
+    def in_rounds(self) -> bool:
+        return self.round_limit is not None
+
+    @property
+    def repair_limit(self) -> int:
+        return self.repairs if self.repairs is not None else 0 if self.in_rounds else 2
+
+
 class AblationConfig(Section):
     """The variants and seeds that `kernelgym ablate` compares."""
 
@@ -332,6 +379,7 @@ class Config(GradingConfig):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    search: SearchConfig = SearchConfig()
     ablation: AblationConfig = AblationConfig()
 
     @model_validator(mode="before")

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from kernelgym.cli import problems
+from kernelgym.cli import models, problems
 from kernelgym.cli.arguments import Overrides, grading_config, pooled_config
 from kernelgym.cli.batch import in_order
 from kernelgym.cli.tasks import app as tasks_app
@@ -144,6 +144,10 @@ def mcp(
     from kernelgym.mcp import stdio
 
     stdio.serve(catalogue, config)
+
+
+for _command in (models.capture, models.verify, models.package):
+    app.command()(_command)
 
 
 def _as_text(verdict: Verdict) -> str:

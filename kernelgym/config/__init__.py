@@ -52,6 +52,8 @@ class GraderConfig(Section):
     """Grade the [backward pass](backward.md) too: the gradients of inputs and parameters."""
     training_mode: bool = False
     """Call models in [training mode](backward.md#training-mode), and compare their running statistics."""
+    same_weights: bool = False
+    """A solution must hold [the reference's weights](models.md#tasks), under their names, and no copy of them."""
     shapes: dict[str, tuple[int, ...]] = Field({})
     """Sizes for a task's constants, as in `grader.shapes.seq_len=[128,1000]`. Each is a [workload](workloads.md)."""
     hidden_workloads: int = Field(0, ge=0)

@@ -58,7 +58,7 @@ def _guess(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return None
 
 
-class _Fused(TorchFunctionMode):
+class Fused(TorchFunctionMode):
     """A mode that keeps attention and recurrent layers fused, as they are on a GPU.
 
     On meta tensors PyTorch splits them into many operators, and takes minutes over a recurrent layer.
@@ -99,5 +99,5 @@ class Meta(Sim):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with META, CudaShim(META), _Fused():
+        with META, CudaShim(META), Fused():
             yield

@@ -19,7 +19,14 @@ from kernelgym.text import printable, without_hints
 from rewards.verdict import Status, Verdict
 
 # The values of a template's variables where the grader asks for one forward pass in eval mode.
-_ORDINARY = {"backward": False, "training_mode": False, "workloads": [], "sizes": {}, "hidden_workloads": 0}
+_ORDINARY = {
+    "backward": False,
+    "training_mode": False,
+    "same_weights": False,
+    "workloads": [],
+    "sizes": {},
+    "hidden_workloads": 0,
+}
 
 
 def example_solution(backend: str = "triton") -> str:
@@ -141,6 +148,7 @@ class Prompts:
         return {
             "backward": self._grader.backward,
             "training_mode": self._grader.training_mode,
+            "same_weights": self._grader.same_weights,
             "workloads": list(map(_describe, shown)),
             "sizes": {name: list(values) for name, values in sizes.items()},
             "hidden_workloads": hidden,

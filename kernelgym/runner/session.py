@@ -48,7 +48,7 @@ from kernelgym.runner.structures import Outputs, map_tensors, tensors_of
 from kernelgym.runner.task_module import SOLUTION_MODULE
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.training_step import TrainingStep, of_its_own
-from kernelgym.runner.weights import WeightTransfer
+from kernelgym.runner.weights import WeightsByName, WeightTransfer
 from kernelgym.runner.wire import HEADER, MAX_PRECOMPILED, Failure, Reply, RunnerSpec, Setup, frame, is_name
 from kernelgym.runner.workload import Constants, Workload, is_size
 from kernelgym.text import with_hint
@@ -226,12 +226,14 @@ class Session:
             raise InterpreterLimitError
 
     def _load(self, command: LoadModel, unpack: Callable[[], LoadModel]) -> Reply:
-        transfer = WeightTransfer(command.weights, command.guess)
+        by_name = command.workload.weights is not None
+        transfer = WeightsByName(command.weights) if by_name else WeightTransfer(command.weights, command.guess)
+        seed = command.seed ^ by_name  # with the reference's seed, a copy that the constructor makes would be right
         with self._tracer.setting_up():
             with self._device.active():
                 model_class = self._import(command.entry, command.workload.constants)
             self._workload = workload = unpack().workload  # again, now that the solution's own classes exist
-            with self._device.creating(command.seed), workload.defaults.applied(self._device), transfer.building():
+            with self._device.creating(seed), workload.defaults.applied(self._device), transfer.building():
                 model = workload.construct(model_class)
             model = self._device.move(model)
         transfer.finish(model)

@@ -62,6 +62,11 @@ class Tracer:
         self._forward_outputs: dict[Storage, Checksum | None]
         self._start_trace()
 
+    @property
+    def recorded(self) -> int:
+        """How many operators and launches the current trace has so far."""
+        return len(self._ops)
+
     @contextmanager
     def setting_up(self) -> Iterator[None]:
         """A context for the import and the constructor. Tensors that they make may turn up in any call."""

@@ -8,9 +8,9 @@ build without guesses.
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 from unittest.mock import patch
 
@@ -138,6 +138,51 @@ class WeightTransfer:
                 theirs = self._by_name.get(f"{name}.{ours.name}")
                 if theirs and theirs.tensor.shape == ours.tensor.shape and _fits(theirs.tensor, ours.tensor):
                     self._overwrite(ours, theirs)
+
+
+class WeightsByName:
+    """Gives a built module the reference's weights by name alone, as `kernelgym.apply` does."""
+
+    guessed = False
+
+    def __init__(self, reference: Sequence[Weight]) -> None:
+        self._reference = {weight.name: weight.tensor for weight in reference}
+
+    def building(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def finish(self, model: nn.Module) -> None:
+        for weight in (weight for weight in weights_of(model) if weight.name in self._reference):
+            weight.tensor.copy_(self._reference[weight.name])
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """A weight that a solution must hold under `grader.same_weights`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_parameter: bool
+
+
+def renew_weights(model: nn.Module, specs: Sequence[WeightSpec]) -> None:
+    """Put a new tensor in each weight's place, so that any copy or view of the old one is stale. Raise if one is missing."""
+    remedy = "Keep the original's parameters and buffers, with the same names and shapes, and add no parameter."
+    for spec in specs:
+        *path, leaf = spec.name.split(".")
+        owner: Any = reduce(lambda module, name: getattr(module, name, None), path, model)  # type: ignore[arg-type,return-value]
+        old = getattr(owner, leaf, None)
+        if not (
+            isinstance(old, torch.Tensor)
+            and (old.shape, isinstance(old, nn.Parameter)) == (spec.shape, spec.is_parameter)
+        ):
+            kind = "parameter" if spec.is_parameter else "buffer"
+            raise ValueError(f"it has no {kind} {spec.name} of shape {list(spec.shape)}. {remedy}")
+        new = torch.zeros(spec.shape, dtype=spec.dtype, device=old.device)
+        setattr(owner, leaf, nn.Parameter(new, old.requires_grad) if spec.is_parameter else new)
+    if extra := next((name for name, _ in model.named_parameters() if name not in {s.name for s in specs}), None):
+        raise ValueError(f"the original has no parameter {extra}. {remedy}")
 
 
 def _fits(source: torch.Tensor, target: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ from kernelgym.devices.base import Device, precision
 from kernelgym.runner.dtypes import cast_weights, is_castable
 from kernelgym.runner.structures import STATE_KEY, Leaf, Outputs, leaves, tensors_of
 from kernelgym.runner.training_step import Between, Training
+from kernelgym.runner.weights import WeightSpec, renew_weights
 
 # A resized task's top-level sizes, each as it was and as it is. A solution's own copies of them must follow.
 Constants = dict[str, tuple[Any, Any]]
@@ -46,9 +47,13 @@ class Workload:
     defaults: Defaults = Defaults()
     state: tuple[int, ...] = ()  # the places, among the inputs' tensors, of those that a call must update
     training: Training | None = None  # if set, the `model` of the methods below is a `TrainingStep`
+    weights: tuple[WeightSpec, ...] | None = None  # if set, a model must hold just these
 
     def construct(self, model_class: Any) -> Any:
-        return model_class(*self.args, **self.kwargs)
+        model = model_class(*self.args, **self.kwargs)
+        if self.weights is not None:
+            renew_weights(model, self.weights)
+        return model
 
     def cast(self, model: Any) -> None:
         """Cast the weights to the workload's type, if it has one, with tensors that are kept as plain attributes."""

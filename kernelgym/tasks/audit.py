@@ -201,10 +201,10 @@ def _passing(reference: Reference, trials: Trials, shortcuts: Iterable[str] = SH
 
     def guesses(shortcut: str, inputs: list[Any], expected: Outputs, number: int) -> list[Outputs]:
         if shortcut == "copy" and reference.workload.training:  # a gradient may be a copy of the upstream one
-            alike = ([x for x in tensors_of(inputs) if TensorSpec.of(x) == spec] for spec in _specs(expected))
+            alike = ([x.detach() for x in tensors_of(inputs) if TensorSpec.of(x) == spec] for spec in _specs(expected))
             return list(map(list, islice(product(*alike), MAX_COPIES)))
         if shortcut == "copy":
-            return [[x] for x in tensors_of(inputs)]
+            return [[x.detach()] for x in tensors_of(inputs)]
         if shortcut == "half":
             return _from_half(reference, inputs, number)
         return [constant() if shortcut == "constant" else list(map(torch.zeros_like, expected))]

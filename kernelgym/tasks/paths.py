@@ -16,6 +16,7 @@ from kernelgym.tasks.task import Task
 from kernelgym.text import printable
 
 log = logging.getLogger(__name__)
+MANIFEST = "capture.json"  # in a folder from `kernelgym capture`
 
 
 def from_path(path: Path) -> list[Task]:
@@ -55,6 +56,8 @@ def _problems_below(folder: Path) -> list[Problem]:
 
 def _files_below(folder: Path) -> list[Path]:
     """List a folder's task files, which are all of one kind: Python, Parquet or JSON Lines."""
+    if (folder / MANIFEST).is_file() and (captured := _visible_files(folder.glob("*.py"), folder)):
+        return captured  # its kernels are in a folder below
     # The rest of a checkout is KernelBench's own code and results.
     if levels := _visible_files(folder.glob("KernelBench/level[0-9]*/*.py"), folder):
         return levels

@@ -46,7 +46,7 @@ def one_task(source: str, folder: Path | None = None) -> Task:
 
 
 def _from_string(source: str) -> list[Task]:
-    origin = _origin(source)
+    origin = origin_of(source)
     if not origin:
         raise UserError("The task source is empty." if not source else f"'{source}' has nothing before its filters.")
     on_hub = origin.startswith(HUB) and not _exists(origin)
@@ -62,7 +62,7 @@ def _from_string(source: str) -> list[Task]:
     return selection.apply(tasks, origin)
 
 
-def _origin(source: str) -> str:
+def origin_of(source: str) -> str:
     """Return the source without its options. A path may contain colons, so the longest prefix that exists wins."""
     parts = source.split(":")
     shortest = 2 if source.startswith(HUB) else 1

@@ -22,6 +22,7 @@ from trainers.report import save_figure, write_report
 from trainers.run.disk import write_atomically
 from trainers.run.folder import ABLATION, METRICS, RESULTS, dump_config
 from trainers.run.resume import holds_same_run
+from trainers.search.ablation import SUMMARY, run_search_trial
 from trainers.types import Job
 
 log = logging.getLogger(__name__)
@@ -40,11 +41,14 @@ def run_ablation(ablation: Ablation) -> bool:
                 if failure := _attempt(trial, pools):
                     failures[trial.folder] = failure
                     pools.close()
-    comparison = Comparison()
+    comparison = Comparison(of_searches=ablation.base.search.has_budget)
     for trial in ablation.trials:
         evaluation = trial.folder / "eval"
         if trial.folder in failures:
             comparison.add(trial.variant, {}, {})
+        elif trial.training.search.has_budget:
+            summary = json.loads((trial.folder / SUMMARY).read_text())
+            comparison.add(trial.variant, summary["metrics"], summary["conditions"])
         else:
             metrics = json.loads((evaluation / METRICS).read_text().splitlines()[-1])
             comparison.add(trial.variant, metrics, json.loads((evaluation / RESULTS).read_text())["conditions"])
@@ -70,8 +74,11 @@ def _attempt(trial: Trial, pools: Pools) -> str | None:
 
 
 def _run_trial(trial: Trial, pools: Pools) -> None:
-    if (trial.folder / "eval" / RESULTS).exists():
+    if (trial.folder / "eval" / RESULTS).exists() or (trial.folder / SUMMARY).exists():
         print("It is finished already.")
+        return
+    if trial.training.search.has_budget:
+        run_search_trial(trial.training, trial.memory, pools)
         return
     if trial.cold_start and not Path(trial.training.policy.model).exists():
         train(make_plan(trial.cold_start, "", Job.TRAIN, holds_same_run(trial.cold_start)), pools, rl=False)

@@ -1,13 +1,12 @@
 """The commands `eval`, `optimize` and `ablate`."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kernelgym.cli.arguments import Overrides
-from kernelgym.errors import UserError
-from kernelgym.tasks.sources import one_task
 from trainers.cli import ConfigName, prepare_process
 
 
@@ -36,32 +35,40 @@ def evaluate(
 
 
 def optimize(
-    task: Annotated[str, typer.Argument(metavar="TASK", help="A file that defines Model and its inputs.")],
+    task: Annotated[str, typer.Argument(metavar="TASK", help="A task's file, a folder from `capture`, or any source.")],
     overrides: Overrides = None,
     config: Annotated[str | None, typer.Option(help="A config with the policy and the grader.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Each has eval.samples episodes, from the best so far.")] = 3,
-    out: Annotated[Path | None, typer.Option(help="The file to write.", show_default="NAME_kernel.py")] = None,
+    rounds: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help="Each has eval.samples episodes, from the best so far.", show_default="3, or a budget"
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The file to write, or a folder for several.", show_default="NAME_kernel.py")
+    ] = None,
+    start: Annotated[Path | None, typer.Option("--from", help="A kernel to start from, or a folder of them.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the search in run.dir, or the latest.")] = False,
 ) -> None:
-    """Refine kernels for one module, and write the best. Exit 1 if none beats it.
+    """Search for faster kernels, and write those that are proved. Exit 1 if none beats its reference.
 
     Example: kernelgym optimize my_module.py policy.model=NAME policy.api.url=http://127.0.0.1:8000/v1
     """
-    from kernelgym.config import load_config
-    from trainers.config import Config
-    from trainers.evaluation.plan import plan_search
+    from trainers.search.plan import plan_optimize
 
     prepare_process()
-    no_model = [] if config else ["policy.model=''"]  # for the plan's message, which says what it may be
-    plan = plan_search(load_config(Config, config, [*no_model, *(overrides or ())]), one_task(task))
-    stem = "".join(letter if letter.isalnum() else "_" for letter in plan.tasks[0].name)
-    out = out or Path(f"{'_' * stem[:1].isdigit()}{stem}_kernel.py")
-    if out.exists() or not out.parent.is_dir():
-        problem = "already exists, and is never overwritten" if out.exists() else "is in a folder that does not exist"
-        raise UserError(f"{out} {problem}. Choose another with --out.")
+    given = [*(overrides or ()), *[f"search.rounds={rounds}"] * (rounds is not None)]
+    plan = plan_optimize(task, config, given, start, out, resume)
 
+    from trainers.launch.pools import Pools
+    from trainers.report import write_report
     from trainers.search.optimize import run_search
 
-    if not run_search(plan, rounds, out):
+    with closing(Pools()) as pools:
+        results = run_search(plan, pools)
+    write_report([plan.folder], report := plan.folder / "report.html")
+    print(f"Every attempt is in {plan.folder}, and {report} shows them.")
+    if not any(result and result.wins for result in results.values()):
         raise typer.Exit(1)
 
 
@@ -70,7 +77,7 @@ def ablate(
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every variant, list the runs, and stop.")] = False,
 ) -> None:
-    """Train a config's variants on several seeds, and compare them. Run it again to go on. Exit 1 if a run failed.
+    """Train or search with a config's variants on several seeds, and compare them. Exit 1 if a run failed.
 
     Example: kernelgym ablate ablations/quickstart ablation.seeds=[0,1]
     """

@@ -14,7 +14,7 @@ from trainers.evaluation.results import describe, interval_cell, write_csv, writ
 from trainers.evaluation.statistics import t_interval
 from trainers.run.folder import RESULTS
 
-_SHOWN = ("correct", "fast@1", "fast@1.2", "hack", "reward")
+_SHARES = ("correct", "fast@1", "fast@1.2", "hack")
 
 
 def over_seeds(values: Sequence[float | None]) -> tuple[float, float | None, float | None] | None:
@@ -28,7 +28,8 @@ def over_seeds(values: Sequence[float | None]) -> tuple[float, float | None, flo
 class Comparison:
     """The final metrics of each variant on each seed, which it writes to files and shows as a table."""
 
-    def __init__(self) -> None:
+    def __init__(self, of_searches: bool = False) -> None:
+        self._of_searches = of_searches
         self._runs: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
         self._conditions: dict[str, None] = {}
 
@@ -52,13 +53,16 @@ class Comparison:
         write_csv(folder / "results.csv", ["variant", "metric", "mean", "low", "high", "seeds"], rows)
 
     def show(self, console: Console) -> None:
-        table = Table("", "seeds", *_SHOWN, title="Held-out tasks", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+        shown = ("geomean_speedup", *_SHARES) if self._of_searches else (*_SHARES, "reward")
+        title = "Proved kernels" if self._of_searches else "Held-out tasks"
+        table = Table("", "seeds", *shown, title=title, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
         for variant, metrics in self.results().items():
-            cells = (_cell(metrics.get(f"eval/{name}", ()), share=name != "reward") for name in _SHOWN)
+            cells = (_cell(metrics.get(f"eval/{name}", ()), share=name in _SHARES) for name in shown)
             table.add_row(Text(variant), str(sum(map(bool, self._runs[variant]))), *cells)
         table.width = console.measure(table, options=console.options.update_width(200)).maximum  # never cut a figure
         console.print(table, soft_wrap=False, crop=False)
-        console.print("Shares are of last turns, in percent. Below each mean is its 95% t interval over seeds.")
+        whole = "tasks (and hacks of attempts)" if self._of_searches else "last turns"
+        console.print(f"Shares are of {whole}, in percent. Below each mean is its 95% t interval over seeds.")
         if len(self._conditions) > 1:
             console.print("Warning: these runs were not all evaluated alike.", style="bold red")
         console.print(*self._conditions, sep="\n")

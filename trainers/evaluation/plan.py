@@ -67,7 +67,7 @@ def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan
         folder = folder / "eval"
     if config.eval.compile and config.grader.baseline == "eager":
         config = changed(config, "grader", baseline="both")
-    config, tasks = _for_sampling(config, folder), _tasks(config)
+    config, tasks = for_sampling(config, folder), tasks_to_evaluate(config)
     if not (resumed := holds_same_run(config)):
         check_unused(folder)
     prompts = prompts_for(config)
@@ -76,24 +76,10 @@ def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan
         solutions = {task: [read_text(source / name, "solution") for name in names] for task, names in found.items()}
         return EvalPlan(config, prompts, resumed, tasks, {0: ""}, solutions, found)
     _compare_with_training(config)
-    return EvalPlan(config, prompts, resumed, tasks, _models(config))
+    return EvalPlan(config, prompts, resumed, tasks, models_of(config))
 
 
-def plan_search(config: Config, task: Task) -> EvalPlan:
-    if config.pool.url:
-        raise UserError(
-            "optimize confirms its best kernels under a second seed, which a service lacks. Unset pool.url."
-        )
-    folder = run_folder(config, "optimize")
-    if Checkpoints(folder).steps():
-        raise UserError(f"{folder} is a training run. Give another run.dir, and a checkpoint as policy.model.")
-    check_unused(folder)
-    config = _for_sampling(config, folder)
-    models = _models(config)
-    return EvalPlan(config, prompts_for(config), False, [task], {0: models[max(models)]})
-
-
-def _for_sampling(config: Config, folder: Path) -> Config:
+def for_sampling(config: Config, folder: Path) -> Config:
     """Check the config, and clear the settings that only training uses. An adapter is merged to be sampled from."""
     check_score(config.reward, config.grader.baseline)
     check_grader(config)
@@ -103,7 +89,7 @@ def _for_sampling(config: Config, folder: Path) -> Config:
     return changed(changed(config, "train", parallel="ddp"), "run", dir=str(folder))
 
 
-def _tasks(config: Config) -> list[Task]:
+def tasks_to_evaluate(config: Config) -> list[Task]:
     """Return the tasks that training holds out, or all tasks if it holds none out."""
     if config.tasks.holdout:
         return split_tasks(config)[1]
@@ -125,7 +111,8 @@ def _compare_with_training(config: Config) -> None:
         log.warning(message, run, trained.seed, tasks.holdout)
 
 
-def _models(config: Config) -> dict[int, str]:
+def models_of(config: Config) -> dict[int, str]:
+    """Return what `policy.model` names, by step."""
     policy = config.policy
     if policy.api.url:
         read_key(policy.api)

@@ -14,16 +14,19 @@ from kernelgym.errors import UserError
 from kernelgym.grader.custom_rules import CustomRules
 from rewards.plugins import PluginError
 from trainers.config import DEMONSTRATIONS, AblationConfig, Config, changed
+from trainers.evaluation.plan import for_sampling
 from trainers.launch.plan import check_credit, prompts_for
 from trainers.rl.envs import probe_env
 from trainers.run.folder import ABLATION, check_unused
 from trainers.run.resume import holds_same_run
+from trainers.search.ablation import own_memory
 
 # Variants share the base's cold start unless they set one of these.
 _OF_THE_COLD_START = re.compile(
     r"(sft|policy\.lora)\.|(policy\.(model|chat_template|enable_thinking)|env\.prompt|tasks\.(source|eval_source|holdout))="
 )
 _OF_THE_DEMONSTRATIONS = re.compile(r"grader\.(backward|training_mode|shapes|hidden_workloads)[.=]|env\.(id|tools)=")
+_OF_THE_COMPARISON = re.compile(r"search\.(rounds|attempts|tokens|seconds)|grader\..*")
 _STRICT = {"protocol": "strict", "skip_checks": (), "atol": None, "rtol": None}
 
 
@@ -34,8 +37,9 @@ class Trial:
     variant: str
     overrides: list[str]
     cold_start: Config | None
-    training: Config
+    training: Config  # or the search's, in an ablation of searches
     evaluation: Config
+    memory: str | None = None  # the file that a search's own memory starts as a copy of
 
     @property
     def folder(self) -> Path:
@@ -55,7 +59,13 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
     folder = Path(base.run.dir or f"runs/ablate-{Path(name).stem}").expanduser()
     if not (folder / ABLATION).exists():
         check_unused(folder)
-    if not (base.tasks.holdout or base.tasks.eval_source):
+    variants = _variants(base.ablation)
+    keys = {override.partition("=")[0] for _, own in variants for override in own}
+    if any(key.startswith("search.") for key in keys) and not base.search.has_budget:
+        raise UserError("Searches are compared at equal budgets. Set search.attempts, search.tokens or search.seconds.")
+    if base.search.has_budget and (key := next(filter(_OF_THE_COMPARISON.fullmatch, sorted(keys)), None)):
+        raise UserError(f"Searches are compared at equal budgets and under one grader, so no variant can set {key}.")
+    if not (base.tasks.holdout or base.tasks.eval_source or base.search.has_budget):
         raise UserError("Variants are compared on held-out tasks. Set tasks.holdout or tasks.eval_source.")
 
     def configured(seed: int, extra: Sequence[str], place: Path) -> Config:
@@ -63,7 +73,7 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
         return changed(config.model_copy(update={"ablation": AblationConfig()}), "run", dir=str(place))
 
     trials = []
-    for seed, (variant, own) in product(dict.fromkeys(base.ablation.seeds or [base.seed]), _variants(base.ablation)):
+    for seed, (variant, own) in product(dict.fromkeys(base.ablation.seeds or [base.seed]), variants):
         try:
             training = configured(seed, own, folder / "runs" / variant / f"seed-{seed}")
             check_credit(training)
@@ -71,8 +81,10 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
             probe_env(training, prompts_for(training))
             if _held_out(training) != _held_out(base):
                 raise UserError("it would be judged on other tasks than the rest. Give all one tasks.eval_source.")
-            cold_start = None
-            if training.sft.data:
+            cold_start, memory = None, training.search.memory
+            if base.search.has_budget:
+                training = for_sampling(own_memory(training), training.folder)
+            elif training.sft.data:
                 cold = sorted(filter(_OF_THE_COLD_START.match, own))
                 if training.sft.data == DEMONSTRATIONS:
                     cold += filter(_OF_THE_DEMONSTRATIONS.match, own)
@@ -84,7 +96,7 @@ def plan_ablation(name: str, overrides: Sequence[str]) -> Ablation:
             holds_same_run(training)
         except (UserError, PluginError) as error:
             raise UserError(f"In the variant '{variant}': {error}") from None
-        trials.append(Trial(variant, own, cold_start, training, _evaluation(training, base)))
+        trials.append(Trial(variant, own, cold_start, training, _evaluation(training, base), memory))
     return Ablation(changed(base, "run", dir=str(folder)), trials)
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from kernelgym.errors import UserError
 from kernelgym.files import DATA
-from trainers.report import plots
+from trainers.report import plots, searches
 from trainers.report.study import Study
 from trainers.report.tables import title
 
@@ -28,6 +28,7 @@ def page_figures(study: Study) -> dict[str, str]:
     """Return the page's figures as SVG, by name. One with nothing to show is left out."""
     panels = {
         "variants": _variants(study),
+        "search": _searches(study),
         "learning": _curves(study, _LEARNING),
         "results": _results(study),
         "statuses": _statuses(study),
@@ -39,6 +40,7 @@ def page_figures(study: Study) -> dict[str, str]:
 
 def write_figure(study: Study, out: Path) -> None:
     panels = _curves(study, ["train/fast@1.2", "train/hack"]) + _variants(study) if study.variants else _results(study)
+    panels = _searches(study) or panels
     notes = ["Speedups are the simulator's estimates, not measurements."] * study.estimated
     notes += [textwrap.fill(f"Warning: {text}", 140, break_on_hyphens=False) for text in study.warnings]
     with style.context(_STYLE):
@@ -59,6 +61,11 @@ def save(out: Path, content: bytes) -> None:
 def _curves(study: Study, keys: Sequence[str]) -> list[Panel]:
     logged = (key for key in keys if any(study.curves(label, key) for label in study.labels))
     return [partial(plots.learning_curve, study=study, key=key) for key in logged]
+
+
+def _searches(study: Study) -> list[Panel]:
+    budgets = searches.BUDGETS if any(run.trees for run in study.runs) else ()
+    return [partial(plots.best_time, study=study, budget=budget) for budget in budgets]
 
 
 def _variants(study: Study) -> list[Panel]:

@@ -20,7 +20,7 @@ from pygments.token import Name
 from kernelgym.files import DATA
 from kernelgym.tasks.workloads import describe_axes
 from kernelgym.text import strip_controls
-from trainers.report import browser, tables
+from trainers.report import browser, searches, tables
 from trainers.report.figures import page_figures, save
 from trainers.report.plots import STATUS_COLOURS
 from trainers.report.results import describe_errors
@@ -67,7 +67,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=lambda value: strip_controls(value) if type(value) is str else value,
     )
-    templates.globals.update(tables=tables, browser=browser, status_colours=STATUS_COLOURS)
+    templates.globals.update(tables=tables, browser=browser, searches=searches, status_colours=STATUS_COLOURS)
     templates.filters.update(highlighted=_highlighted, clipped=browser.clipped, number=_number)
     templates.filters.update(numbered=_numbered, described_errors=describe_errors, described_axes=describe_axes)
     return templates

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rewards.verdict import Status
 from trainers.evaluation.statistics import t_interval
+from trainers.report import searches
 from trainers.report.batches import Batch, Speedups
 from trainers.report.runs import Run
 from trainers.report.study import Study
@@ -89,6 +90,19 @@ def statuses(axes: Axes, label: str, runs: Sequence[Run], kind: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 4, 5, 10], min_n_ticks=1))
     _percent(axes)
     axes.set(title=f"{label} ({kind})", xlabel="Step", xlim=(edges[0], edges[-1]), ylim=(0, 1))
+
+
+def best_time(axes: Axes, study: Study, budget: str) -> None:
+    """Plot the searches' best time against one budget. A label's seeds are averaged at every point that any has."""
+    for index, label in enumerate(study.labels):
+        if curves := [searches.best_times(run.trees, budget) for run in study.seeds(label) if run.trees]:
+            xs = sorted({x for curve in curves for x in curve})
+            ys = np.array([np.array(list(c.values()))[np.searchsorted(list(c), xs, "right") - 1] for c in curves])
+            axes.step(xs, ys.mean(0), where="post", color=colour(index), label=label)
+            axes.fill_between(xs, ys.min(0), ys.max(0), step="post", color=colour(index), alpha=0.13, linewidth=0)
+    axes.set(title=f"Best time, of the reference's{' (estimated)' * study.estimated}", xlabel=searches.BUDGETS[budget])
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=budget != "seconds"))
+    _percent(axes)
 
 
 def by_variant(axes: Axes, study: Study, key: str) -> None:

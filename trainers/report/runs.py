@@ -18,6 +18,8 @@ from trainers.report.limits import BROWSED_EPISODES
 from trainers.report.scoring import new_scoring, own_score
 from trainers.run.episodes import episode_files
 from trainers.run.folder import CONFIG, METRICS
+from trainers.search.tree import Tree
+from trainers.search.tree_file import read_trees
 
 KINDS = ("eval", "train", "collect")  # a run's result is the last file of the first kind that it has
 
@@ -42,6 +44,7 @@ class Run:
     batches: list[Batch]
     conditions: set[Condition]
     left_out: list[str]
+    trees: Sequence[Tree] = ()  # of a search
 
     def of(self, kind: str) -> list[Batch]:
         return [batch for batch in self.batches if batch.kind == kind and batch.statuses]
@@ -74,6 +77,7 @@ def load_run(source: Source, overrides: Sequence[str], read_bytes: float, share:
         batches,
         with_config({condition for batch in batches for condition in batch.conditions}, config),
         left_out,
+        read_trees(source.folder),
     )
 
 

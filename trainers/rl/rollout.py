@@ -59,10 +59,10 @@ class Rollout:
         return replace(self, max_turns=config.eval.turns or config.env.max_turns, history=history, evaluation=True)
 
     async def run(
-        self, tasks: Sequence[Task], samples: int, seed: int, version: int, top_p: float = 1, solution: str = ""
+        self, tasks: Sequence[Task], samples: int, seed: int, version: int, top_p: float = 1, starts: Sequence[str] = ()
     ) -> list[Episode]:
-        """Play `samples` episodes for each task, and return them in order. A workspace starts with `solution`."""
-        count = len(tasks) * samples
+        """Play `samples` episodes for each task, and return them in order. Workspaces begin with `starts`."""
+        count, starts = len(tasks) * samples, starts or [""] * len(tasks)
         size = self.cohort or count or 1
         # An environment's `step` blocks until the pool answers, so each needs a thread.
         threads = ThreadPoolExecutor(count or 1, "episode")
@@ -71,7 +71,9 @@ class Rollout:
                 with self.envs.blaming_plugins():
                     seeds = (derive_seed(seed, "env", at) for at in range(count))
                     plays = [
-                        EpisodeInProgress(at, env, tasks[at // samples], next(seeds), self.max_turns, solution)
+                        EpisodeInProgress(
+                            at, env, tasks[at // samples], next(seeds), self.max_turns, starts[at // samples]
+                        )
                         for at, env in enumerate(envs)
                     ]
                 await gather_or_cancel(

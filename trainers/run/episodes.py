@@ -15,7 +15,7 @@ from kernelgym.errors import UserError
 from kernelgym.grader.extract import code_in
 from kernelgym.tasks import Task
 from rewards.verdict import Verdict
-from trainers.run.disk import atomic
+from trainers.run.disk import atomic, writing
 from trainers.types import Chat, Credit, Episode, Mask, Message, StopReason, Turn
 
 log = logging.getLogger(__name__)
@@ -107,6 +107,13 @@ class StoredEpisode(BaseModel):
 def save_episodes(run: Path, name: str, episodes: Sequence[Episode]) -> None:
     with atomic(run / "episodes" / f"{name}.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
         lines.writelines(json.dumps(_record(episode)) + "\n" for episode in episodes)
+
+
+def append_episodes(run: Path, name: str, episodes: Sequence[Episode]) -> None:
+    with writing(path := run / "episodes" / f"{name}.jsonl"):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a", encoding="utf-8") as lines:
+            lines.writelines(json.dumps(_record(episode)) + "\n" for episode in episodes)
 
 
 def episode_files(run: Path, kind: str) -> dict[int, Path]:

@@ -1,96 +1,127 @@
-"""`kernelgym optimize`: rounds of episodes on one task, each round starting from the best kernel so far."""
+"""The stages of `kernelgym optimize`: open the trees, search, prove the best kernels, and deliver them."""
 
-from contextlib import ExitStack, closing
-from dataclasses import replace
+import shutil
+from contextlib import closing
 from pathlib import Path
 
 from kernelgym.errors import UserError
-from kernelgym.grader.extract import extract_code
-from kernelgym.grader.parse import read_source
+from kernelgym.grader.extract import code_in
 from kernelgym.pool.base import BasePool
 from kernelgym.seeds import derive_seed
-from rewards.verdict import Status, Verdict
-from trainers.evaluation.plan import EvalPlan
+from kernelgym.tasks.paths import MANIFEST
+from kernelgym.text import printable
+from rewards.verdict import Status
 from trainers.evaluation.sampler import open_rollout, sampling_gpus
 from trainers.launch.placement import GpuPlan
 from trainers.launch.pools import Pools
-from trainers.report import write_report
-from trainers.rl.envs import probe_env
-from trainers.rl.task_filter import TaskFilter
-from trainers.run.disk import write_atomically
-from trainers.run.episodes import save_episodes
-from trainers.run.folder import RunFolder
-from trainers.run.infra_errors import InfraErrorLimit
-from trainers.run.metrics import episode_metrics, prefixed
+from trainers.run.folder import METRICS, RunFolder
 from trainers.run.monitor import Monitor
 from trainers.run.signals import run_interruptibly
+from trainers.search.delivery import deliver, withdraw, without_heading
+from trainers.search.engine import Search
+from trainers.search.memory import Memory
+from trainers.search.objections import objection
+from trainers.search.plan import SearchPlan, Target
+from trainers.search.proof import FINALISTS, Regraded, describe, prove
+from trainers.search.tree import Node, Tree
+from trainers.search.tree_file import TREE, add_node, add_tree, drop_torn_line, read_trees
 
-FINALISTS = 5
-Kernels = dict[str, Verdict]  # correct ones, by their code
-
-
-def run_search(plan: EvalPlan, rounds: int, out: Path) -> bool:
-    """Search, grade the best kernels again, and write the winner to `out`. Returns whether one beat the reference."""
-    config, (task,), gpus = plan.config, plan.tasks, sampling_gpus(plan.config)
-    with ExitStack() as stack:
-        pools = stack.enter_context(closing(Pools()))
-        pool = pools.get(config, gpus)
-        if (verdict := pool.submit(task, "").result()).status is Status.TASK_ERROR:
-            raise UserError(verdict.feedback)
-        monitor = stack.enter_context(Monitor(config, stack.enter_context(closing(RunFolder(config))), []))
-        kernels = run_interruptibly(_search(plan, rounds, gpus, pool, monitor))
-        # The best of many may owe its place to lucky timing or inputs, so it must win again on new inputs.
-        pool = pools.get(config.model_copy(update={"seed": derive_seed(config.seed, "again")}), gpus)
-        finalists = {code: pool.submit(task, code, evaluation=True) for code in _fastest_first(kernels)[:FINALISTS]}
-        again = {code: future.result() for code, future in finalists.items()}
-    write_report([plan.folder], report := plan.folder / "report.html")
-    monitor.say(f"Every attempt is in {plan.folder}, and {report} shows them.")
-    if failed := next((verdict for verdict in again.values() if not verdict.status.scored), None):
-        monitor.say(f"A finalist could not be graded again. {failed.feedback}")
-    confirmed = _fastest_first({code: verdict for code, verdict in again.items() if verdict.correct})
-    if not confirmed or (again[confirmed[0]].speedup or 0) <= 1:
-        best = f"The best was {_describe(again[confirmed[0]])}." if confirmed else "None was correct on new inputs."
-        monitor.say(f"No kernel beat the reference. {best if kernels else 'None was correct.'}")
-        return False
-    heading = f"# {task.solution_class}: {_describe(again[confirmed[0]])}. Written by a model, through KernelGym.\n"
-    write_atomically(out, heading + read_source(task, confirmed[0]).code)
-    monitor.say(f"Wrote {out}. On new inputs it is correct, and {_describe(again[confirmed[0]])}.")
-    return True
+MEMORY = "memory.jsonl"
 
 
-async def _search(plan: EvalPlan, rounds: int, gpus: GpuPlan, pool: BasePool, monitor: Monitor) -> Kernels:
-    config, (task,), kernels = plan.config, plan.tasks, Kernels()
-    async with open_rollout(plan.models[0], plan, gpus, pool) as rollout:
-        task_filter = TaskFilter(pool, rollout.policy, plan.prompts)
-        if not await task_filter.usable([task]):
-            raise UserError("The task cannot be used with this policy and grader.")
-        prompts, rollout = probe_env(config, plan.prompts)[1], replace(rollout, prompts=plan.prompts.verbatim())
-        for number in range(1, rounds + 1):
-            opening = [(message["role"], message["content"]) for message in prompts.opening(task)]
-            if start := next(iter(_fastest_first(kernels)), ""):
-                opening += [("assistant", f"```python\n{start}```"), ("user", prompts.for_feedback(kernels[start]))]
-            seed = derive_seed(config.seed, "optimize", number)
-            episodes = await rollout.run(
-                [replace(task, prompt=tuple(opening))], config.eval.samples, seed, 0, config.eval.top_p, start
+def run_search(plan: SearchPlan, pools: Pools) -> dict[str, Regraded | None]:
+    """Search, and deliver each proved kernel. Returns each usable task's best finalist, by the task's hash."""
+    config, gpus = plan.config, sampling_gpus(plan.config)
+    shared = Memory(Path(config.search.memory).expanduser(), config.grader.backend) if config.search.memory else None
+    pool = pools.get(config, gpus)
+    targets = _usable(plan, pool)
+    with closing(RunFolder(config, plan.resumed)) as folder, Monitor(config, folder, []) as monitor:
+        trees = _open_trees(plan, targets, pool, monitor)
+        if plan.models:
+            memory = shared or Memory(plan.folder / MEMORY, config.grader.backend)
+            run_interruptibly(_search(plan, trees, gpus, pool, memory, monitor))
+
+        def pool_for(number: int) -> BasePool:
+            return pools.get(config.model_copy(update={"seed": derive_seed(config.seed, "again", number)}), gpus)
+
+        pairs = list(zip(targets, trees, strict=True))
+        results = prove({target.task: tree.correct[:FINALISTS] for target, tree in pairs}, pool_for, config.grader)
+        if plan.captured and (out := targets[0].out.parent.parent) and not (out / MANIFEST).exists():
+            shutil.copytree(plan.captured, out, dirs_exist_ok=True, ignore=_all_but_the_tasks)
+        for target, tree in pairs:
+            name = f"{printable(target.task.name)}: " * (len(plan.targets) > 1)
+            monitor.say(name + _conclude(target, tree, results[target.task], plan))
+    return {task.hash: next(iter(found), None) for task, found in results.items()}
+
+
+def _usable(plan: SearchPlan, pool: BasePool) -> list[Target]:
+    verdicts = [future.result() for future in [pool.submit(task, "") for task in plan.tasks]]
+    broken = {
+        task: one.feedback for task, one in zip(plan.tasks, verdicts, strict=True) if one.status is Status.TASK_ERROR
+    }
+    if len(broken) == len(plan.tasks):
+        raise UserError(next(iter(broken.values())))
+    for task, feedback in broken.items():
+        print(f"{printable(task.name)} is left out. {feedback}")
+    return [target for target in plan.targets if target.task not in broken]
+
+
+def _open_trees(plan: SearchPlan, targets: list[Target], pool: BasePool, monitor: Monitor) -> list[Tree]:
+    """Read the stored trees, add those that are missing, and grade the kernels to start from."""
+    for file in (plan.folder / TREE, plan.folder / METRICS, *plan.folder.glob("episodes/*.jsonl")):
+        drop_torn_line(file)
+    trees = {tree.task_hash: tree for tree in read_trees(plan.folder)}
+    starts = []
+    for target in targets:
+        if (task := target.task).hash not in trees:
+            trees[task.hash] = Tree(task.name, task.hash, target.share, plan.prompts.opening(task))
+            add_tree(plan.folder, trees[task.hash])
+        code = code_in(without_heading(target.start)) or target.start if target.start else None
+        if code and all(node.code != code for node in trees[task.hash].nodes.values()):
+            starts.append((task, code, pool.submit(task, code, evaluation=True)))
+    for task, code, future in starts:
+        verdict, number = future.result(), max((at for tree in trees.values() for at in tree.nodes), default=0) + 1
+        reason, feedback = objection(task, code, verdict, plan.config.grader), plan.prompts.for_feedback(verdict)
+        if verdict.status.scored:
+            add_node(
+                plan.folder, trees[task.hash], Node(number, None, number, code, verdict, reason, feedback=feedback)
             )
-            save_episodes(plan.folder, f"eval-{number}", episodes)
-            task_filter.drop_unusable(episodes)
-            InfraErrorLimit(config.train.max_infra_share).count(episodes)
-            monitor.log(number, prefixed("eval", episode_metrics(episodes, config.reward)))
-            attempts = [attempt for episode in episodes for attempt in episode.attempts]
-            correct = [attempt for attempt in attempts if attempt.verdict.correct]
-            kernels |= {extract_code(one.turns[-1].code or one.turns[-1].reply): one.verdict for one in correct}
-            best = "".join(f" The best so far is {_describe(kernels[code])}." for code in _fastest_first(kernels)[:1])
-            monitor.say(f"Round {number}: {len(correct)} of {len(attempts)} attempts are correct.{best}")
-    return kernels
+        found = reason or (f"It is {describe(verdict)}." if verdict.correct else verdict.feedback)
+        monitor.say(f"The search on {printable(task.name)} starts from an existing kernel. {found}")
+    return [trees[target.task.hash] for target in targets]
 
 
-def _fastest_first(kernels: Kernels) -> list[str]:
-    return sorted(kernels, key=lambda code: -(kernels[code].speedup or 0))
+async def _search(
+    plan: SearchPlan, trees: list[Tree], gpus: GpuPlan, pool: BasePool, memory: Memory, monitor: Monitor
+) -> None:
+    async with open_rollout(plan.models[0], plan, gpus, pool) as rollout:
+        fitting = [t for t in trees if rollout.policy.fits(t.opening)]
+        if not fitting:
+            raise UserError("No task's prompt leaves room for a reply. Raise policy.max_context_tokens.")
+        for tree in (tree for tree in trees if tree not in fitting):
+            monitor.say(f"{printable(tree.name)} is left out, since its prompt leaves no room for a reply.")
+        await Search(plan, fitting, rollout, memory, monitor).run()
 
 
-def _describe(verdict: Verdict) -> str:
-    baseline = "torch.compile" if verdict.baseline == "compile" else "eager PyTorch"
-    scope = ", forward and backward" * verdict.backward + ", in training mode" * verdict.training_mode
-    scope += f", over {len(verdict.workloads)} workloads" * (len(verdict.workloads) > 1)
-    return f"{verdict.speedup:.2f}x as fast as {baseline}{scope} ({verdict.timing_source}, {verdict.gpu})"
+def _conclude(target: Target, tree: Tree, results: list[Regraded], plan: SearchPlan) -> str:
+    """Deliver a task's winner if it has one, and say what happened."""
+    ungraded = next((one.verdict for one in results if not one.verdict.status.scored), None)
+    note = f" A finalist could not be graded again. {ungraded.feedback}" if ungraded else ""
+    if results and results[0].wins:
+        deliver(target, results[0], plan.config)
+        return f"Wrote {target.out}. On new inputs it is correct, and {describe(results[0].verdict)}.{note}"
+    if results and results[0].correct:
+        noise = ", which may be noise" * ((results[0].verdict.speedup or 0) > 1)
+        why = f"The best was {describe(results[0].verdict)}{noise}."
+    elif results:
+        why = f"None was correct on new inputs. {results[0].objection or results[0].verdict.feedback}"
+    else:
+        reason = next((node.objection for node in tree.nodes.values() if node.objection), None)
+        why = f"One passed the task, but cannot be used. {reason}" if reason else "None was correct."
+    if target.part and tree.nodes and not ungraded:
+        withdraw(target.part, target.out, "it failed when it was verified again")
+    return f"No kernel beat the reference. {why}{note}"
+
+
+def _all_but_the_tasks(_: str, names: list[str]) -> list[str]:
+    return [name for name in names if name != MANIFEST and not name.endswith(".py")]

@@ -16,6 +16,9 @@ from trainers.config import Config
 from trainers.run.disk import atomic
 from trainers.run.episodes import StoredEpisode, StoredTurn, episode_files, read_episodes
 from trainers.run.folder import CONFIG
+from trainers.search.export import improving_edits, solutions
+from trainers.search.tree import Tree
+from trainers.search.tree_file import read_trees
 from trainers.tool_calls import answers
 from trainers.types import StopReason
 
@@ -52,16 +55,20 @@ class EpisodePrefix:
 
 def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain: float) -> tuple[int, int]:
     """Write the chats, and return their number and that of the episodes read. Evaluations of a policy are skipped."""
+    if trees := read_trees(run):
+        episodes = len({node.episode for tree in trees for node in tree.nodes.values()} - {0})
+        written = _write(
+            _from_search(trees, keep, min_speedup, min_gain), out, lambda: _nothing(episodes, keep, min_speedup)
+        )
+        return written, episodes
     ready = _graded_ready_solutions(run)
     kinds = ("eval",) if ready else ("collect", "train")
     if not (files := [file for kind in kinds for file in episode_files(run, kind).values()]):
         raise UserError(
-            f"{run} is no run folder with episodes from `kernelgym collect` or `kernelgym train`, "
+            f"{run} is no run folder with episodes from `kernelgym collect`, `train` or `optimize`, "
             "or from `kernelgym eval` with eval.solutions."
         )
-    if out.exists():
-        raise UserError(f"{out} already exists, and is never overwritten. Choose another with --out.")
-    read = written = 0
+    read = 0
 
     def cuts() -> Iterator[list[EpisodePrefix]]:
         nonlocal read
@@ -70,15 +77,37 @@ def export_chats(run: Path, out: Path, keep: Keep, min_speedup: float, min_gain:
             episode = _as_chat(episode, run) if ready else episode
             yield [EpisodePrefix(episode, at) for at, turn in enumerate(episode.turns) if _is_good(turn, min_speedup)]
 
+    def records() -> Iterator[dict[str, Any]]:
+        for cut in _choose(filter(None, cuts()), keep, min_gain):
+            yield _record(cut, only_last=keep is Keep.IMPROVING)
+
+    return _write(records(), out, lambda: _nothing(read, keep, min_speedup)), read
+
+
+def _write(records: Iterable[dict[str, Any]], out: Path, if_none: Callable[[], UserError]) -> int:
+    if out.exists():
+        raise UserError(f"{out} already exists, and is never overwritten. Choose another with --out.")
     try:
         with atomic(out) as partial, partial.open("w", encoding="utf-8") as lines:
-            for written, cut in enumerate(_choose(filter(None, cuts()), keep, min_gain), 1):  # noqa: B007
-                lines.write(json.dumps(_record(cut, only_last=keep is Keep.IMPROVING)) + "\n")
-            if not written:
-                raise UserError(f"None of the {read} episodes passes --keep {keep} --min-speedup {min_speedup:g}.")
+            if not (written := sum(bool(lines.write(json.dumps(record) + "\n")) for record in records)):
+                raise if_none()
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}.") from None
-    return written, read
+    return written
+
+
+def _nothing(read: int, keep: Keep, min_speedup: float) -> UserError:
+    return UserError(f"None of the {read} episodes passes --keep {keep} --min-speedup {min_speedup:g}.")
+
+
+def _from_search(trees: Iterable[Tree], keep: Keep, min_speedup: float, min_gain: float) -> Iterator[dict[str, Any]]:
+    for tree in trees:
+        fast = [node for node in tree.correct if node.speedup >= min_speedup]
+        if keep is Keep.IMPROVING:
+            yield from improving_edits(tree, fast, min_gain)
+        else:
+            ordered = sorted(fast, key=lambda node: len(node.code)) if keep is Keep.CONCISE else fast
+            yield from solutions(tree, ordered if keep is Keep.ALL else ordered[:1])
 
 
 def _is_good(turn: StoredTurn, min_speedup: float) -> bool:

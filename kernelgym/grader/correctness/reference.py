@@ -31,7 +31,7 @@ from kernelgym.runner.structures import Outputs, map_tensors, tensors_of
 from kernelgym.runner.task_module import PREFIX, TaskModule, TaskSource
 from kernelgym.runner.tracer import Tracer
 from kernelgym.runner.training_step import Training, TrainingStep, discover
-from kernelgym.runner.weights import Weight, weights_of
+from kernelgym.runner.weights import Weight, WeightSpec, weights_of
 from kernelgym.runner.workload import Defaults, Workload, is_size
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
@@ -65,6 +65,7 @@ class Reference:
         dtype: torch.dtype | None = None,
         original: "Reference | None" = None,
         training: Training | None = None,
+        same_weights: bool = False,
     ) -> None:
         self.task, self._device, self._seed = task, device, seed
         self._module = TaskModule(TaskSource(PREFIX + task.hash, task.source))
@@ -84,6 +85,9 @@ class Reference:
             self._model: Any = self.workload.set_mode(model.to(device.place))
         with device.seeded(self.seed("trivial weights")):
             self.weights = [_randomised(w) if randomise and _is_trivial(w) else w for w in weights_of(self._model)]
+        if same_weights:
+            specs = (WeightSpec(w.name, tuple(w.tensor.shape), w.tensor.dtype, w.is_parameter) for w in self.weights)
+            self.workload = replace(self.workload, weights=tuple(specs))
         self.workload.cast(self._model)  # a solution gets the weights as they were built, and is cast in the same way
         if training:
             self._make_step(training)
@@ -112,7 +116,8 @@ class Reference:
     ) -> "Reference":
         """Load a task with the precision, the type and the passes that a config asks for."""
         training = Training(config.backward, config.training_mode) if config.backward or config.training_mode else None
-        return Reference(task, device, seed, config.tf32, randomise, DTYPES[config.dtype], original, training)
+        dtype = DTYPES[config.dtype]
+        return Reference(task, device, seed, config.tf32, randomise, dtype, original, training, config.same_weights)
 
     def seed(self, *label: object) -> int:
         return derive_seed(self._seed, self.task.hash, *label)

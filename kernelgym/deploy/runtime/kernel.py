@@ -1,0 +1,168 @@
+"""A proved kernel at work in a model, with the checks that send any other call to the original."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from . import compiling
+from .sharing import owners_of, share_weights
+from .signature import Signature, build, dtype_of, flatten
+
+log = logging.getLogger("kernelgym")
+_SAID: set[tuple[str, str]] = set()
+
+
+@dataclass(eq=False)
+class Kernel:
+    """A solution's class, and what it was verified for."""
+
+    name: str
+    key: str  # it differs between kernels, and between two uses of one
+    signature: Signature
+    solution: Callable[..., nn.Module]
+    device: str  # the type of device that it runs on
+    backward: bool
+    wrap: Callable[[nn.Module], nn.Module] = lambda module: module
+    enabled: bool = True
+    calls: int = 0  # outside `torch.compile`, as is the next
+    fallbacks: Counter[str] = field(default_factory=Counter)  # by reason
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def fell_back(self, reason: str) -> None:
+        if not torch.compiler.is_compiling():
+            self.fallbacks[reason] += 1
+        _say_once(self.key, self.name, reason)
+
+
+@torch.compiler.assume_constant_result  # so that it runs while the compiler traces, and leaves the graph whole
+def _say_once(key: str, name: str, reason: str) -> None:
+    if (key, reason) not in _SAID:
+        _SAID.add((key, reason))
+        log.warning("KernelGym runs the original in place of the kernel %s, because %s.", name, reason)
+
+
+class Site:
+    """One kernel in place of one module, whose weights it shares, or in place of a function."""
+
+    def __init__(self, kernel: Kernel, module: nn.Module | None = None) -> None:
+        self.kernel, self._module = kernel, module
+        self._owners = owners_of(module, kernel.signature.weights) if module is not None else []
+        self._dtypes = [dtype_of(name) for name in kernel.signature.weights.values()]
+        inner = module.modules() if module is not None else ()
+        self._layers = [(parent, name, child) for parent in inner for name, child in parent.named_children()]
+        self._build()
+        self.key = compiling.register(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.key = compiling.register(self)
+
+    def weights(self) -> list[torch.Tensor]:
+        return [getattr(owner, leaf, None) for owner, leaf in self._owners]  # type: ignore[misc]
+
+    def objection(self, tensors: Sequence[torch.Tensor]) -> str | None:
+        """Say why the kernel must not take a call with these inputs, or return None if it may."""
+        kernel, signature, weights = self.kernel, self.kernel.signature, self.weights()
+        specs = list(zip(signature.inputs, tensors, strict=True))
+        if any(_differs(parent, name, child) for parent, name, child in self._layers):
+            return "a layer inside it has since been replaced or given a hook"
+        if any(type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_nested for tensor in (*tensors, *weights)):
+            return "it was verified for plain tensors"
+        if any(tensor.device.type != kernel.device for tensor in (*tensors, *weights)):
+            return f"it runs on {kernel.device}, and the tensors are elsewhere"
+        if torch.is_autocast_enabled(kernel.device):
+            return "it was not verified under autocast"
+        dtypes = [dtype_of(spec.dtype) for spec in signature.inputs] + self._dtypes
+        if [tensor.dtype for tensor in (*tensors, *weights)] != dtypes:
+            return "it was verified for other types"
+        if (sizes := signature.sizes_of(tensors)) is None or not signature.covers(sizes):
+            return "it was verified for other sizes"
+        dense = all(weight.is_contiguous() for weight in weights)
+        if not (dense and all(spec.has_strides(tensor.shape, tensor.stride()) for spec, tensor in specs)):
+            return "it was verified for another memory layout"
+        if self._module is not None and signature.training not in (None, self._module.training):
+            return f"it was verified in {'training' if signature.training else 'eval'} mode"
+        if torch.is_grad_enabled():
+            if not kernel.backward and any(tensor.requires_grad for tensor in (*tensors, *weights)):
+                return "gradients are needed, and it was verified for the forward pass alone"
+            if any(tensor.requires_grad and not spec.grad for spec, tensor in specs):
+                return "an input needs a gradient that was not verified"
+        return None
+
+    def __call__(self, tensors: list[torch.Tensor]) -> Any:
+        signature = self.kernel.signature
+        if not torch.compiler.is_compiling():
+            self.kernel.calls += 1
+            outputs = self.run(tensors)
+        elif all(output.shape is not None for output in signature.outputs):
+            outputs = compiling.forward(self.key, [*tensors, *self.weights()])
+        else:  # the operator would draw random numbers or update statistics twice, or cannot tell its shapes
+            outputs = self._run_outside_the_graph(tensors)
+        return build(signature.result, outputs)
+
+    def run(self, tensors: Sequence[torch.Tensor], weights: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
+        """Call the kernel, with `weights` in place of the module's if they are given."""
+        if not self.kernel.backward and self._weights_state() != self._built_for:
+            self._build()  # the grader lets a forward-only kernel keep what it has derived from the weights
+        with torch.cuda.device(tensors[0].device) if tensors[0].is_cuda else nullcontext():
+            if weights:
+                named = dict(zip(self._names, weights, strict=True))
+                outputs = flatten(torch.func.functional_call(self._twin, named, tuple(tensors)))
+            else:
+                outputs = flatten(self._twin(*tensors))
+        for output in outputs:
+            if output.grad_fn is not None:  # the grader's upstream gradients are contiguous, and a model's may not be
+                output.register_hook(_contiguous)  # type: ignore[no-untyped-call]
+        return outputs
+
+    _run_outside_the_graph = torch.compiler.disable(run)
+
+    def _build(self) -> None:
+        kernel, names = self.kernel, self.kernel.signature.weights
+        on_gpu = kernel.device == "cuda" and torch.cuda.is_available()
+        place = next((weight.device for weight in self.weights() if weight.is_cuda), "cuda") if on_gpu else "cpu"
+        with torch.random.fork_rng([place] if on_gpu else []), torch.device(place), torch.inference_mode(False):
+            twin = kernel.solution(*kernel.signature.constructor).train(bool(kernel.signature.training))
+        if self._module is not None:
+            share_weights(twin, self._module, names)
+        self._twin, self._built_for = kernel.wrap(twin), self._weights_state()
+        prefix = next(path for path, inner in self._twin.named_modules() if inner is twin)
+        self._names = [f"{prefix}.{name}".lstrip(".") for name in names]
+
+    def _weights_state(self) -> list[tuple[int, int]]:
+        return [(id(weight), 0 if weight.is_inference() else weight._version) for weight in self.weights()]
+
+
+def dispatch(
+    sites: Sequence[Site], original: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Give a call to the first kernel that was verified for it, or else to the original."""
+    refusals = []
+    for site in sites:
+        if site.kernel.enabled:
+            tensors = site.kernel.signature.tensors_in(args, kwargs)
+            reason = "it was verified for other arguments" if tensors is None else site.objection(tensors)
+            if tensors is not None and reason is None:
+                return site(tensors)
+            refusals.append((site.kernel, reason or ""))
+    for kernel, reason in refusals:
+        kernel.fell_back(reason)
+    return original(*args, **kwargs)
+
+
+def _differs(parent: nn.Module, name: str, child: nn.Module) -> bool:
+    """Whether a layer does more than it did, as it would under an adapter. The kernel would leave that out."""
+    hooks = child._forward_hooks, child._forward_pre_hooks, child._backward_hooks, child._backward_pre_hooks
+    return getattr(parent, name, None) is not child or any(len(some) > 0 for some in hooks)
+
+
+def _contiguous(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else gradient.contiguous()
