@@ -51,7 +51,7 @@ test-vllm: setup .venv-vllm/installed
 # So it stays out of .venv, with those of its dependencies that are not there.
 .venv-deepspeed/installed: constraints.txt | setup
 	$(BIN)/pip install --quiet --upgrade --no-deps --constraint constraints.txt --target .venv-deepspeed \
-		deepspeed hjson ninja py-cpuinfo
+		deepspeed hjson py-cpuinfo
 	touch $@
 
 test-deepspeed: .venv-deepspeed/installed

@@ -28,7 +28,8 @@ TASK = Task(
     "chain",
     "import torch\n\n\nclass Model(torch.nn.Module):\n    def forward(self, x):\n"
     + "".join(f"        x = {step}\n" for step in STEPS)
-    + "        return x\n\n\ndef get_inputs():\n    return [torch.randn(4096, 4096)]\n\n\ndef get_init_inputs():\n    return []\n",
+    + "        return x\n\n\ndef get_inputs():\n    return [torch.randn(4096, 4096)]\n\n\n"
+    + "def get_init_inputs():\n    return []\n",
 )
 _KERNEL = """
 @triton.jit

@@ -182,7 +182,7 @@ def own_methods(kind: type) -> dict[str, Any]:
 
 
 def fingerprint(module: nn.Module) -> str:
-    """A hash of what a module computes: its code, the settings that the code reads, and its weights' shapes."""
+    """A hash of what a module computes: its code, the settings that the code reads, and its weights' shapes alone."""
     return digest_of("\n".join(_facts(module)))[:16]
 
 
@@ -198,7 +198,11 @@ def _facts(module: nn.Module) -> Iterator[str]:
     except CannotStandAlone:
         sources = []
     base = next(kind for kind in type(module).__mro__ if is_pytorchs(kind))
-    yield from (type(module).__name__, *sources, repr(_arguments(module, base)))
+    yield from (
+        type(module).__name__,
+        *sources,
+        repr([pair for pair in _arguments(module, base).items() if pair[0] != "dtype"]),
+    )
     words = {word for text in sources for word in words_in(text)} - {"training"}
     members = {name: getattr(module, name) for name in words if hasattr(type(module), name)} | _members(module)
     for name, value in sorted(members.items()):

@@ -107,7 +107,7 @@ def kernel_file(folder: Path, part: Part) -> Path:
 
 
 def read_kernel(folder: Path, part: Part) -> tuple[str, Proof] | None:
-    """Return a part's kernel and its proof, or None if it has no kernel. Raise unless the proof is of this very text."""
+    """Return a part's kernel and its proof, or None if it has no kernel. Raise unless the proof is of this text."""
     if not (file := kernel_file(folder, part)).exists():
         return None
     remedy = f"`kernelgym optimize {folder} --rounds 0` verifies it"

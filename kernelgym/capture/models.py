@@ -54,7 +54,7 @@ class ModelSource:
 
     def __init__(self, name: str, config: GraderConfig, place: torch.device, seed: int, meta: bool = False) -> None:
         self.name, self.place, self._config, self._seed = name, META if meta else place, config, seed
-        self._make: Callable[..., Any]
+        self._make: Callable[[Sizes], Example]
         if re.fullmatch(r"[\w.]+:[\w.]+", name) and not Path(name).exists():
             axes = self._own_function()
         else:
@@ -99,8 +99,8 @@ class ModelSource:
     def _transformers_model(self) -> Mapping[str, Sequence[int]]:
         import transformers
 
-        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         name = str(Path(self.name).expanduser()) if self.name.startswith("~") else self.name
         try:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

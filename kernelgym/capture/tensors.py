@@ -39,7 +39,8 @@ class Values:
                 return Values(0.0, 0.0, low, high, share)
             return Values(float(values.mean()), float(values.std(correction=0)), low, high, share)
         values = values[values.abs() < 1e30]
-        return Values(float(values.mean()), float(values.std(correction=0)), *map(float, torch.aminmax(values)), None)
+        low, high = map(float, torch.aminmax(values))
+        return Values(float(values.mean()), float(values.std(correction=0)), low, high, None)
 
     @staticmethod
     def pooled(each: Sequence["Values | None"]) -> "Values | None":
@@ -122,6 +123,6 @@ def _random(shape: str, dtype: torch.dtype, values: Values | None, rows: str | N
         low, high = (int(values.low), int(values.high)) if values else (0, 1)
         return f"torch.randint({min(low, 0) if rows else low}, {rows or high + 1}, {shape}){cast}"
     if values and share is not None and values.low < values.high:
-        high, low = (f"float('{end}')" if math.isinf(end) else repr(end) for end in (values.high, values.low))
-        return f"torch.where(torch.rand({shape}) < {share:.3g}, {high}, {low}){cast}"
+        one, other = (f"float('{end}')" if math.isinf(end) else repr(end) for end in (values.high, values.low))
+        return f"torch.where(torch.rand({shape}) < {share:.3g}, {one}, {other}){cast}"
     return f"torch.empty({shape}){values.draw()}{cast}" if values and values.std else f"torch.randn({shape}){cast}"

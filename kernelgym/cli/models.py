@@ -16,7 +16,7 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A transformers folder or Hub name, or module:function for a function that returns a model and its inputs.",
+        help="A transformers folder or Hub name, or module:function, which returns a model and its inputs.",
     ),
 ]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder from `capture`, with kernels from `optimize`.")]

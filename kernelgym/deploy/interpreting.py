@@ -1,4 +1,4 @@
-"""Runs an applied Triton kernel on CPU tensors, through the simulator's interpreter. It is for checking, and is slow."""
+"""Runs an applied Triton kernel on CPU tensors, through the simulator's interpreter. It is only for checking."""
 
 from types import ModuleType
 from typing import Any

@@ -58,7 +58,7 @@ def paired_speedup(before: Sequence[float], after: Sequence[float]) -> Speedup:
 
 
 def _milliseconds(step: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait: Callable[[], None] = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     wait()
     started = time.perf_counter()
     step()

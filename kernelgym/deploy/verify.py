@@ -136,9 +136,8 @@ def _drop_unhelpful(verifier: Verifier) -> dict[str, str]:
     for name in reversed(verifier.kept):
         others = [other for other in verifier.kept if other != name]
         if verifier.interprets:
-            gains[name] = (
-                f"It makes the model {verifier.estimate(verifier.kept) / verifier.estimate(others):.2f}x as fast (estimated)."
-            )
+            estimate = verifier.estimate(verifier.kept) / verifier.estimate(others)
+            gains[name] = f"It makes the model {estimate:.2f}x as fast (estimated)."
         elif (gain := verifier.speedup(others, verifier.kept)).ratio <= 1:
             verifier.dropped[name] = f"it does not help: with it the model runs at {gain}"
         else:

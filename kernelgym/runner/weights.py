@@ -167,7 +167,7 @@ class WeightSpec:
 
 
 def renew_weights(model: nn.Module, specs: Sequence[WeightSpec]) -> None:
-    """Put a new tensor in each weight's place, so that any copy or view of the old one is stale. Raise if one is missing."""
+    """Put a new tensor in each weight's place, so that any copy or view is stale. Raise if one is missing."""
     remedy = "Keep the original's parameters and buffers, with the same names and shapes, and add no parameter."
     for spec in specs:
         *path, leaf = spec.name.split(".")

@@ -87,7 +87,7 @@ def captured(folder, model="tests.support.models:net", *overrides, meta=False):
 
 
 def put_kernel(folder, name, text=None, backward=True):
-    """Give a part a kernel that runs on the CPU, with a proof that no grader made. By default it is the task's own code."""
+    """Give a part a kernel that runs on the CPU, with a proof that no grader made. By default it is the task's code."""
     part = next(part for part in read_capture(folder).parts if part.name == name)
     text = text or (folder / f"{name}.py").read_text().replace("class Model(", "class ModelNew(")
     (file := kernel_file(folder, part)).parent.mkdir(exist_ok=True)

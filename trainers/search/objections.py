@@ -18,7 +18,8 @@ def objection(task: Task, code: str, verdict: Verdict, config: GraderConfig) -> 
     if failed := next(
         (one for one in verdict.other_shapes if one.status.scored and one.status is not Status.CORRECT), None
     ):
-        return f"At inputs of the shapes {[list(shape) for shape in failed.shapes]}, it is {failed.status}. {failed.feedback}"
+        shapes = [list(shape) for shape in failed.shapes]
+        return f"On inputs of the shapes {shapes}, its status is {failed.status}. {failed.feedback}"
     source = read_source(task, code)
     if not source.relocate and (copied := sorted(_varying(task, config) & set(_globals_read(source.code)))):
         return (

@@ -111,7 +111,7 @@ def _settings(capture: Capture, overrides: Sequence[str]) -> list[str]:
 def _fitted(config: Config, capture: Capture) -> Config:
     """Refuse settings under which a verdict would not be about the captured model."""
     grader, captured = config.grader.model_dump(mode="json"), capture.grader
-    allowed = {key: [captured[key], neutral] for key, neutral in (("dtype", None), ("shapes", {}))}
+    allowed = {"dtype": [captured["dtype"], None], "shapes": [captured["shapes"], {}]}
     allowed |= {"training_mode": [captured["training_mode"]], "same_weights": [True]}
     for key, values in allowed.items():
         if grader[key] not in values:

@@ -1,4 +1,4 @@
-"""Shows a kernel to `torch.compile` as one custom operator, so that the graph stays whole whatever the kernel's code is.
+"""Shows a kernel to `torch.compile` as one custom operator, so that the graph stays whole whatever its code is.
 
 An operator cannot keep a solution's autograd graph between the passes, so the backward operator runs the forward again.
 """

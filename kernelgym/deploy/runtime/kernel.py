@@ -42,7 +42,8 @@ class Kernel:
         _say_once(self.key, self.name, reason)
 
 
-@torch.compiler.assume_constant_result  # so that it runs while the compiler traces, and leaves the graph whole
+# It runs while the compiler traces, and so leaves the graph whole.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _say_once(key: str, name: str, reason: str) -> None:
     if (key, reason) not in _SAID:
         _SAID.add((key, reason))
@@ -120,7 +121,7 @@ class Site:
                 outputs = flatten(self._twin(*tensors))
         for output in outputs:
             if output.grad_fn is not None:  # the grader's upstream gradients are contiguous, and a model's may not be
-                output.register_hook(_contiguous)  # type: ignore[no-untyped-call]
+                output.register_hook(_contiguous)
         return outputs
 
     _run_outside_the_graph = torch.compiler.disable(run)

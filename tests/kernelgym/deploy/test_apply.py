@@ -125,7 +125,8 @@ def test_a_forward_only_kernel_never_loses_a_gradient_and_never_goes_stale(folde
 
 
 def test_a_kernel_is_given_contiguous_upstream_gradients(folder):
-    check = "out = (x * table + x.flip(-1)).contiguous() * scale\n    out.grad_fn.register_prehook(lambda g: SEEN.append(g[0].is_contiguous()))"
+    check = "out = (x * table + x.flip(-1)).contiguous() * scale\n"
+    check += "    out.grad_fn.register_prehook(lambda g: SEEN.append(g[0].is_contiguous()))"
     changed(folder, "mix", "return (x * table + x.flip(-1)) * scale, None", f"{check}\n    return out, None")
     changed(folder, "mix", "import torch\n", "import torch\nSEEN = torch.kernelgym_seen = []\n")
     with kernelgym.apply(model := Net().eval(), folder):
@@ -147,6 +148,12 @@ def test_the_swapped_model_compiles_as_one_graph(folder, backend):
 def test_a_folder_for_another_model_is_refused(folder, model):
     with pytest.raises(UserError, match="made for another model"):
         kernelgym.apply(model, folder)
+
+
+def test_a_model_in_another_type_is_the_same_model(folder):
+    with kernelgym.apply(model := Net().bfloat16().eval(), folder) as applied:
+        model.float()(torch.randn(2, 8, 32))
+    assert applied.calls == dict.fromkeys(NAMES, 2)
 
 
 def test_changed_text_is_refused_before_it_runs_but_other_line_ends_are_no_change(folder):

@@ -95,6 +95,14 @@ def test_episodes_of_the_first_release_are_exported(tmp_path):
     assert export_chats(ROOT / "tests" / "stored" / "run-1", tmp_path / "out.jsonl", Keep.ALL, 0, 1.05) == (2, 2)
 
 
+def test_stored_episodes_with_tools_open_whole(tmp_path):
+    run = ROOT / "tests" / "stored" / "run-tools-2"
+    assert export_chats(run, tmp_path / "out.jsonl", Keep.ALL, 0, 1.05) == (1, 2)
+    (chat,) = read_examples(str(tmp_path / "out.jsonl"))
+    calls = [call["function"]["name"] for message in chat.messages for call in message.get("tool_calls", ())]
+    assert (calls, len(chat.tools), chat.messages[2]["role"]) == (["profile", "write", "submit"], 3, "tool")
+
+
 def test_dr_kernels_cold_start_format(tmp_path):
     messages = [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]
     rows = [{"messages": messages, "enable_thinking": thinking, "final_speedup": 1.5} for thinking in (False, None)]
