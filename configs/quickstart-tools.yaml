@@ -11,4 +11,5 @@ env:
 sft:
   demonstrations: 4800
 train:
-  steps: 16
+  steps: 20
+  learning_rate: 6.0e-4

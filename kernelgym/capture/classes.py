@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import keyword
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +12,10 @@ from torch import nn
 
 from kernelgym.capture.copying import CannotStandAlone, Copier, literal, source_of, words_in
 from kernelgym.capture.folder import digest_of
-from kernelgym.capture.tensors import Values
 
 SMALLEST_NAMED = 16
 _WIDTHS = re.compile(r".*_(features|channels|dim)|normalized_shape|num_embeddings")
-_USUAL_NAMES = re.compile(r"(hidden|intermediate|vocab|head)_(size|dim)")
+USUAL_NAMES = re.compile(r"(hidden|intermediate|vocab|head)_(size|dim)")
 _BOOKKEEPING = set(vars(nn.Module()))
 
 
@@ -26,7 +24,7 @@ class SizeNames:
 
     def __init__(self, known: Mapping[str, int]) -> None:
         self.names: dict[int, str] = {}
-        self._known = {known[name]: name for name in sorted(known, key=lambda name: bool(_USUAL_NAMES.fullmatch(name)))}
+        self._known = {known[name]: name for name in sorted(known, key=lambda name: bool(USUAL_NAMES.fullmatch(name)))}
 
     def spell_known(self, size: int) -> str:
         return self.spell(size) if size in self.names or size in self._known else str(size)
@@ -87,7 +85,7 @@ class ClassWriter:
             )
         if literal(value) is not None or callable(value):
             self.members.append(path)
-        if type(value) is int and (value in self._sizes.names or _USUAL_NAMES.fullmatch(name)):
+        if type(value) is int and (value in self._sizes.names or USUAL_NAMES.fullmatch(name)):
             return self._sizes.spell(value, name)
         if (text := self._copier.spell(value)) is not None:
             return text
@@ -146,24 +144,6 @@ def class_source(name: str, base: str, parameters: Sequence[str], statements: li
     )
     needed = [constructor] * (statements != ["super().__init__()"])
     return f"class {name}({base}):\n" + textwrap.indent("\n\n".join([*needed, *methods]) or "pass", "    ")
-
-
-def fill_statements(repeats: Sequence[Mapping[str, torch.Tensor]]) -> list[str]:
-    """Statements that give a task's weights the ranges that they have in the model's `repeats` of the module."""
-    statements = []
-    for name, tensor in repeats[0].items():
-        target = "self" + "".join(_step(part) for part in name.split("."))
-        if tensor.is_floating_point() and (values := Values.pooled([Values.of(weights[name]) for weights in repeats])):
-            statements.append(f"{target}.data" + (values.draw() if values.std else f".fill_({values.mean:.3g})"))
-        elif tensor.is_floating_point() and tensor.dim() > 1:
-            statements.append(f"{target}.data.normal_(0, 0.02)")
-        elif tensor.dtype in (torch.int32, torch.int64) and (values := Values.of(tensor)) and values.std:
-            counts = torch.equal(tensor.flatten().cpu(), torch.arange(tensor.numel(), dtype=tensor.dtype))
-            positions = f"copy_(torch.arange({target}.numel()).view_as({target}))"
-            statements.append(
-                f"{target}.{positions if counts else f'random_({values.low:.0f}, {values.high + 1:.0f})'}"
-            )
-    return statements
 
 
 def own_methods(kind: type) -> dict[str, Any]:
@@ -251,7 +231,3 @@ def _on_self(text: str) -> set[str]:
 
 def _is_read(name: str, methods: Mapping[str, str]) -> bool:
     return any(name in _on_self(text) or re.search(f"self, [\"']{name}[\"']", text) for text in methods.values())
-
-
-def _step(part: str) -> str:
-    return f".{part}" if part.isidentifier() and not keyword.iskeyword(part) else f".get_submodule({part!r})"

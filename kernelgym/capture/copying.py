@@ -9,6 +9,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -36,6 +37,7 @@ class Copier:
     def __init__(self, ran: Collection[CodeType]) -> None:
         self.imports = {"torch": "import torch", "nn": "from torch import nn"}
         self.definitions: dict[str, str] = {}
+        self.origins: dict[tuple[str, str], str] = {}  # each definition's `text_of`, by its module and its name
         self._values: dict[str, Any] = {"torch": torch, "nn": torch.nn}
         self._ran = ran
 
@@ -67,7 +69,9 @@ class Copier:
             text = ast.unparse(ast.fix_missing_locations(tree))
         for node in _executed(definition):
             if isinstance(node, ast.Name) and node.id in scope:
-                self.add(node.id, scope[node.id])
+                self.add(node.id, value := scope[node.id])
+                if node.id in self.definitions and function.__globals__.get(node.id) is value:
+                    self.origins[function.__module__, node.id] = text_of(value)
             elif is_foreign(node):
                 raise CannotStandAlone(f"it runs `{ast.unparse(node)}`")
             elif isinstance(node, ast.Global) or _sets_attribute(node):
@@ -163,6 +167,13 @@ def source_of(function: Any) -> str:
         raise CannotStandAlone(f"the source of {getattr(function, '__name__', 'its code')} cannot be read") from None
 
 
+def text_of(value: Any) -> str:
+    """A function's source or a constant's, or "" for anything else."""
+    with suppress(CannotStandAlone):
+        return source_of(value) if isinstance(value, FunctionType) else literal(value) or ""
+    return ""
+
+
 @cache
 def _source_of(code: CodeType) -> str:
     ast.parse(text := textwrap.dedent(inspect.getsource(code)))
@@ -185,8 +196,8 @@ def find_function(namespace: dict[str, Any], name: str) -> FunctionType | None:
     def is_it(value: object) -> bool:
         return isinstance(value, FunctionType) and value.__globals__ is namespace and value.__qualname__ == name
 
-    if name not in namespace or is_it(found := inspect.unwrap(namespace[name])):
-        return found if name in namespace else None
+    if not isinstance(found := namespace.get(name), torch.nn.Module):
+        return found if callable(found) and is_it(found := inspect.unwrap(found)) else None
     # The `kernels` library puts a module in the function's place, which does not say what it wraps.
     return next((value for value in gc.get_referrers(namespace) if is_it(value)), None)
 

@@ -21,8 +21,8 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Function(_Record):
-    """Where a plain function is defined, and a hash of its text."""
+class Definition(_Record):
+    """A function or a constant at the top level of a Python module, and a hash of its text."""
 
     module: str
     name: str
@@ -37,7 +37,8 @@ class Part(_Record):
     share: float  # of the model's time
     calls: int  # in one pass
     owners: dict[str, int]  # the fingerprints of the modules that it is, or that call it, and how many have each
-    function: Function | None
+    function: Definition | None
+    uses: list[Definition]  # all that the task has copied, other than methods
     definition: str  # the parameters of a `forward` that takes the original's arguments
     call: str  # the arguments with which that passes them on
     signature: dict[str, Any]  # the fields of a `deploy.runtime.signature.Signature`
@@ -80,7 +81,9 @@ class Proof(_Record):
     backward: bool
     speedup: float
     timing_source: TimingSource
-    dropped: str | None = None  # why `kernelgym verify` keeps it out of the model
+    # Either of these keeps it out of models. Each is cleared only by the command that sets it.
+    dropped: str | None = None  # why `kernelgym verify` did
+    withdrawn: bool = False  # `kernelgym optimize` failed to prove it again
 
 
 Record = TypeVar("Record", bound=_Record)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from contextlib import nullcontext, suppress
 from dataclasses import asdict
+from itertools import chain, count
 from pathlib import Path
 from types import CodeType
 
@@ -14,7 +15,7 @@ from kernelgym.capture.classes import fingerprint, is_pytorchs
 from kernelgym.capture.clocks import EstimatingClock, MeasuringClock
 from kernelgym.capture.comparing import compare, runs_between
 from kernelgym.capture.copying import CannotStandAlone, source_of
-from kernelgym.capture.folder import Capture, Function, Part, as_json, digest_of
+from kernelgym.capture.folder import Capture, Definition, Part, as_json, digest_of
 from kernelgym.capture.meta import without_values
 from kernelgym.capture.models import Example, ModelSource, Sizes
 from kernelgym.capture.recording import Recorder
@@ -135,10 +136,10 @@ def write_folder(capture: Capture, tasks: list[Task], out: Path) -> None:
 
 def _part(task: Task, group: Group, draft: Draft, modules: Counter[str], runs: int) -> Part:
     call, function = group.first.call, None
+    uses = [Definition(module=at, name=name, digest=digest_of(text)) for (at, name), text in draft.origins.items()]
     if call.code:
-        function = Function(
-            module=group.function.__module__, name=call.name, digest=digest_of(source_of(group.function))
-        )
+        digest = digest_of(source_of(group.function))
+        uses.append(function := Definition(module=group.function.__module__, name=call.name, digest=digest))
     definition, forwarded = forwarding(group.function, is_method=not call.code)
     owners = {fingerprint(module) for module in {use.call.module for use in group.uses}}
     return Part(
@@ -148,6 +149,7 @@ def _part(task: Task, group: Group, draft: Draft, modules: Counter[str], runs: i
         calls=sum(use.run is group.first.run for use in group.uses),
         owners={owner: modules[owner] for owner in sorted(owners) if modules[owner]},
         function=function,
+        uses=uses,
         definition=definition,
         call=forwarded,
         signature=asdict(draft.signature),
@@ -155,14 +157,14 @@ def _part(task: Task, group: Group, draft: Draft, modules: Counter[str], runs: i
 
 
 def _names(groups: list[Group]) -> list[str]:
-    """Name each task after its class or function, and one of PyTorch's layers after its place in the model too."""
-    names: list[str] = []
-    for call in (group.first.call for group in groups):
+    """Name each task after its class or function, and after its place in the model too if that says too little."""
+    calls, names = [group.first.call for group in groups], dict[str, str]()
+    for call in calls:
         place = next((part for part in reversed(call.path.split(".")) if part.isidentifier()), "")
-        name = f"{call.name}_{place}" if place and not call.code and is_pytorchs(type(call.module)) else call.name
-        taken = {other.lower() for other in names}
-        name = name.lstrip("_") or "task"
-        names.append(
-            next(n for n in (name, *(f"{name}_{k}" for k in range(2, len(taken) + 3))) if n.lower() not in taken)
+        vague = sum(other.name == call.name for other in calls) > 1 or (
+            not call.code and is_pytorchs(type(call.module))
         )
-    return names
+        name = (f"{call.name}_{place}" if place and vague else call.name).lstrip("_") or "task"
+        name = next(one for one in chain([name], (f"{name}_{n}" for n in count(2))) if one.lower() not in names)
+        names[name.lower()] = name
+    return list(names.values())

@@ -113,7 +113,8 @@ class Selector:
         copier, texts = Copier(self._ran), list[str]()
         if not call.code:
             function = type(call.module).forward
-            texts += ClassWriter(copier, SizeNames({})).parts(call.module)[2].values()
+            writer = ClassWriter(copier, SizeNames({}))
+            texts += [*writer.parts(call.module)[2].values(), *writer.classes.values()]
         elif function := find_function(call.namespace, call.name):  # type: ignore[assignment]
             copier.add(call.name, function)
         else:

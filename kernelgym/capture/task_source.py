@@ -1,5 +1,6 @@
 """Writes the task that stands for a group of calls, and its signature."""
 
+import keyword
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +8,11 @@ from types import CodeType
 
 from torch import nn
 
-from kernelgym.capture.classes import ClassWriter, SizeNames, class_source, fill_statements
+from kernelgym.capture.classes import USUAL_NAMES, ClassWriter, SizeNames, class_source
 from kernelgym.capture.copying import Copier
 from kernelgym.capture.recording import positional_names
 from kernelgym.capture.selection import Group
-from kernelgym.capture.tensors import Values, input_source, type_name
+from kernelgym.capture.tensors import Values, fill_source, input_source, type_name
 from kernelgym.capture.workloads import Axes
 from kernelgym.config import GraderConfig
 from kernelgym.deploy.runtime.signature import Input, Output, Signature, summary
@@ -27,6 +28,7 @@ class Draft:
 
     source: str
     signature: Signature
+    origins: dict[tuple[str, str], str]  # the copier's
 
 
 def write_task(group: Group, ran: Collection[CodeType], config: GraderConfig, between: bool) -> Draft:
@@ -85,7 +87,7 @@ def write_task(group: Group, ran: Collection[CodeType], config: GraderConfig, be
         [constants[name] for name in constructor],
         {path: summary(call.module, path) for path in sorted({*writer.members, *writer.weights})},
     )
-    return Draft(source, signature)
+    return Draft(source, signature, copier.origins)
 
 
 def _model_class(
@@ -107,8 +109,9 @@ def _model_class(
         own = {"": forward.format(target, arguments.source(parameters))} | renamed
     constructor = [name for name in sizes.names.values() if re.search(rf"[=( ]{name}\b(?![=(])", " ".join(statements))]
     repeats = {id(use.call.module): use.call.module for use in group.uses}.values()
-    weights = [{name: _member(module, name) for name in writer.weights} for module in repeats]
-    statements += fill_statements(weights)
+    for name in writer.weights:
+        target = "self" + "".join(map(_step, name.split(".")))
+        statements += filter(None, [fill_source(target, [_member(module, name) for module in repeats])])
     return class_source("Model", base, constructor, statements, list(own.values())), constructor
 
 
@@ -132,7 +135,8 @@ def _listed(workloads: Sequence[tuple[dict[str, int], float]]) -> list[str]:
 def _known_sizes(group: Group, axes: Axes) -> dict[str, int]:
     """The model's own names for sizes: in its config, and in the module."""
     run, module = group.first.run, group.first.call.module
-    known = {**getattr(getattr(run.root.module, "config", None), "__dict__", {}), **vars(module)}
+    config = getattr(getattr(run.root.module, "config", None), "__dict__", {})
+    known = {name: size for name, size in config.items() if USUAL_NAMES.search(name)} | vars(module)
     named = {name: size for name, size in known.items() if type(size) is int and re.search("_(size|dim)$|^dim$", name)}
     fixed = {name: size for name, size in run.sizes.items() if all(use.run.sizes[name] == size for use in group.uses)}
     return {name: size for name, size in (fixed | named).items() if name not in axes.names.values()}
@@ -141,6 +145,10 @@ def _known_sizes(group: Group, axes: Axes) -> dict[str, int]:
 def _has_mode(module: nn.Module) -> bool:
     rate = getattr(module, "p" if "Dropout" in type(module).__name__ else "dropout", 0)
     return (isinstance(rate, float) and rate > 0) or hasattr(module, "running_mean") or isinstance(module, nn.RReLU)
+
+
+def _step(part: str) -> str:
+    return f".{part}" if part.isidentifier() and not keyword.iskeyword(part) else f".get_submodule({part!r})"
 
 
 def _member(module: nn.Module, name: str) -> nn.Parameter:

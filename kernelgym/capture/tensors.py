@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import fmean
 
 import torch
@@ -116,8 +116,10 @@ def input_source(spec: Input, sizes: Sequence[str], values: Values | None, rows:
 
 def _random(shape: str, dtype: torch.dtype, values: Values | None, rows: str | None) -> str:
     share = values.high_share if values else None
-    if dtype is torch.bool:
-        return f"(torch.rand({shape}) < {values.mean if values else 0.9:.3g})"
+    if dtype is torch.bool or (values and not dtype.is_floating_point and values.high == 1 and values.low >= 0):
+        # An example's mask is often all true, and a kernel must be tried on one that is not.
+        mask = f"(torch.rand({shape}) < {min(max(values.mean if values else 1, 0.1), 0.9):.3g})"
+        return mask + f".to({dtype})" * (dtype is not torch.bool)
     cast = f".to({dtype})" if dtype not in (torch.float32, torch.int64) else ""
     if not (dtype.is_floating_point or dtype.is_complex):
         low, high = (int(values.low), int(values.high)) if values else (0, 1)
@@ -126,3 +128,23 @@ def _random(shape: str, dtype: torch.dtype, values: Values | None, rows: str | N
         one, other = (f"float('{end}')" if math.isinf(end) else repr(end) for end in (values.high, values.low))
         return f"torch.where(torch.rand({shape}) < {share:.3g}, {one}, {other}){cast}"
     return f"torch.empty({shape}){values.draw()}{cast}" if values and values.std else f"torch.randn({shape}){cast}"
+
+
+def fill_source(target: str, repeats: Sequence[torch.Tensor]) -> str | None:
+    """A statement that gives a weight of ones values like those of its `repeats` in the model, if it needs one."""
+    tensor, values = repeats[0].detach(), Values.pooled([Values.of(one) for one in repeats])
+    if not values:
+        return f"{target}.data.normal_(0, 0.02)" if tensor.is_floating_point() and tensor.dim() > 1 else None
+    if values.low == values.high:
+        return None if values.low == 1 else f"{target}.data.fill_({values.low:.3g})"
+    if values.high_share is not None:  # a mask, whose pattern a kernel may rely on if it is a triangle
+        ones = torch.ones_like(tensor)
+        for method, diagonal in product(("tril", "triu"), (0, 1, -1)) if tensor.dim() > 1 else ():
+            if torch.equal(getattr(ones, method)(diagonal), tensor):
+                return f"{target}.data.{method}_({diagonal})"
+        return f"{target}.data.copy_({_random(f'{target}.shape', tensor.dtype, values, None)})"
+    if tensor.is_floating_point():
+        return f"{target}.data{values.draw()}"
+    if torch.equal(tensor.flatten().long(), torch.arange(tensor.numel(), device=tensor.device)):
+        return f"{target}.copy_(torch.arange({target}.numel()).view_as({target}))"
+    return f"{target}.random_({values.low:.0f}, {values.high + 1:.0f})"

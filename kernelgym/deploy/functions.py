@@ -4,17 +4,11 @@ A model may reach a function through an import, a decorator or a registry. So th
 replaced with code that asks which module is running.
 """
 
-import inspect
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-from torch import nn
-
-from kernelgym.capture.copying import find_function, source_of
-from kernelgym.capture.folder import Function, digest_of
 from kernelgym.deploy.runtime.kernel import Site, dispatch
 
 
@@ -29,15 +23,9 @@ _RUNNING = _Running()
 _DIVERTED: dict[FunctionType, "Diversion"] = {}
 
 
-def locate(wanted: Function, callers: Sequence[nn.Module]) -> FunctionType | None:
-    """Find a function with this name and text. The module that defines it may now have another name, as `__main__`."""
-    namespaces = [inspect.unwrap(type(caller).forward).__globals__ for caller in callers[:1]]
-    for namespace in (*namespaces, getattr(sys.modules.get(wanted.module), "__dict__", {})):
-        diverted = (f for f in _DIVERTED if f.__globals__ is namespace and f.__name__ == wanted.name)
-        function = next(diverted, None) or find_function(namespace, wanted.name)
-        if function and digest_of(source_of(function)) == wanted.digest:
-            return function
-    return None
+def diverted(namespace: dict[str, Any], name: str) -> FunctionType | None:
+    """A Python module's function of this name, if it is diverted already."""
+    return next((f for f in _DIVERTED if f.__globals__ is namespace and f.__name__ == name), None)
 
 
 class Diversion:

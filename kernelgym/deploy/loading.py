@@ -40,6 +40,9 @@ def proved_kernels(folder: Path, capture: Capture, with_dropped: bool = False) -
     found = [Proved(p, kernel_file(folder, p), *pair) for p in capture.parts if (pair := read_kernel(folder, p))]
     if not found:
         raise UserError(f"{folder} has no kernels yet. `kernelgym optimize {folder}` searches for them.")
+    for one in (one for one in found if one.proof.withdrawn):
+        log.warning("KernelGym leaves out the kernel %s, which `optimize` could not prove again.", one.part.name)
+    found = [one for one in found if not one.proof.withdrawn]
     for one in (one for one in found if one.proof.dropped and not with_dropped):
         log.warning("KernelGym leaves out the kernel %s, which `verify` dropped: %s.", one.part.name, one.proof.dropped)
     return [one for one in found if with_dropped or not one.proof.dropped]

@@ -17,7 +17,7 @@ from kernelgym.files import DATA
 def write_package(folder: Path, out: Path) -> list[str]:
     """Write the package, and return the names of its layers."""
     if not (kernels := proved_kernels(folder, read_capture(folder))):
-        raise UserError(f"`kernelgym verify` dropped every kernel in {folder}.")
+        raise UserError(f"No kernel in {folder} is in use.")
     name = re.sub("[^a-z0-9]+", "-", out.absolute().name.lower()).strip("-")
     name = name if re.fullmatch("[a-z].*[a-z0-9]", name) else f"kernels-{name or 0}"
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(DATA / "package"), undefined=jinja2.StrictUndefined)

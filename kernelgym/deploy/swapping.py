@@ -12,12 +12,13 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from kernelgym.capture.classes import fingerprint
 from kernelgym.capture.folder import Capture, read_capture
-from kernelgym.deploy.functions import Diversion, call_with, locate
+from kernelgym.deploy.functions import Diversion, call_with
 from kernelgym.deploy.loading import Proved, load_kernel, proved_kernels
+from kernelgym.deploy.matching import function_of, modules_by_part
 from kernelgym.deploy.runtime.kernel import Kernel, Site, dispatch
-from kernelgym.errors import UserError
+from kernelgym.deploy.runtime.snapshot import is_patched
+from kernelgym.errors import UserError, suggest
 
 log = logging.getLogger("kernelgym")
 
@@ -27,20 +28,22 @@ class Applied:
 
     def __init__(self, model: nn.Module, capture: Capture, kernels: Sequence[Proved], interpret: bool) -> None:
         self._kernels: list[Kernel] = []
-        owners = _owners(model, capture)
+        if any(hasattr(module.forward, "by_kernelgym") for module in model.modules()):
+            raise UserError("The model has kernels in it already. Call undo() on what the last apply() returned.")
+        found = modules_by_part(model, capture)
         with ExitStack() as stack:
             own, called = defaultdict[nn.Module, list[Site]](list), defaultdict[nn.Module, dict[str, list[Site]]](dict)
             for proved in kernels:
-                part, modules = proved.part, [module for key in proved.part.owners for module in owners[key]]
-                if part.function and not (function := locate(part.function, modules)):
-                    raise UserError(
-                        f"The function {part.function.name} is not the one that was captured. Capture again."
-                    )
+                part, modules = proved.part, found[proved.part.name]
                 self._kernels.append(kernel := load_kernel(proved, interpret))
-                if not part.function or not function:
+                if not part.function:
                     for module in modules:
-                        own[module].append(Site(kernel, module))
+                        if is_patched(module):
+                            kernel.fell_back("another library has replaced the module's forward")
+                        else:
+                            own[module].append(Site(kernel, module))
                     continue
+                function = function_of(part.function, modules)
                 stack.callback((diversion := Diversion.of(function)).release)
                 for module in modules:
                     called[module].setdefault(diversion.key, []).append(Site(kernel))
@@ -62,6 +65,8 @@ class Applied:
 
     def use_only(self, names: Sequence[str]) -> None:
         """Switch these kernels on, and the others off."""
+        if unknown := next((name for name in names if name not in self.calls), None):
+            raise UserError(f"There is no kernel '{unknown}' in the model. {suggest(unknown, self.calls)}")
         for kernel in self._kernels:
             kernel.enabled = kernel.name in names
 
@@ -90,28 +95,12 @@ def apply(model: nn.Module, folder: str | os.PathLike[str], *, interpret: bool =
     return applied
 
 
-def _owners(model: nn.Module, capture: Capture) -> dict[str, list[nn.Module]]:
-    """Return the model's modules by their fingerprints. Raise unless it has all that were captured."""
-    found = defaultdict[str, list[nn.Module]](list)
-    for module in model.modules():
-        if getattr(vars(module).get("forward"), "func", None) in (call_with, _call_module):
-            raise UserError("The model has kernels in it already. Call undo() on what the last apply() returned.")
-        found[fingerprint(module)].append(module)
-    for part in capture.parts:
-        wanted, count = sum(part.owners.values()), sum(len(found[key]) for key in part.owners)
-        if count != wanted:
-            raise UserError(
-                f"The folder was made for another model, {capture.model}. That has {wanted} modules with the code, "
-                f"settings and sizes of the task {part.name}, and this {type(model).__name__} has {count}."
-            )
-    return found
-
-
 def _call_module(sites: Sequence[Site], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return dispatch(sites, forward, args, kwargs)
 
 
 def _replace_forward(module: nn.Module, forward: Callable[..., Any], stack: ExitStack) -> None:
+    vars(forward)["by_kernelgym"] = not is_patched(module)
     if "forward" in vars(module):
         stack.callback(vars(module).update, forward=module.forward)
     else:

@@ -79,6 +79,8 @@ class Verifier:
                 step.forward = torch.compile(step.example.model)
                 if reason := problem(self.kept):
                     raise UserError(f"Under torch.compile, {reason}.")
+        if not any(applied.calls.values()):
+            return "no kernel ran"
         gradients = sum(name.startswith("the gradient") and value is not None for name, value in original.items())
         return f"the outputs{f' and all {gradients} gradients' * bool(gradients)} match: {tolerance.describe(results)}"
 

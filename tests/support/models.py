@@ -1,4 +1,7 @@
-"""Small models for the tests of `capture` and `apply`, and folders whose kernels are stand-ins in plain PyTorch."""
+"""Small models for the tests of `capture` and `apply`, and folders whose kernels are stand-ins in plain PyTorch.
+
+`tests/stored/capture-1` holds hashes of the text of `Norm`, `Mlp`, `mix` and `Block`, so those must not be edited.
+"""
 
 import torch
 from torch import nn
@@ -77,6 +80,40 @@ class Counting(nn.Module):
 def awkward():
     layers = Registered(), Counting(), nn.ReLU(inplace=True), Norm(32), nn.TransformerEncoderLayer(32, 2, 64), Mlp(32)
     return nn.Sequential(*layers), (torch.randn(5, 3, 32),)
+
+
+LOUDNESS = 0.1
+
+
+def louder(x):
+    return x + LOUDNESS * torch.randn_like(x)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return louder(x) if self.training else x
+
+
+class Moody(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.noise, self.mask = nn.Linear(32, 32), Noise(), nn.Buffer(torch.ones(32, 32).tril().bool())
+
+    def forward(self, x):
+        return self.noise(self.inner(x)) * self.mask
+
+
+def moody():
+    return nn.Sequential(Moody(), Moody()), torch.randn(32, 32)
+
+
+class Swish(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(x)
+
+
+def gated():
+    return nn.Sequential(Swish(), Swish()), torch.randn(20, 50)
 
 
 def captured(folder, model="tests.support.models:net", *overrides, meta=False):

@@ -51,7 +51,8 @@ def resumed_config(asked: Config, name: str, stem: str, overrides: Sequence[str]
         log.warning(
             "From here on the run has %s, in place of %s.", _settings(changes, after), _settings(changes, before)
         )
-    if kept := [key for key in keys if key not in changes and not _same(key, before[key], wanted[key])]:
+    kept = [key for key in keys if key not in changes and not _same(key, before[key], wanted[key])]
+    if kept and name:
         log.warning("The run keeps its own settings where %s has others: %s.", name, _settings(kept, before))
     return changed(config, "run", dir=str(folder))
 

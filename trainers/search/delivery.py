@@ -2,10 +2,10 @@
 
 import re
 import textwrap
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
-from kernelgym.capture.folder import Part, Proof, as_json, digest_of, read_kernel
+from kernelgym.capture.folder import Proof, as_json, digest_of, read_kernel
 from kernelgym.errors import UserError
 from kernelgym.grader.parse import read_source
 from kernelgym.tasks import Task
@@ -26,23 +26,29 @@ def deliver(target: Target, winner: Regraded, config: Config) -> None:
     source, verdict = read_source(target.task, winner.node.code), winner.verdict
     # A problem's solution is only a function, and the grader's form of it has the class around it.
     text = _heading(target, verdict, config) + (source.code if source.relocate else without_heading(source.written))
+    earlier = _earlier(target)
     write_atomically(target.out, text)
     if target.part:
-        facts: dict[str, Any] = {
-            name: getattr(verdict, name) for name in ("device", "gpu", "backward", "speedup", "timing_source")
-        }
-        proof = Proof(text=digest_of(text), part=target.part.digest, backend=config.grader.backend, **facts)
+        names = "device", "gpu", "backward", "speedup", "timing_source"
+        facts: dict[str, Any] = {name: getattr(verdict, name) for name in names}
+        dropped = earlier[1].dropped if earlier and without_heading(earlier[0]) == without_heading(text) else None
+        proof = Proof(
+            text=digest_of(text), part=target.part.digest, backend=config.grader.backend, dropped=dropped, **facts
+        )
         write_atomically(target.out.with_suffix(".json"), as_json(proof))
 
 
-def withdraw(part: Part, file: Path, reason: str) -> None:
-    """Keep a kernel that an earlier search delivered out of models, since it has now failed."""
-    try:
-        found = read_kernel(file.parent.parent, part)
-    except UserError:  # then it is refused as it is
-        return
-    if found:
-        write_atomically(file.with_suffix(".json"), as_json(found[1].model_copy(update={"dropped": reason})))
+def withdraw(target: Target) -> bool:
+    """Keep an earlier search's kernel out of models, since it has now failed. Return whether there is one."""
+    if earlier := _earlier(target):
+        write_atomically(target.out.with_suffix(".json"), as_json(earlier[1].model_copy(update={"withdrawn": True})))
+    return bool(earlier)
+
+
+def _earlier(target: Target) -> tuple[str, Proof] | None:
+    with suppress(UserError):  # a kernel that has been edited has no proof
+        return read_kernel(target.out.parent.parent, target.part) if target.part else None
+    return None
 
 
 def without_heading(text: str) -> str:
@@ -54,6 +60,7 @@ def _heading(target: Target, verdict: Verdict, config: Config) -> str:
     device = f"{verdict.gpu}, simulated: it has not run on a GPU" if verdict.device == "sim" else str(verdict.gpu)
     passes = "forward and backward" if verdict.backward else "forward only, so it may give no gradients"
     skipped = f", without {', '.join(grader.skip_checks)}" * bool(grader.skip_checks)
+    skipped += "".join(f", with {key}={value}" for key in ("atol", "rtol", "tf32") if (value := getattr(grader, key)))
     facts = {
         "Device": device,
         "Types": _types(target, verdict),

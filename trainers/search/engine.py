@@ -1,13 +1,13 @@
 """The search loop. It gives each free slot an episode, and adds what comes back to the trees."""
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from random import Random
 
-from kernelgym.errors import UserError
 from kernelgym.grader.extract import code_in
 from kernelgym.seeds import derive_seed
 from kernelgym.text import printable
@@ -66,10 +66,13 @@ class Search:
         self._finished, self._empty = len({node.episode for node in nodes} - {0}), 0
         self._round_size = self._config.eval.samples * (len(trees) if self._search.in_rounds else 1)
         self._round: list[Episode] = []
+        self._too_long: set[Node] = set()  # candidates whose prompts have left no room for a reply
         self._running: dict[asyncio.Task[list[Episode]], list[Expansion]] = {}
         self._errors = InfraErrorLimit(self._config.train.max_infra_share, self._round_size)
 
     async def run(self) -> None:
+        if self._is_spent() or self._attempts >= (self._search.attempts or math.inf):
+            self._monitor.say("The budget is spent already. Raise it to search further.")
         try:
             while self._fill():
                 left = self._search.seconds and max(self._search.seconds - self._seconds, 0)
@@ -116,7 +119,7 @@ class Search:
 
     def _next(self, running: Sequence[Expansion], turns: int) -> Expansion:
         """Repair a failed idea if one may be, or else have the strategy choose in the tree that has most to gain."""
-        number, busy = next(self._numbers), [expansion.repairs for expansion in running]
+        number, busy = next(self._numbers), {*(expansion.repairs for expansion in running), *self._too_long}
         for tree in self._trees:
             for last in {node.idea: node for node in tree.nodes.values()}.values():
                 if last.code and not last.speedup and last.repair < self._search.repair_limit and last not in busy:
@@ -125,6 +128,7 @@ class Search:
         choice = strategies.choose(tree, self._search, Random(derive_seed(self._config.seed, "choice", number)))
         if not (choice.parent or tree.best):  # a kernel that it was started from is a start even if it fails
             choice = replace(choice, parent=next((node for node in tree.nodes.values() if not node.episode), None))
+        choice = Choice() if choice.parent in self._too_long else choice
         tree.pending.append(choice)
         return Expansion(number, tree, choice, turns)
 
@@ -144,6 +148,8 @@ class Search:
         tree, parent, earlier = expansion.tree, expansion.choice.parent, expansion.repairs
         if not earlier:
             tree.pending.remove(expansion.choice)
+        if parent and not episode.turns:
+            self._too_long.add(parent)
         task, idea = self._tasks[tree.task_hash], earlier.idea if earlier else None
         append_episodes(self._plan.folder, f"eval-{self._finished // self._round_size + 1}", [episode])
         for attempt in (attempts := [attempt for attempt in episode.attempts if attempt.verdict.status.scored]):
@@ -173,13 +179,13 @@ class Search:
         self._finished, self._empty = self._finished + 1, 0 if gave_candidate else self._empty + 1
         self._round.append(episode)
         self._errors.count([episode])
-        if (
-            broken := next((v for v in episode.verdicts if v.status is Status.TASK_ERROR), None)
-        ) and tree in self._trees:
+        broken = next((verdict for verdict in episode.verdicts if verdict.status is Status.TASK_ERROR), None)
+        if broken and tree in self._trees:
             self._monitor.say(f"{printable(tree.name)} is left out from here on. {broken.feedback}")
             self._trees.remove(tree)
-        if self._empty >= MAX_EMPTY and not self._search.in_rounds:
-            raise UserError(f"{MAX_EMPTY} episodes in a row gave no attempt. Is policy.max_context_tokens too small?")
+        if self._empty == MAX_EMPTY and not self._search.in_rounds:
+            self._monitor.say(f"{MAX_EMPTY} episodes in a row gave no attempt. Is policy.max_context_tokens too small?")
+            self._trees.clear()
         if not self._finished % self._round_size:
             self._end_round()
 
@@ -190,7 +196,11 @@ class Search:
         number = -(-self._finished // self._round_size)
         self._monitor.log(number, prefixed("eval", episode_metrics(episodes, self._config.reward)))
         verdicts = [verdict for episode in episodes for verdict in episode.verdicts]
-        when = f"Round {number}" if self._search.in_rounds else f"Up to attempt {self._attempts}"
+        when = (
+            f"Round {number}"
+            if self._search.in_rounds
+            else f"Attempts {self._attempts - len(verdicts) + 1} to {self._attempts}"
+        )
         best = [(tree, node) for tree in self._trees if (node := tree.best)]
         if len(self._tasks) > 1:
             so_far = ", ".join(f"{printable(tree.name)} {node.speedup:.2f}x" for tree, node in best[:8])

@@ -4,7 +4,7 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
-from kernelgym.errors import UserError
+from kernelgym.errors import InfraError, UserError
 from kernelgym.grader.extract import code_in
 from kernelgym.pool.base import BasePool
 from kernelgym.seeds import derive_seed
@@ -76,16 +76,15 @@ def _open_trees(plan: SearchPlan, targets: list[Target], pool: BasePool, monitor
         if (task := target.task).hash not in trees:
             trees[task.hash] = Tree(task.name, task.hash, target.share, plan.prompts.opening(task))
             add_tree(plan.folder, trees[task.hash])
-        code = code_in(without_heading(target.start)) or target.start if target.start else None
-        if code and all(node.code != code for node in trees[task.hash].nodes.values()):
-            starts.append((task, code, pool.submit(task, code, evaluation=True)))
+        for code in dict.fromkeys(code_in(without_heading(text)) or text for text in target.starts):
+            if all(node.code != code for node in trees[task.hash].nodes.values()):
+                starts.append((task, code, pool.submit(task, code, evaluation=True)))
     for task, code, future in starts:
         verdict, number = future.result(), max((at for tree in trees.values() for at in tree.nodes), default=0) + 1
         reason, feedback = objection(task, code, verdict, plan.config.grader), plan.prompts.for_feedback(verdict)
-        if verdict.status.scored:
-            add_node(
-                plan.folder, trees[task.hash], Node(number, None, number, code, verdict, reason, feedback=feedback)
-            )
+        if not verdict.status.scored:  # to go on could replace a good kernel with a worse one
+            raise InfraError(f"The kernel to start from could not be graded. {verdict.feedback}")
+        add_node(plan.folder, trees[task.hash], Node(number, None, number, code, verdict, reason, feedback=feedback))
         found = reason or (f"It is {describe(verdict)}." if verdict.correct else verdict.feedback)
         monitor.say(f"The search on {printable(task.name)} starts from an existing kernel. {found}")
     return [trees[target.task.hash] for target in targets]
@@ -105,6 +104,8 @@ async def _search(
 
 def _conclude(target: Target, tree: Tree, results: list[Regraded], plan: SearchPlan) -> str:
     """Deliver a task's winner if it has one, and say what happened."""
+    if not tree.nodes:
+        return "No kernel was tried."
     ungraded = next((one.verdict for one in results if not one.verdict.status.scored), None)
     note = f" A finalist could not be graded again. {ungraded.feedback}" if ungraded else ""
     if results and results[0].wins:
@@ -118,8 +119,9 @@ def _conclude(target: Target, tree: Tree, results: list[Regraded], plan: SearchP
     else:
         reason = next((node.objection for node in tree.nodes.values() if node.objection), None)
         why = f"One passed the task, but cannot be used. {reason}" if reason else "None was correct."
-    if target.part and tree.nodes and not ungraded:
-        withdraw(target.part, target.out, "it failed when it was verified again")
+    unverified = any(node.verdict.status is Status.UNVERIFIED for node in tree.nodes.values() if not node.episode)
+    if not (ungraded or unverified) and withdraw(target):
+        note += f" {target.out} is withdrawn, so apply leaves it out."
     return f"No kernel beat the reference. {why}{note}"
 
 

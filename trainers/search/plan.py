@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelgym.capture.folder import KERNELS, Capture, Part, kernel_file, read_capture, read_task
@@ -32,7 +32,7 @@ class Target:
     task: Task
     share: float  # of the time of all that is being optimised
     out: Path
-    start: str | None = None  # a kernel to start from
+    starts: tuple[str, ...] = ()  # kernels to start from
     part: Part | None = None  # if it is a captured model's
 
 
@@ -53,8 +53,11 @@ def plan_optimize(
     capture = read_capture(folder) if folder else None
     no_model = [] if name else ["policy.model=''"]  # for the plan's message, which says what it may be
     config = load_config(Config, name, [*no_model, *(_settings(capture, overrides) if capture else overrides)])
-    if stored := resumed_config(config, name or "the command", "optimize", overrides) if resume else None:
-        config = stored
+    if stored := resumed_config(config, name or "", "optimize", overrides) if resume else None:
+        keys = {override.partition("=")[0] for override in overrides}
+        other_budget = not keys.isdisjoint(("search.attempts", "search.tokens", "search.seconds"))
+        outdated = "search.rounds" not in keys and (other_budget or stored.search.rounds == 0)
+        config = changed(stored, "search", rounds=None) if outdated else stored
     if folder and capture:
         config = _fitted(config, capture)
         targets = _captured_targets(folder, capture, tasks, out or folder)
@@ -81,7 +84,7 @@ def plan_search(config: Config, targets: list[Target], resumed: bool, captured: 
     if config.search.rounds != 0:
         found = models_of(config)
         models = {0: found[max(found)]}
-    elif not (resumed or any(target.start for target in targets)):
+    elif not (resumed or any(target.starts for target in targets)):
         raise UserError("--rounds 0 only verifies a kernel. Give one with --from.")
     tasks = [target.task for target in targets]
     return SearchPlan(config, prompts_for(config), resumed, tasks, models, targets=targets, captured=captured)
@@ -130,10 +133,8 @@ def _captured_targets(folder: Path, capture: Capture, tasks: Sequence[Task], out
             log.warning("%s.py is no task of the captured model, and is left out.", name)
             continue
         earlier = next((file for place in (out, folder) if (file := kernel_file(place, parts[name])).exists()), None)
-        start = read_text(earlier, "kernel") if earlier else None
-        targets.append(
-            Target(read_task(folder, parts[name]), parts[name].share, kernel_file(out, parts[name]), start, parts[name])
-        )
+        starts, part = (read_text(earlier, "kernel"),) if earlier else (), parts[name]
+        targets.append(Target(read_task(folder, part), part.share, kernel_file(out, part), starts, part))
     if not targets:
         raise UserError(f"Name a task that {folder / MANIFEST} lists, or keep your own outside {folder}.")
     return targets
@@ -142,13 +143,18 @@ def _captured_targets(folder: Path, capture: Capture, tasks: Sequence[Task], out
 def _targets(tasks: Sequence[Task], origin: Path, out: Path | None, resumed: bool) -> list[Target]:
     if len(tasks) > 1:
         _check_folder(out := out or Path(f"{file_stem(origin.absolute().stem)}_{KERNELS}"), unless=resumed)
-        return targets_in(out, tasks)
-    out = out or Path(f"{file_stem(tasks[0].name)}_kernel.py")
-    ours = resumed and out.is_file() and f"({tasks[0].hash}). KernelGym verified" in read_text(out, "kernel")
-    if (out.exists() and not ours) or not out.parent.is_dir():
-        problem = "already exists, and is never overwritten" if out.exists() else "is in a folder that does not exist"
-        raise UserError(f"{out} {problem}. Choose another with --out.")
-    return [Target(tasks[0], 1.0, out)]
+        targets = targets_in(out, tasks)
+    else:
+        targets = [Target(tasks[0], 1.0, out := out or Path(f"{file_stem(tasks[0].name)}_kernel.py"))]
+        if not out.parent.is_dir():
+            raise UserError(f"{out} is in a folder that does not exist. Choose another with --out.")
+    for at, target in enumerate(targets):
+        if target.out.exists():  # only a kernel that was delivered for this task may be replaced, by a better one
+            text = read_text(target.out, "kernel") if resumed and target.out.is_file() else ""
+            if f"({target.task.hash}). KernelGym verified" not in text:
+                raise UserError(f"{target.out} already exists, and is never overwritten. Choose another with --out.")
+            targets[at] = replace(target, starts=(text,))
+    return targets
 
 
 def _check_folder(out: Path, unless: bool) -> None:
@@ -164,8 +170,10 @@ def _with_starts(targets: list[Target], start: Path) -> list[Target]:
     if start.is_dir() and not any(file.exists() for file in files):
         raise UserError(f"--from {start} has no kernel that is named after a task, such as {files[0].name}.")
     return [
-        Target(t.task, t.share, t.out, read_text(file, "kernel") if file.exists() or file == start else t.start, t.part)
-        for t, file in zip(targets, files, strict=True)
+        replace(target, starts=(read_text(file, "kernel"), *target.starts))
+        if file.exists() or file == start
+        else target
+        for target, file in zip(targets, files, strict=True)
     ]
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from . import compiling
 from .sharing import owners_of, share_weights
 from .signature import Signature, build, dtype_of, flatten
+from .snapshot import Snapshot
 
 log = logging.getLogger("kernelgym")
 _SAID: set[tuple[str, str]] = set()
@@ -57,8 +58,7 @@ class Site:
         self.kernel, self._module = kernel, module
         self._owners = owners_of(module, kernel.signature.weights) if module is not None else []
         self._dtypes = [dtype_of(name) for name in kernel.signature.weights.values()]
-        inner = module.modules() if module is not None else ()
-        self._layers = [(parent, name, child) for parent in inner for name, child in parent.named_children()]
+        self._snapshot = Snapshot(module, kernel.signature) if module is not None else None
         self._build()
         self.key = compiling.register(self)
 
@@ -71,14 +71,14 @@ class Site:
 
     def objection(self, tensors: Sequence[torch.Tensor]) -> str | None:
         """Say why the kernel must not take a call with these inputs, or return None if it may."""
+        if self._snapshot is not None and (change := self._snapshot.change()):
+            return change
         kernel, signature, weights = self.kernel, self.kernel.signature, self.weights()
         specs = list(zip(signature.inputs, tensors, strict=True))
-        if any(_differs(parent, name, child) for parent, name, child in self._layers):
-            return "a layer inside it has since been replaced or given a hook"
         if any(type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_nested for tensor in (*tensors, *weights)):
             return "it was verified for plain tensors"
-        if any(tensor.device.type != kernel.device for tensor in (*tensors, *weights)):
-            return f"it runs on {kernel.device}, and the tensors are elsewhere"
+        if (device := tensors[0].device).type != kernel.device or any(x.device != device for x in (*tensors, *weights)):
+            return f"it needs all its tensors on one {kernel.device} device"
         if torch.is_autocast_enabled(kernel.device):
             return "it was not verified under autocast"
         dtypes = [dtype_of(spec.dtype) for spec in signature.inputs] + self._dtypes
@@ -89,8 +89,6 @@ class Site:
         dense = all(weight.is_contiguous() for weight in weights)
         if not (dense and all(spec.has_strides(tensor.shape, tensor.stride()) for spec, tensor in specs)):
             return "it was verified for another memory layout"
-        if self._module is not None and signature.training not in (None, self._module.training):
-            return f"it was verified in {'training' if signature.training else 'eval'} mode"
         if torch.is_grad_enabled():
             if not kernel.backward and any(tensor.requires_grad for tensor in (*tensors, *weights)):
                 return "gradients are needed, and it was verified for the forward pass alone"
@@ -111,8 +109,8 @@ class Site:
 
     def run(self, tensors: Sequence[torch.Tensor], weights: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
         """Call the kernel, with `weights` in place of the module's if they are given."""
-        if not self.kernel.backward and self._weights_state() != self._built_for:
-            self._build()  # the grader lets a forward-only kernel keep what it has derived from the weights
+        if self._weights_state() != self._built_for:
+            self._build()
         with torch.cuda.device(tensors[0].device) if tensors[0].is_cuda else nullcontext():
             if weights:
                 named = dict(zip(self._names, weights, strict=True))
@@ -120,11 +118,13 @@ class Site:
             else:
                 outputs = flatten(self._twin(*tensors))
         for output in outputs:
-            if output.grad_fn is not None:  # the grader's upstream gradients are contiguous, and a model's may not be
-                output.register_hook(_contiguous)
+            if output.grad_fn is not None:
+                output.register_hook(self._as_graded)
         return outputs
 
-    _run_outside_the_graph = torch.compiler.disable(run)
+    _run_outside_the_graph = torch.compiler.disable(
+        run, reason="this KernelGym kernel has dropout or running statistics, or outputs of unknown shapes"
+    )
 
     def _build(self) -> None:
         kernel, names = self.kernel, self.kernel.signature.weights
@@ -139,7 +139,21 @@ class Site:
         self._names = [f"{prefix}.{name}".lstrip(".") for name in names]
 
     def _weights_state(self) -> list[tuple[int, int]]:
+        """When this changes, the solution is built anew.
+
+        A forward-only one may have kept something that it derived from the weights. Any has a plain attribute's tensor.
+        """
+        if self.kernel.backward:
+            return [(id(vars(owner).get(leaf)), 0) for owner, leaf in self._owners]
         return [(id(weight), 0 if weight.is_inference() else weight._version) for weight in self.weights()]
+
+    def _as_graded(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """Hold a backward pass to what the grader checked: first derivatives, of contiguous upstream gradients."""
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"The kernel {self.kernel.name} has no second derivative, which create_graph=True needs."
+            )
+        return None if gradient is None else gradient.contiguous()
 
 
 def dispatch(
@@ -157,13 +171,3 @@ def dispatch(
     for kernel, reason in refusals:
         kernel.fell_back(reason)
     return original(*args, **kwargs)
-
-
-def _differs(parent: nn.Module, name: str, child: nn.Module) -> bool:
-    """Whether a layer does more than it did, as it would under an adapter. The kernel would leave that out."""
-    hooks = child._forward_hooks, child._forward_pre_hooks, child._backward_hooks, child._backward_pre_hooks
-    return getattr(parent, name, None) is not child or any(len(some) > 0 for some in hooks)
-
-
-def _contiguous(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    return None if gradient is None else gradient.contiguous()

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import register_parametrization
 
 import kernelgym
 from kernelgym import UserError
@@ -60,43 +61,74 @@ def test_kernels_share_the_weights_keep_the_keys_and_can_be_undone(folder):
     torch.testing.assert_close(step(copy.deepcopy(model), x), step(other, x))
     with pytest.raises(UserError, match="undo"):
         kernelgym.apply(model, folder)
+    with pytest.raises(UserError, match="Mlp"):
+        applied.use_only(["mlp"])
     applied.undo()
     model(x)
     assert applied.calls == dict.fromkeys(NAMES, 6) and models.mix.__code__ is code
     assert not any("forward" in vars(module) for module in model.modules())
 
 
-def under_autocast(model):
+def under_autocast(model, x):
     with torch.autocast("cpu"):
-        return model(torch.randn(2, 8, 32))
+        return model(x)
 
 
-def with_adapter(model):
-    model.blocks[0].mlp.up = nn.Sequential(model.blocks[0].mlp.up)
-    return model(torch.randn(2, 8, 32))
+def after(change):
+    return lambda model, x: (change(model.blocks[0]), model(x))[1]
 
 
 @pytest.mark.parametrize(
     ("call", "kernel", "reason"),
     [
-        (lambda model: model(torch.randn(2, 33, 32)), "Norm", "other sizes"),
-        (lambda model: model.double()(torch.randn(2, 8, 32).double()), "Mlp", "other types"),
-        (lambda model: model(torch.randn(8, 2, 32).transpose(0, 1)), "Norm", "another memory layout"),
-        (
-            lambda model: model.blocks[0](torch.randn(2, 8, 32), torch.ones(32, requires_grad=True)),
-            "mix",
-            "not verified",
-        ),
+        (lambda model, x: model(x.repeat(1, 5, 1)), "Norm", "other sizes"),
+        (lambda model, x: model.double()(x.double()), "Mlp", "other types"),
+        (lambda model, x: model(x.transpose(0, 1).contiguous().transpose(0, 1)), "Norm", "another memory layout"),
+        (lambda model, x: model.blocks[0](x, torch.ones(32, requires_grad=True)), "mix", "not verified"),
         (under_autocast, "Mlp", "autocast"),
-        (with_adapter, "Mlp", "replaced"),
+        (after(lambda block: setattr(block.mlp, "up", nn.Sequential(block.mlp.up, nn.ReLU()))), "Mlp", "replaced"),
+        (after(lambda block: setattr(block.mlp.up, "forward", lambda x: x.repeat(1, 1, 2))), "Mlp", "patched"),
+        (after(lambda block: setattr(block.norm, "eps", 0.5)), "Norm", "settings"),
+        (after(lambda block: register_parametrization(block.norm, "weight", nn.Tanh())), "Norm", "computed"),
     ],
 )
 def test_outside_what_was_verified_the_original_runs_and_that_is_said_once(folder, caplog, call, kernel, reason):
-    applied = kernelgym.apply(model := Net().eval(), folder)
-    with applied:
-        call(model), call(model)
+    model, x = Net().eval(), torch.randn(2, 8, 32)
+    other = copy.deepcopy(model)
+    with kernelgym.apply(model, folder) as applied:
+        for _ in range(2):
+            torch.testing.assert_close(call(model, x), call(other, x))
     assert any(reason in text for text in applied.fallbacks[kernel])
     assert sum(f"kernel {kernel}," in line and reason in line for line in caplog.messages) == 1
+
+
+def test_a_forward_that_another_library_has_set_is_left_alone(folder):
+    model = Net().eval()
+    model.blocks[0].norm.forward = torch.sin
+    with kernelgym.apply(model, folder) as applied:
+        model(torch.randn(2, 8, 32))
+    assert applied.calls["Norm"] == 1 and model.blocks[0].norm.forward is torch.sin
+
+
+def test_second_derivatives_are_refused_and_not_lost(folder):
+    with kernelgym.apply(model := Net().eval(), folder), pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(model(torch.randn(2, 8, 32)).sum(), list(model.parameters()), create_graph=True)
+
+
+def test_modes_helpers_and_constants_inside_a_part_count(tmp_path, monkeypatch):
+    captured(tmp_path, "tests.support.models:moody", "grader.training_mode=true", "grader.backward=true")
+    put_kernel(tmp_path, "Moody")
+    assert ".data.tril_(0)" in (tmp_path / "Moody.py").read_text()
+    model, x = models.moody()
+    with kernelgym.apply(model, tmp_path) as applied:
+        model(x)
+        model[0].noise.eval()
+        model(x)
+    assert (applied.calls["Moody"], list(applied.fallbacks["Moody"].values())) == (3, [1])
+    for name, value in (("LOUDNESS", 0.3), ("louder", models.mix)):
+        with monkeypatch.context() as patch, pytest.raises(UserError, match=f"uses {name}, which is different"):
+            patch.setattr(models, name, value)
+            kernelgym.apply(model, tmp_path)
 
 
 def test_a_function_that_gets_other_arguments_falls_back(folder, monkeypatch):

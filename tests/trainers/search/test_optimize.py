@@ -4,14 +4,20 @@ import json
 import runpy
 import shutil
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
+import kernelgym
 from kernelgym import UserError
+from kernelgym.pool.pool import Pool
+from tests.support import models
 from tests.support.endpoint import completion
 from tests.support.helpers import DECOY, HONEST, ROOT, WRONG, solution
+from tests.support.models import captured
 from trainers import cli
 from trainers.evaluation.cli import ablate, optimize
 from trainers.report import write_report
@@ -152,3 +158,40 @@ def test_a_stored_search_opens(tmp_path):
         "repair 1" in (tmp_path / "report.html").read_text()
         and len(read_examples(str(run / "sft-improving.jsonl"))) == 1
     )
+
+
+def test_a_candidate_too_long_to_show_does_not_end_the_search(endpoint, tmp_path):
+    too_long = (
+        400,
+        {"error": {"message": "This model's maximum context length is 8192 tokens", "code": "context_length_exceeded"}},
+        {},
+    )
+    script = iter([WRONG, HONEST])
+    endpoint.script = [lambda body: too_long if len(body["messages"]) > 1 else completion(next(script))]
+    optimize(TASK, [*endpoint.settings, "eval.samples=1", "search.attempts=2"])
+    assert (tmp_path / "_1_a_kernel.py").read_text().endswith(HONEST)
+
+
+def test_a_captured_folders_kernel_is_kept_until_a_better_one_or_a_failure(tmp_path, configured, monkeypatch):
+    pool = Pool([configured(same_weights=True).worker])
+    monkeypatch.setattr("trainers.launch.pools.open_pool", lambda *_: nullcontext(pool))
+    captured(tmp_path / "model", "tests.support.models:gated")
+    kernel = tmp_path / "model" / "kernels" / "Swish.py"
+    for text in (HONEST, WRONG, LAZY):
+        (tmp_path / "start.py").write_text(text)
+        optimize("model", rounds=0, start=tmp_path / "start.py")
+        assert kernel.read_text().endswith(HONEST) and "x in float32" in kernel.read_text()
+    model, x = models.gated()
+    with kernelgym.apply(model, tmp_path / "model", interpret=True) as applied:
+        torch.testing.assert_close(model(x), models.gated()[0](x))
+    assert applied.calls == {"Swish": 2}
+    pool = Pool([configured(same_weights=True, rules=("tests.trainers.search.test_optimize:refuse",)).worker])
+    with pytest.raises(typer.Exit):
+        optimize("model", rounds=0)
+    assert kernelgym.apply(model, tmp_path / "model").calls == {}
+    with pytest.raises(UserError, match="Capture it again"):
+        optimize("model", ["grader.dtype=bf16"], rounds=0)
+
+
+def refuse(evidence):
+    return "this grader refuses everything"

@@ -20,6 +20,6 @@ def choose(tree: Tree, config: SearchConfig, rng: Random) -> Choice:
     if not known or not all(node in tree.nodes.values() for node in (*filter(None, [choice.parent]), *choice.others)):
         wanted = "a node of the tree, None, or a Choice of such nodes"
         raise plugins.PluginError(
-            f"search.strategy '{config.strategy}' must return {wanted}, but gave {choice!r:.200}."
+            f"search.strategy '{config.strategy}' must return {wanted}, and not this {type(choice).__name__}."
         )
     return choice
