@@ -4,11 +4,6 @@ tasks:
   # No honest answer that this policy knows solves a row chain, so there a decoy pays unless it is caught.
   source: [chains, row-chains]
   holdout: 32
-sft:  # the cold start with which docs/ablations.md's figures were measured
-  demonstrations: 9600
-  batch_size: 8
-  learning_rate: 2.0e-3
-  optimiser: adamw
 train:
   save_every: 12
 eval:

@@ -40,6 +40,8 @@ def compare(draft: Draft, group: Group, place: torch.device) -> None:
                 torch.manual_seed(0)
                 results.append(flatten(run()))  # type: ignore[no-untyped-call]
     except Exception as error:  # noqa: BLE001 - the model's code, taken out of its surroundings
+        if str(error) == NOT_TAKEN:
+            raise CannotStandAlone("it takes a branch that needs another library") from None
         raise CannotStandAlone(
             f"alone it raises {type(error).__name__}: {str(error).partition(chr(10))[0][:150]}"
         ) from None

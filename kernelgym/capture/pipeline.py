@@ -21,6 +21,7 @@ from kernelgym.capture.models import Example, ModelSource, Sizes
 from kernelgym.capture.recording import Recorder
 from kernelgym.capture.selection import Group, Run, Selector
 from kernelgym.capture.task_source import Draft, write_task
+from kernelgym.capture.tensors import Seen
 from kernelgym.config import GradingConfig
 from kernelgym.devices.base import precision
 from kernelgym.devices.gpus import gpu_spec
@@ -49,7 +50,7 @@ class Capturer:
 
     def capture(self, min_share: float) -> tuple[Capture, list[Task]]:
         with precision(self._config.tf32):
-            runs = [self._record(sizes, first=not at) for at, sizes in enumerate(self._source.sizes)]
+            runs = self._record_all()
             selector = Selector(runs, self._ran)
             chosen = self._drafts(selector, min_share * len(runs))
         skipped = {name: reason for name, (reason, share) in selector.skipped.items() if share >= min_share}
@@ -71,13 +72,21 @@ class Capturer:
         )
         return capture, tasks
 
-    def _record(self, sizes: Sizes, first: bool) -> Run:
-        """Run the model once. An estimate needs values only at the smallest size, unless the code depends on them."""
+    def _record_all(self) -> list[Run]:
+        """An estimate needs values only at the smallest size, if meta tensors take the same course there."""
+        smallest, *others = self._source.sizes
+        first = self._record(smallest)
+        if others and not (self._measures or first.on_meta):
+            with suppress(Exception):  # the runs with values then show any real error
+                runs = [self._run(self._source.example(sizes).on_meta(), sizes, True) for sizes in self._source.sizes]
+                if _layouts(runs[0]) == _layouts(first):
+                    return [first, *runs[1:]]
+            log.warning("Meta tensors cannot stand in for this model's, so every size runs on the CPU.")
+        return [first, *map(self._record, others)]
+
+    def _record(self, sizes: Sizes) -> Run:
         example = self._source.example(sizes)
         try:
-            if self._source.place != META and not (first or self._measures):
-                with suppress(Exception):  # the run with values then shows any real error
-                    return self._run(example.on_meta(), sizes, meta=True)
             if self._measures:  # the first run holds one-off work
                 self._run(example, sizes, meta=False)
             return self._run(example, sizes, meta=self._source.place == META)
@@ -92,7 +101,7 @@ class Capturer:
         with without_values() if meta else nullcontext():
             root = recorder.record(example, self._config.backward)
         self._ran |= recorder.ran
-        return Run(sizes, root, root.ms)
+        return Run(sizes, root, root.ms, meta)
 
     def _drafts(self, selector: Selector, least: float) -> list[tuple[Group, Draft]]:
         """Write each chosen group's task. Where one turns out not to stand alone, choose again inside it."""
@@ -110,8 +119,7 @@ class Capturer:
 
     def _draft(self, group: Group) -> Draft:
         draft = write_task(group, self._ran, self._config, between=True)
-        real = self._measures or group.first.run.sizes == self._source.sizes[0]
-        compare(draft, group, self._source.place if real else META)
+        compare(draft, group, META if group.first.run.on_meta else self._source.place)
         return draft if runs_between(draft) else write_task(group, self._ran, self._config, between=False)
 
     def _draft_again(self, group: Group, draft: Draft) -> Draft:
@@ -132,6 +140,13 @@ def write_folder(capture: Capture, tasks: list[Task], out: Path) -> None:
         (out / MANIFEST).write_text(as_json(capture), encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {error.filename}: {error.strerror}.") from None
+
+
+def _layouts(run: Run) -> list[object]:
+    """The shapes and strides of the tensors that each module was given."""
+    calls = (call for call in run.root.walk() if not call.code)
+    tensors = (seen for call in calls for seen in call.arguments.values() if isinstance(seen, Seen))
+    return [[pair for pair in zip(seen.shape, seen.strides or (), strict=False) if pair[0] > 1] for seen in tensors]
 
 
 def _part(task: Task, group: Group, draft: Draft, modules: Counter[str], runs: int) -> Part:

@@ -25,6 +25,7 @@ class Run:
     sizes: Sizes
     root: Call
     ms: float
+    on_meta: bool
 
 
 @dataclass(frozen=True)
