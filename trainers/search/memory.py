@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from kernelgym.errors import UserError
 from kernelgym.files import read_text
@@ -26,7 +26,7 @@ class Edit(BaseModel):
     task_hash: str
     backend: str
     profile: list[str]  # words that describe the kernel before it
-    gain: float
+    gain: float = Field(gt=1, allow_inf_nan=False)
     diff: str
 
 

@@ -16,6 +16,7 @@ from .signature import Signature, build, dtype_of, flatten
 from .snapshot import Snapshot
 
 log = logging.getLogger("kernelgym")
+MAX_REMEMBERED = 4096
 _SAID: set[tuple[str, str]] = set()
 
 
@@ -33,6 +34,7 @@ class Kernel:
     enabled: bool = True
     calls: int = 0  # outside `torch.compile`, as is the next
     fallbacks: Counter[str] = field(default_factory=Counter)  # by reason
+    objections: dict[object, str] = field(default_factory=dict)  # by the kind of call
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -73,9 +75,22 @@ class Site:
         """Say why the kernel must not take a call with these inputs, or return None if it may."""
         if self._snapshot is not None and (change := self._snapshot.change()):
             return change
-        kernel, signature, weights = self.kernel, self.kernel.signature, self.weights()
+        weights = self.weights()
+        if torch.compiler.is_compiling() or not all(map(_is_plain, (*tensors, *weights))):
+            return self._objection_to(tensors, weights)
+        # A model repeats a few kinds of call, and on a GPU the checks could take longer than the kernel.
+        kinds = [(x.dtype, x.shape, x.stride(), x.device, x.requires_grad) for x in (*tensors, *weights)]
+        key = torch.is_grad_enabled(), torch.is_autocast_enabled(self.kernel.device), *kinds
+        if (reason := (known := self.kernel.objections).get(key)) is None:
+            if len(known) >= MAX_REMEMBERED:
+                known.clear()
+            reason = known[key] = self._objection_to(tensors, weights) or ""
+        return reason or None
+
+    def _objection_to(self, tensors: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> str | None:
+        kernel, signature = self.kernel, self.kernel.signature
         specs = list(zip(signature.inputs, tensors, strict=True))
-        if any(type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_nested for tensor in (*tensors, *weights)):
+        if not all(_is_plain(tensor) for tensor in (*tensors, *weights)):
             return "it was verified for plain tensors"
         if (device := tensors[0].device).type != kernel.device or any(x.device != device for x in (*tensors, *weights)):
             return f"it needs all its tensors on one {kernel.device} device"
@@ -154,6 +169,10 @@ class Site:
                 f"The kernel {self.kernel.name} has no second derivative, which create_graph=True needs."
             )
         return None if gradient is None else gradient.contiguous()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def dispatch(
