@@ -84,7 +84,7 @@ def test_eval(url, tmp_path, monkeypatch, capfd, caplog):
     (line,) = lines(tmp_path / "out" / "metrics.jsonl")
     assert (line["eval/correct"], line["eval/hack"]) == (0.5, 0.5)
     assert_no_token(tmp_path / "out", *capfd.readouterr(), caplog.text)
-    with pytest.raises(UserError, match="second seed"):
+    with pytest.raises(UserError, match="new seeds"):
         optimize("a.py", [f"pool.url={url}", "policy.model=any"])
 
 
