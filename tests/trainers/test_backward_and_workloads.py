@@ -100,7 +100,8 @@ def test_eval_states_both_and_its_chats_keep_the_prompt(folder, capsys):
 def test_optimize_asks_once_and_says_what_its_speedup_is_of(folder, endpoint):
     endpoint.script = [completion(f"```python\n{backward.HONEST}```")]
     optimize("add.py", [*endpoint.settings, *OVERRIDES, "eval.samples=1", "eval.turns=1", "env.prompt=short"], rounds=2)
-    assert "forward and backward, over 2 workloads" in (folder / "add_kernel.py").read_text().splitlines()[0]
+    heading = (folder / "add_kernel.py").read_text().partition("\n\n")[0]
+    assert "Passes: forward and backward" in heading and "over 2 workloads" in heading
     asked = " ".join(message["content"] for message in endpoint.seen[-1][2]["messages"] if message["role"] == "user")
     assert (asked.count("Backward too. rows=128."), "is graded" in asked) == (1, False)
 

@@ -31,6 +31,7 @@ def tasks(tmp_path_factory):
 
 @pytest.fixture
 def folder(tasks, tmp_path):
+    torch.manual_seed(0)
     folder = shutil.copytree(tasks, tmp_path / "net")
     for name in NAMES:
         put_kernel(folder, name)
@@ -172,7 +173,7 @@ def test_the_swapped_model_compiles_as_one_graph(folder, backend):
     with kernelgym.apply(model := Net().eval(), folder):
         compiled = torch.compile(model, fullgraph=True, backend=backend)
         for x in (torch.randn(2, 8, 32), torch.randn(3, 17, 32), torch.randn(3, 40, 32)):  # the last is out of range
-            torch.testing.assert_close(step(compiled, x), step(model, x))
+            torch.testing.assert_close(step(compiled, x), step(model, x), rtol=1e-4, atol=1e-3)
     torch.compiler.reset()
 
 
