@@ -1,5 +1,6 @@
 """Text from models and data sets, made safe for a terminal."""
 
+import difflib
 import re
 
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -25,3 +26,9 @@ def with_hint(text: str, hint: str | None) -> str:
 
 def without_hints(text: str) -> str:
     return "\n".join(line for line in text.split("\n") if not line.startswith(HINT))
+
+
+def code_diff(before: str, after: str, context: int = 3) -> str:
+    """A unified diff without its two lines of file names."""
+    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=context)
+    return "\n".join(list(lines)[2:])

@@ -18,7 +18,7 @@ from kernelgym.capture.copying import CannotStandAlone, source_of
 from kernelgym.capture.folder import Capture, Definition, Part, as_json, digest_of
 from kernelgym.capture.meta import without_values
 from kernelgym.capture.models import Example, ModelSource, Sizes
-from kernelgym.capture.recording import Recorder
+from kernelgym.capture.recording import Call, Recorder
 from kernelgym.capture.selection import Group, Run, Selector
 from kernelgym.capture.task_source import Draft, write_task
 from kernelgym.capture.tensors import Seen
@@ -105,26 +105,21 @@ class Capturer:
 
     def _drafts(self, selector: Selector, least: float) -> list[tuple[Group, Draft]]:
         """Write each chosen group's task. Where one turns out not to stand alone, choose again inside it."""
-        drafts: dict[object, Draft] = {}
+        drafts: dict[tuple[Call, ...], Draft] = {}  # by a group's calls, since it may gain some when another is refused
         while True:
-            groups, refused = [group for group in selector.select() if group.share(1) >= least], False
-            for group in (group for group in groups if group.first.call not in drafts):
+            groups = {tuple(use.call for use in g.uses): g for g in selector.select() if g.share(1) >= least}
+            for calls in (calls for calls in groups if calls not in drafts):
                 try:
-                    drafts[group.first.call] = self._draft(group)
+                    drafts[calls] = self._draft(groups[calls])
                 except CannotStandAlone as error:
-                    selector.refuse(group, str(error))
-                    refused = True
-            if not refused:
-                return [(group, self._draft_again(group, drafts[group.first.call])) for group in groups]
+                    selector.refuse(groups[calls], str(error))
+            if groups.keys() <= drafts.keys():
+                return [(group, drafts[calls]) for calls, group in groups.items()]
 
     def _draft(self, group: Group) -> Draft:
         draft = write_task(group, self._ran, self._config, between=True)
         compare(draft, group, META if group.first.run.on_meta else self._source.place)
         return draft if runs_between(draft) else write_task(group, self._ran, self._config, between=False)
-
-    def _draft_again(self, group: Group, draft: Draft) -> Draft:
-        """A group may have gained calls since it was compared."""
-        return write_task(group, self._ran, self._config, draft.signature.between)
 
     def _device_name(self) -> str:
         if not self._measures:

@@ -15,6 +15,7 @@ from kernelgym.capture.selection import Group
 from kernelgym.capture.tensors import Values, fill_source, input_source, type_name
 from kernelgym.capture.workloads import Axes
 from kernelgym.config import GraderConfig
+from kernelgym.deploy.runtime.sharing import owners_of
 from kernelgym.deploy.runtime.signature import Input, Output, Signature, summary
 from kernelgym.tasks.workloads import LIST_NAME
 from kernelgym.text import printable
@@ -111,7 +112,8 @@ def _model_class(
     repeats = {id(use.call.module): use.call.module for use in group.uses}.values()
     for name in writer.weights:
         target = "self" + "".join(map(_step, name.split(".")))
-        statements += filter(None, [fill_source(target, [_member(module, name) for module in repeats])])
+        weights = [getattr(*owners_of(module, [name])[0]) for module in repeats]
+        statements += filter(None, [fill_source(target, weights)])
     return class_source("Model", base, constructor, statements, list(own.values())), constructor
 
 
@@ -149,9 +151,3 @@ def _has_mode(module: nn.Module) -> bool:
 
 def _step(part: str) -> str:
     return f".{part}" if part.isidentifier() and not keyword.iskeyword(part) else f".get_submodule({part!r})"
-
-
-def _member(module: nn.Module, name: str) -> nn.Parameter:
-    path, _, leaf = name.rpartition(".")
-    member: nn.Parameter = getattr(module.get_submodule(path), leaf)
-    return member

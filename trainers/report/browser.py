@@ -1,6 +1,5 @@
 """The report's episode browser: which episodes it holds, and what it shows of each turn."""
 
-import difflib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from itertools import accumulate, groupby
 from typing import Any
 
 from kernelgym.grader.feedback import cited_line
+from kernelgym.text import code_diff
 from rewards.plugins import ScoreError
 from rewards.scores import score
 from trainers.report.batches import Batch, Sample, interleaved
@@ -80,7 +80,9 @@ class Entry:
         earlier = ""
         for number, turn in enumerate(self.sample.episode.turns):
             code = code_of(turn)
-            yield TurnView(turn, self._credit(number, turn), code, _diff(earlier, code) if earlier and code else None)
+            yield TurnView(
+                turn, self._credit(number, turn), code, code_diff(earlier, code) if earlier and code else None
+            )
             earlier = code or earlier
 
     def _credit(self, number: int, turn: StoredTurn) -> Credit:
@@ -140,7 +142,3 @@ def clipped(text: str, limit: int = TEXT_CHARS) -> str:
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[... {len(text) - limit:,} characters left out ...]\n{text[-limit // 2 :]}"
-
-
-def _diff(before: str, after: str) -> str:
-    return "\n".join(list(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm=""))[2:])

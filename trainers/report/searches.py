@@ -1,9 +1,9 @@
 """What a report shows of a search: its trees, and its best time against its budget."""
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kernelgym.text import code_diff
 from trainers.search.tree import Node, Tree
 
 BUDGETS = {"attempts": "Attempts", "tokens": "Tokens written", "seconds": "Seconds"}
@@ -49,8 +49,8 @@ def rows(tree: Tree) -> list[Row]:
     while waiting:
         node, above = waiting.pop()
         last = node is children[node.parent][-1]
-        before = parent.code.splitlines() if (parent := tree.parent_of(node)) else None
-        change = list(difflib.unified_diff(before, node.code.splitlines(), lineterm="", n=2))[2:] if before else []
-        found.append(Row(node, above + ("└ " if last else "├ "), node.id in path, "\n".join(change)))
+        parent = tree.parent_of(node)
+        change = code_diff(parent.code, node.code, context=2) if parent and parent.code else ""
+        found.append(Row(node, above + ("└ " if last else "├ "), node.id in path, change))
         waiting += [(child, above + ("  " if last else "│ ")) for child in reversed(children.get(node.id, []))]
     return found

@@ -15,14 +15,15 @@ def attempt_scores(episode: Episode, scoring: ScoreConfig) -> list[float | None]
     for attempt in episode.attempts:
         *earlier, last = attempt.turns
         if (value := last.reward) is None:
-            facts = Attempt() if scoring.score in SCORES else _facts(attempt, len(scores) + 1)
+            facts = Attempt() if scoring.score in SCORES else facts_of(attempt, len(scores) + 1)
             value, earlier = score(attempt.verdict, scoring, facts), []
         scores.append(None if value is None else value + sum(turn.reward or 0.0 for turn in earlier))
         scores += [value] * (last.attempts - 1)
     return scores
 
 
-def _facts(attempt: GradedAttempt, number: int) -> Attempt:
+def facts_of(attempt: GradedAttempt, number: int) -> Attempt:
+    """The text, the graded code and the tokens of an attempt's turns."""
     turns, last = attempt.turns, attempt.turns[-1]
     tokens = sum(estimated_tokens(turn.reply) if turn.tokens is None else turn.tokens for turn in turns)
     code = code_in(last.reply) if last.code is None else last.code

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from itertools import count
 from random import Random
 
-from kernelgym.grader.extract import code_in
 from kernelgym.seeds import derive_seed
 from kernelgym.text import printable
-from rewards.attempt import estimated_tokens
 from rewards.verdict import Status
 from trainers.rl.envs import probe_env
 from trainers.rl.rollout import Rollout
+from trainers.rl.scores import facts_of
 from trainers.run.episodes import append_episodes
 from trainers.run.infra_errors import InfraErrorLimit
 from trainers.run.metrics import episode_metrics, prefixed
@@ -153,21 +152,21 @@ class Search:
         task, idea = self._tasks[tree.task_hash], earlier.idea if earlier else None
         append_episodes(self._plan.folder, f"eval-{self._finished // self._round_size + 1}", [episode])
         for attempt in (attempts := [attempt for attempt in episode.attempts if attempt.verdict.status.scored]):
-            last, verdict, number = attempt.turns[-1], attempt.verdict, next(self._ids)
-            code = code_in(last.reply) if last.code is None else last.code
+            verdict, number = attempt.verdict, next(self._ids)
+            facts = facts_of(attempt, number)
             node = Node(
                 number,
                 parent.id if parent else None,
                 idea := idea or number,
-                code,
+                facts.code,
                 verdict,
-                objection(task, code, verdict, self._config.grader),
+                objection(task, facts.code, verdict, self._config.grader),
                 earlier.hint if earlier else expansion.choice.hint,
                 earlier.repair + 1 if earlier else 0,
                 expansion.number,
-                "" if episode.tools else last.reply,
+                "" if episode.tools else facts.reply,
                 self._plan.prompts.for_feedback(verdict),
-                sum(estimated_tokens(turn.reply) if turn.tokens is None else turn.tokens for turn in attempt.turns),
+                facts.tokens,
                 round(self._seconds, 3),
             )
             add_node(self._plan.folder, tree, parent := node)

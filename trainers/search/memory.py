@@ -1,6 +1,5 @@
 """The memory: a JSON Lines file of edits that helped, which are shown on other tasks with a similar profile."""
 
-import difflib
 import logging
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from kernelgym.errors import UserError
 from kernelgym.files import read_text
+from kernelgym.text import code_diff
 from rewards.verdict import Verdict
 from trainers.search.tree import Node, Tree
 from trainers.search.tree_file import append_line
@@ -53,10 +53,10 @@ class Memory:
         """Keep the edit that led to a new candidate, if it is a short one and a clear gain."""
         if not ((base := tree.base_of(node)) and node.speedup >= MIN_GAIN * base.speedup):
             return
-        lines = list(difflib.unified_diff(base.code.splitlines(), node.code.splitlines(), lineterm="", n=2))[2:]
+        diff = code_diff(base.code, node.code, context=2)
         facts = {"profile": sorted(_profile(base.verdict)), "gain": round(node.speedup / base.speedup, 3)}
-        edit = Edit(task=tree.name, task_hash=tree.task_hash, backend=self._backend, diff="\n".join(lines), **facts)
-        if 0 < len(lines) <= MAX_LINES and all(edit.diff != other.diff for other in self._edits):
+        edit = Edit(task=tree.name, task_hash=tree.task_hash, backend=self._backend, diff=diff, **facts)
+        if 0 < len(diff.splitlines()) <= MAX_LINES and all(edit.diff != other.diff for other in self._edits):
             self._edits.append(edit)
             append_line(self._path, edit.model_dump())
 
