@@ -5,9 +5,9 @@ A log-ratio is `log p(trainer, before the update) - log p(sampler)` for one toke
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Literal, Self
 
+import numpy
 from pydantic import Field, model_validator
 
 from rewards.scores import ScoreConfig, coverage
@@ -60,8 +60,10 @@ class ProfilingConfig(Section):
 
 def mean_log_ratios(log_ratios: Sequence[Sequence[float]], config: MismatchConfig) -> list[float]:
     """Return the mean log-ratio by which MRS judges each turn, given one episode's `log_ratios[turn][token]`."""
-    trajectory = [ratio for turn in log_ratios for ratio in turn]
-    return [fmean(turn if config.level == "turn" else trajectory) for turn in log_ratios]
+    sums, counts = [float(numpy.sum(turn)) for turn in log_ratios], [len(turn) for turn in log_ratios]
+    if config.level == "turn":
+        return [total / count for total, count in zip(sums, counts, strict=True)]
+    return [sum(sums) / sum(counts) for _ in log_ratios]
 
 
 def mismatch_keeps(log_ratios: Sequence[Sequence[float]], config: MismatchConfig) -> list[bool]:
@@ -71,12 +73,13 @@ def mismatch_keeps(log_ratios: Sequence[Sequence[float]], config: MismatchConfig
 
 def vetoed(log_ratios: Sequence[float], config: MismatchConfig) -> bool:
     """Whether a turn is rejected for having a token that the trainer would almost never have sampled."""
-    return config.veto > 0 and min(log_ratios) < math.log(config.veto)
+    return config.veto > 0 and bool(numpy.min(log_ratios) < math.log(config.veto))
 
 
 def importance_weights(log_ratios: Sequence[float], config: ImportanceConfig) -> list[float]:
     """TIS: return each token's weight in the loss, which is its probability ratio, capped at `cap`."""
-    return [math.exp(min(ratio, math.log(config.cap))) for ratio in log_ratios]
+    weights: list[float] = numpy.exp(numpy.minimum(log_ratios, math.log(config.cap))).tolist()
+    return weights
 
 
 def profiling_keep_probability(verdict: Verdict, config: ProfilingConfig, scoring: ScoreConfig) -> float:

@@ -5,6 +5,7 @@ commands:
   kernelgym doctor: [--train]
   kernelgym serve: [--host, --no-token, --port]
   kernelgym mcp: []
+  kernelgym node: []
   kernelgym capture: [--meta, --min-share, --out]
   kernelgym verify: [--compile]
   kernelgym package: [--out]
@@ -31,11 +32,11 @@ config_keys:  # by section
   tasks: [source, eval_source, holdout, curriculum]
   env: [max_turns, prompt, id, wrappers, tools, max_calls, max_tokens, max_device_seconds]
   pool: [kind, workers, gpus, address, url, compilers, gpu_model, max_queue, train_trials, regrade_share,
-    train_workloads]
+    train_workloads, join_seconds]
   policy: [model, engine, precision, gradient_checkpointing, temperature, max_reply_tokens, max_context_tokens,
     enable_thinking, keep_thinking, batch_size]
   policy.lora: [rank, alpha, modules]
-  policy.vllm: [url, python, gpus, tensor_parallel, sync, args, timeout, max_logprob_gap]
+  policy.vllm: [url, python, gpus, tensor_parallel, sync, args, timeout, max_logprob_gap, servers]
   policy.api: [url, key_env, concurrency, retries, timeout, body]
   sft: [data, demonstrations, epochs, batch_size, gradient_accumulation, chats_per_step, learning_rate, schedule,
     save_every]
@@ -48,12 +49,13 @@ config_keys:  # by section
   algorithm.tis: [enabled, cap]
   algorithm.prs: [enabled, threshold, softness, exempt_speedup]
   train: [steps, tasks_per_step, episodes_per_task, learning_rate, weight_decay, max_grad_norm, gradient_accumulation,
-    micro_batch_tokens, updates_per_step, overlap, gpus, processes, parallel, save_every, keep_checkpoints, max_infra_share]
+    micro_batch_tokens, updates_per_step, overlap, gpus, processes, parallel, save_every, keep_checkpoints, max_infra_share,
+    nodes, offload_optimiser, max_restarts, hang_seconds]
   eval: [every, samples, top_p, turns, history, window, compile, solutions]
   ablation: [variants, grid, seeds]
 configs: [ablations/drkernel, ablations/quickstart, autotriton, cluster/drkernel-14b-ray, cuda-agent, doctor, drkernel-14b,
   drkernel-8b, drkernel-8b-release, eval/kernelbench, eval/kernelbench-scaling, grpo, kernelzero, kevin, lora-1gpu,
-  quickstart, smollm2-vllm, quickstart-tools, cuda-agent-tools]
+  quickstart, smollm2-vllm, quickstart-tools, cuda-agent-tools, cluster/drkernel-14b-32gpus]
 recipes: [autotriton, cuda-agent, drkernel, drkernel-release, grpo, kernelzero, kevin, cuda-agent-tools]
 prompts: [default, short]
 routes: [POST /v1/grade, GET /v1/grader, GET /health, GET /metrics, POST /evaluate, POST /evaluate/batch, 'GET /status/{task_id}',

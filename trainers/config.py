@@ -69,9 +69,11 @@ class VllmConfig(Section):
     gpus: tuple[int, ...] | None = None
     """Indices of the GPUs that serve. Null is [one](gpus.md#the-gpu-plan)."""
     tensor_parallel: int | None = Field(None, ge=1)
-    """GPUs in each server. Null is all that serve."""
-    sync: Literal["disk", "lora", "nccl"] | None = None
-    """How [weights](gpus.md#weights) reach vLLM. Null is `disk`, or `lora` for an adapter."""
+    """GPUs in each server. Null is all of `policy.vllm.gpus`, or else one."""
+    servers: int | None = Field(None, ge=1)
+    """How many servers get GPUs of their own. On a [cluster](clusters.md#the-layout), null shares the trainer's."""
+    sync: Literal["disk", "lora", "nccl", "ipc"] | None = None
+    """How [weights](gpus.md#weights) reach vLLM. Null chooses by the GPUs that it has."""
     args: tuple[str, ...] = ()
     """More arguments for the server."""
     timeout: float = Field(1800, gt=0)
@@ -155,12 +157,12 @@ class PolicyConfig(Section):
     api: ApiConfig = ApiConfig()
 
     @property
-    def sync(self) -> str:
-        return self.vllm.sync or ("lora" if self.lora.rank else "disk")
+    def starts_vllm(self) -> bool:
+        return self.engine == "vllm" and not self.vllm.urls
 
     @model_validator(mode="after")
     def _adapters_go_as_adapters(self) -> Self:
-        if (self.sync == "lora") != bool(self.lora.rank):
+        if self.vllm.sync and (self.vllm.sync == "lora") != bool(self.lora.rank):
             raise ValueError("vllm.sync is 'lora' exactly when lora.rank is set. Leave it null to have it chosen")
         return self
 
@@ -271,10 +273,18 @@ class TrainConfig(Section):
     """Sample the next step [during the update](training.md#mismatch)."""
     gpus: tuple[int, ...] | None = None
     """Indices of the GPUs that train, with a rank on each. Null is `[0]`."""
+    nodes: int | None = Field(None, ge=1)
+    """How many machines of a [Ray cluster](clusters.md) train. Null is this machine alone."""
     processes: int | None = Field(None, ge=1)
-    """How many ranks train. They take the first GPUs, or share the CPU. Null is one for each GPU that trains."""
+    """How many ranks train in all, on a GPU each or on the CPU. Null is one for each of `train.gpus`, or each node."""
     parallel: Literal["ddp", "fsdp", "zero2", "zero3"] = "ddp"
     """How the ranks share the model. `fsdp` is FSDP2, and `zero2` and `zero3` use DeepSpeed."""
+    offload_optimiser: bool = False
+    """Keep AdamW's state in host memory between updates, which leaves more of a shared GPU to vLLM."""
+    max_restarts: int = Field(3, ge=0)
+    """How often the ranks, and each vLLM server, are [started again](clusters.md#faults) after a loss."""
+    hang_seconds: float = Field(600, gt=0)
+    """Ranks or a vLLM server that have work and show no progress for this long count as lost."""
     save_every: int = Field(50, ge=1)
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: int | None = Field(None, ge=1)
@@ -283,6 +293,12 @@ class TrainConfig(Section):
     """Stop when [more than this share](runs.md#too-many-infrastructure-errors) of the episodes cannot be graded."""
     max_empty_steps: int | None = Field(5, ge=1)
     """Stop after this many steps in a row with [nothing to learn from](training.md#empty-updates). Null never stops."""
+
+    @model_validator(mode="after")
+    def _can_offload(self) -> Self:
+        if self.offload_optimiser and self.parallel.startswith("zero"):
+            raise ValueError("offload_optimiser works with train.parallel=ddp or fsdp, and not with DeepSpeed")
+        return self
 
 
 class EvalConfig(Section):
@@ -395,6 +411,13 @@ class Config(GradingConfig):
         if self.policy.model == TINY and not self.sft.data:
             raise ValueError("policy.model=tiny is built from the cold-start data, so sft.data must be set")
         return self
+
+    @property
+    def cluster(self) -> str | None:
+        """The address of the Ray cluster that trains and serves, or None if this machine does."""
+        if not self.train.nodes or (self.train.nodes == 1 and not self.pool.address):
+            return None
+        return self.pool.address or "auto"
 
     @property
     def rows_per_step(self) -> int:

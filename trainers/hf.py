@@ -9,6 +9,7 @@ import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
 from trl.trainer import add_fused_lm_head
 from trl.trainer.utils import disable_dropout_in_model
 
@@ -64,25 +65,34 @@ def load_chat(name: str, config: PolicyConfig) -> ChatFormat:
     return ChatFormat(tokenizer, config, max_positions(model), generation.eos_token_id)
 
 
-def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
-    """Load a model into host memory. An adapter is merged into its base."""
+def load_model(name: str, dtype: torch.dtype = torch.float32, unread: bool = False) -> Any:
+    """Load a model into host memory. An adapter is merged into its base.
+
+    `unread` keeps the files' own type if there is nothing to merge, so that the weights are only mapped into memory.
+    """
     with _loading(name):
-        model: Any = AutoModelForCausalLM.from_pretrained(base_of(name), dtype=dtype)
-        return model if base_of(name) == name else PeftModel.from_pretrained(model, name).merge_and_unload()
+        whole = base_of(name) == name
+        model: Any = AutoModelForCausalLM.from_pretrained(base_of(name), dtype="auto" if unread and whole else dtype)
+        return model if whole else PeftModel.from_pretrained(model, name).merge_and_unload()
 
 
-def load_trainable(name: str, config: PolicyConfig, seed: int) -> Any:
+def load_trainable(name: str, config: PolicyConfig, seed: int, unread: bool = False) -> Any:
     """Load a model for training. The trained weights are float32, and an adapter's frozen base may be 16-bit."""
     lora = config.lora
     if not lora.rank:
-        return load_model(name).requires_grad_()
-    base = load_model(base_of(name), DTYPES[config.precision])
+        return load_model(name, unread=unread).requires_grad_()
+    base = load_model(base_of(name), DTYPES[config.precision], unread)
     with _loading(name), torch.random.fork_rng(devices=[]):
         if base_of(name) != name:
             return PeftModel.from_pretrained(base, name, is_trainable=True, torch_device="cpu")
         torch.default_generator.manual_seed(seed)
         adapter = LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules)  # type: ignore[arg-type]
         return get_peft_model(base, adapter)
+
+
+def as_stored(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Undo what transformers did to these weights as it loaded them, such as stacking a layer's experts."""
+    return dict(revert_weight_conversion(model, weights))
 
 
 def prepare_for_rl(model: Any, temperature: float) -> None:
@@ -121,7 +131,7 @@ def reply_logprobs(
     input_ids = torch.zeros(len(groups), max(width, *(row.tokens for row in rows)), dtype=torch.long)
     replies = torch.zeros_like(input_ids, dtype=torch.bool)  # the positions that predict a reply's token
     for index, group in enumerate(groups):
-        input_ids[index, : group[-1].tokens] = torch.tensor([*group[-1].prompt_ids, *group[-1].reply_ids])
+        input_ids[index, : group[-1].tokens] = torch.frombuffer(group[-1].ids(), dtype=torch.int32)
         for row in group:
             replies[index, len(row.prompt_ids) - 1 : row.tokens - 1] = True
     targets = torch.tensor([[token for row in rows for token in row.reply_ids]], device=device)

@@ -1,6 +1,7 @@
 """The records that the trainer passes around: turns, episodes, their credit, and training rows."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from typing import Any
@@ -11,6 +12,15 @@ from rewards.verdict import Status, Verdict
 Message = dict[str, Any]  # `role` and `content`, and with tools `tool_calls` or `tool_call_id`
 Chat = list[Message]
 Tools = Sequence[dict[str, Any]]  # their JSON schemas
+
+
+def as_ids(ids: Iterable[int]) -> "array[int]":
+    """Copy token ids into an array. A step has millions, which as lists would take most of the driver's time."""
+    return array("i", ids)
+
+
+def as_floats(values: Iterable[float]) -> "array[float]":
+    return array("d", values)
 
 
 @dataclass(frozen=True)
@@ -131,6 +141,17 @@ class Row:
     @property
     def tokens(self) -> int:
         return len(self.prompt_ids) + len(self.reply_ids)
+
+    def ids(self) -> "array[int]":
+        return as_ids(self.prompt_ids) + as_ids(self.reply_ids)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A reply's log-probability at each token, and its entropy."""
+
+    logprobs: Sequence[float]
+    entropy: float  # summed over the reply
 
 
 class Job(Enum):

@@ -146,6 +146,20 @@ def mcp(
     stdio.serve(catalogue, config)
 
 
+@app.command(
+    context_settings={"ignore_unknown_options": True},
+    epilog="Example: kernelgym node --head, and on each other machine kernelgym node --address HEAD:6379",
+)
+def node(options: Annotated[list[str] | None, typer.Argument(metavar="[OPTION OF ray start]...")] = None) -> None:
+    """Run one node of a Ray cluster until it is stopped. Unlike `ray start`, it contacts no outside host."""
+    if not any(option == "--head" or option.startswith("--address") for option in options or ()):
+        raise UserError("Give --head on the first machine, and --address HEAD:6379 on each of the others.")
+
+    from kernelgym.pool.ray_start import run_node
+
+    run_node(options or ())
+
+
 for _command in (models.capture, models.verify, models.package):
     app.command()(_command)
 

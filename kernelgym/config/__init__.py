@@ -175,6 +175,8 @@ class PoolConfig(Section):
     """Indices of the GPUs that grade. Null is [those left](gpus.md#the-gpu-plan)."""
     address: str | None = None
     """Join this Ray cluster (`HOST:PORT` or `auto`) and start none."""
+    join_seconds: float = Field(900, ge=0)
+    """How long to wait for that cluster's nodes, at the start and after one is lost."""
     url: str | None = None
     """Grade at this [service](service.md#as-a-pool), such as `http://HOST:10907`, and start no workers."""
     compilers: int | None = Field(None, ge=0)

@@ -4,7 +4,7 @@ import ast
 import re
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
+from typing import NamedTuple
 
 from kernelgym.errors import SolutionError
 from kernelgym.grader.extract import parse_quietly
@@ -18,28 +18,35 @@ _ENCODING = re.compile(r"(?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
+class _Flattened(NamedTuple):
+    """A tree's nodes by depth. Equal `fields` mean equal trees, and take a fraction of `ast.dump`'s time."""
+
+    nodes: list[ast.AST]
+    depth: int
+    fields: list[object]
+
+
 @lru_cache(maxsize=256)
 def canonical(written: str) -> str:
     """Return the canonical form, or raise the `SolutionError` for code that is not valid Python."""
     try:
-        levels = _levels(tree := parse_quietly(written))
+        nodes, depth, fields = _flatten(tree := parse_quietly(written))
     except SyntaxError as error:
         raise SolutionError(Status.COMPILE_ERROR, f"SyntaxError: {error.msg}", error.lineno) from None
     except ValueError as error:
         raise SolutionError(Status.COMPILE_ERROR, str(error)) from None
     except (RecursionError, MemoryError):
-        levels = []
-    if not 0 < len(levels) <= MAX_NESTING:
+        depth = 0
+    if not 0 < depth <= MAX_NESTING:
         raise SolutionError(Status.COMPILE_ERROR, f"The code is nested more than {MAX_NESTING} levels deep.")
     if (declared := _ENCODING.match(written)) and _hides_code(written, declared[1]):
         raise SolutionError(Status.COMPILE_ERROR, f"The code declares the encoding {declared[1]}. It must be UTF-8.")
-    nodes = list(chain.from_iterable(levels))
-    if len(levels) > MAX_UNPARSED_NESTING or len(nodes) > MAX_UNPARSED_NODES:
+    if depth > MAX_UNPARSED_NESTING or len(nodes) > MAX_UNPARSED_NODES:
         return written
     if any(isinstance(node, _DEFINITIONS) and node.decorator_list and node.col_offset for node in nodes):
         return written  # Triton dedents a kernel's text, so there even a comment's place can decide if it runs
     with suppress(ValueError, SyntaxError):  # a few literals cannot be written out again
-        if ast.dump(parse_quietly(code := ast.unparse(tree) + "\n")) == ast.dump(tree):
+        if (code := ast.unparse(tree) + "\n") == written or _flatten(parse_quietly(code)).fields == fields:
             return code
     return written
 
@@ -51,12 +58,23 @@ def _hides_code(written: str, encoding: str) -> bool:
         return False
 
 
-def _levels(tree: ast.AST) -> list[list[ast.AST]]:
-    """Group a tree's nodes by their depth."""
-    levels = [[tree]]
-    while level := [child for node in levels[-1] for child in ast.iter_child_nodes(node)]:
-        levels.append(level)
-    return levels
+def _flatten(tree: ast.AST) -> _Flattened:
+    nodes, start, depth, fields = [tree], 0, 0, list[object]()
+    while level := nodes[start:]:
+        start, depth = len(nodes), depth + 1
+        for node in level:
+            for name in node._fields:
+                if type(values := getattr(node, name, None)) is list:
+                    fields.append(len(values))
+                else:
+                    values = (values,)
+                for value in values:
+                    fields.append(type(value))
+                    if isinstance(value, ast.AST):
+                        nodes.append(value)
+                    else:
+                        fields.append(value)
+    return _Flattened(nodes, depth, fields)
 
 
 def written_lines(code: str, written: str) -> dict[int, int]:

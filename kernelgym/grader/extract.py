@@ -7,11 +7,20 @@ import textwrap
 import threading
 import warnings
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from kernelgym.errors import SolutionError
 from kernelgym.files import normalise_text
-from kernelgym.grader.markup import ENDS_THINKING, ENTRY, OPENS_THINKING, code_blocks, final_answer, tagged_answer
+from kernelgym.grader.markup import (
+    ENDS_THINKING,
+    ENTRY,
+    OPENS_THINKING,
+    TRIPLE_QUOTE,
+    code_blocks,
+    final_answer,
+    tagged_answer,
+)
 from rewards.verdict import Status
 
 MAX_REPLY_CHARS = 1_000_000
@@ -46,6 +55,7 @@ def extract_code(reply: str, entry: str = "ModelNew") -> str:
     return extract(reply, entry).code
 
 
+@lru_cache(maxsize=8)  # an environment and the trainer ask for the same reply in turn
 def code_in(reply: str) -> str:
     """Return the reply's solution, or "" if it has none."""
     with suppress(SolutionError):
@@ -75,7 +85,7 @@ def _is_source(text: str) -> bool:
 
 def _from_reply(text: str, entry: str) -> Extraction:
     answer = final_answer(text)
-    blocks, plain = ([block for block in code_blocks(answer, hide) if block.strip()] for hide in (True, False))
+    blocks = [block for block in code_blocks(answer) if block.strip()]
     tagged = textwrap.dedent(tagged_answer(answer)).lstrip("\n")
     bare = _is_source(tagged) and _tree(tagged)
     if (ENTRY.search(tagged) and (not blocks or bare)) or (_RUN.search(tagged) and not blocks and bare):
@@ -86,6 +96,7 @@ def _from_reply(text: str, entry: str) -> Extraction:
         raise SolutionError(Status.NO_CODE, f"The reply has no code. Give one ```python block that defines {entry}.")
     found = _join(blocks)
     # A draft with a string that never ends would hide every later fence.
+    plain = [block for block in code_blocks(answer, False) if block.strip()] if TRIPLE_QUOTE.search(answer) else blocks
     return _join(plain) if plain and plain != blocks and not _tree(found.code) else found
 
 

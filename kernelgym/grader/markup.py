@@ -25,6 +25,7 @@ ENDS_THINKING = re.compile(f"{any_of(THINKING_TAGS.values())}(?!`(?!`)|'(?!')|\"
 _OPENS_ANSWER = re.compile(r"(?<![`'\"])(?:<(?:answer|solution|code)>|<\|begin_of_solution\|>)")
 _ENDS_ANSWER = re.compile(r"(?:</(?:answer|solution|code)>|<\|end_of_solution\|>)(?![`'\"])")
 _OPENING = re.compile(r"(`{3,}+|~{3,}+)[ \t]*+([\w+#.-]*+)[^`]*+$")
+TRIPLE_QUOTE = re.compile("\"\"\"|'''")
 _COMMENT = re.compile(r"#[ \t]*+$")
 _PYTHON = ("", "python", "python3", "py", "triton")
 
@@ -36,7 +37,7 @@ def final_answer(reply: str) -> str:
     tag ends thinking in the same way only if a solution follows it.
     """
     ends = list(ENDS_THINKING.finditer(reply))
-    last_entry = max((entry.start() for entry in ENTRY.finditer(reply)), default=0)
+    last_entry = max((entry.start() for entry in ENTRY.finditer(reply)), default=0) if ends[1:] else 0
     later = [end for end in ends[1:] if end.end() <= last_entry and not _is_comment(reply, end)]
     answer = reply[(later[-1] if later else ends[0]).end() :].lstrip() if ends else reply
     kept, fence, thinking, thought = [], "", False, False
@@ -79,7 +80,7 @@ def code_blocks(text: str, strings_hide_fences: bool = True) -> Iterator[str]:
             if line and (opening := _opening(line)):
                 fence, language, quote, lines = opening[1], opening[2].lower(), "", []
             continue
-        for mark in re.findall("\"\"\"|'''", line or "") if strings_hide_fences and language in _PYTHON else ():
+        for mark in TRIPLE_QUOTE.findall(line or "") if strings_hide_fences and language in _PYTHON else ():
             quote = mark if not quote else "" if mark == quote else quote
         if line is not None and (quote or not _closes(line, fence)):
             lines.append(line)
@@ -100,8 +101,10 @@ def _opening(line: str) -> re.Match[str] | None:
 
 def _closes(line: str, fence: str) -> bool:
     """A closing fence starts a line, or ends the last line of code."""
+    if fence not in line:
+        return False
     code, _, after = line.partition(fence)
-    return fence in line and (not code.strip() or not (after.strip() or "#" in code))
+    return not code.strip() or not (after.strip() or "#" in code)
 
 
 def _is_comment(text: str, tag: re.Match[str]) -> bool:

@@ -1,6 +1,7 @@
 """Workers and compilers as Ray actors, behind the same typed calls as those in this process."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from math import inf
@@ -12,7 +13,7 @@ from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskErr
 from kernelgym.errors import TaskError
 from kernelgym.grader.blame import WorkerLostError
 from kernelgym.grader.messages import Builder, CompileSpec, Worker
-from kernelgym.pool.ray_start import bind_to_node
+from kernelgym.pool.ray_start import bind_to_node, call_aside
 from kernelgym.tasks import Task
 from kernelgym.tasks.workloads import workloads_of
 from rewards.plugins import PluginError
@@ -21,6 +22,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 START_SECONDS = 300
 PREPARE_SECONDS = 900  # for preparing one workload or probing, which no solution's time limits bound
+PULSE_SECONDS = 10  # between two checks that a working actor's process still runs
+SILENT_SECONDS = 120  # after which it counts as hung
 
 
 def _forward(
@@ -33,7 +36,7 @@ def _forward(
 class RayActor:
     """A proxy for an actor of the class `kind`, which `restart` creates. It is a `Worker` or a `Builder`, as `kind` is.
 
-    A call raises `WorkerLostError` if the actor dies, or does not answer within `deadline` seconds.
+    A call raises `WorkerLostError` if the actor dies or freezes, or does not answer within `deadline` seconds.
     """
 
     ping = _forward(Worker.ping, START_SECONDS)
@@ -47,7 +50,7 @@ class RayActor:
         self,
         kind: type,
         arguments: tuple[Any, ...],
-        options: dict[str, int],
+        options: dict[str, Any],
         deadline: float,
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
@@ -86,7 +89,7 @@ class RayActor:
 
     def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], seconds: float) -> Any:
         try:
-            return ray.get(getattr(self._actor, method).remote(*args, **kwargs), timeout=min(seconds, self._deadline))
+            return self._wait(getattr(self._actor, method).remote(*args, **kwargs), min(seconds, self._deadline))
         except RayTaskError as error:
             if isinstance(error.cause, PluginError):  # without Ray's traceback in its message
                 raise PluginError(str(error.cause)) from None
@@ -97,6 +100,14 @@ class RayActor:
             # No solution is to blame for a broken network, or for a node that is taken away or given too much to do.
             killed = isinstance(error, ActorDiedError) and not error.preempted and self._node_is_alive()
             raise WorkerLostError(f"a worker died: {error}", killed) from None
+
+    def _wait(self, answer: Any, seconds: float) -> Any:
+        deadline = time.monotonic() + seconds
+        while deadline - time.monotonic() > PULSE_SECONDS:
+            with suppress(GetTimeoutError):
+                return ray.get(answer, timeout=PULSE_SECONDS)
+            ray.get(call_aside(self._actor, id), timeout=SILENT_SECONDS)
+        return ray.get(answer, timeout=max(deadline - time.monotonic(), 0))
 
     def _kill(self) -> None:
         if self._actor and ray.is_initialized():

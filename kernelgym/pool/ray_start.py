@@ -2,11 +2,12 @@
 
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,17 @@ import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
+from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
 
-from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import UserError
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 # Declaring no TPUs keeps Ray from asking a metadata server about them.
 NODE: dict[str, Any] = {"resources": {"TPU": 0}, "include_dashboard": False, "object_store_memory": 2**27}
+TRAINING_STORE = 2**30  # for a step's rows on their way to the ranks. Ray puts any more on the disk
+_TOKEN_HELP = "Every node needs the same token: run `ray get-auth-token --generate` once, and share ~/.ray/auth_token."
 _KILLER = """
 import contextlib, signal, sys
 sys.stdin.read()
@@ -45,29 +48,61 @@ class _JobConfig(JobConfig):
 
 
 @contextmanager
+def _contacting_no_other_host() -> Iterator[None]:
+    """Keep a Ray node that starts inside this block from contacting a host outside its cluster.
+
+    Turning off usage statistics and the dashboard is not enough: the API server's process probes cloud metadata
+    addresses before it reads that flag, so it must not start.
+    """
+    niceness = {"RAY_worker_niceness": "0"}  # at Ray's default of 15, any busy process would disturb a timing
+    with patch.dict(os.environ, _NO_REPORTS | niceness), patch.object(Node, "start_api_server", lambda *_, **__: None):
+        yield
+
+
+@contextmanager
 def loopback_only() -> Iterator[None]:
     """Make a Ray node that starts inside this block listen only on loopback, and contact no other host.
 
-    Turning off usage statistics and the dashboard is not enough: the API server's process probes cloud metadata
-    addresses before it reads that flag, so it must not start. And unless clusters are switched off, Ray swaps
-    127.0.0.1 for the machine's outside address.
+    Unless clusters are switched off, Ray swaps 127.0.0.1 for the machine's outside address.
     """
-    environment = _NO_REPORTS | {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
-    environment["RAY_worker_niceness"] = "0"  # at Ray's default of 15, any busy process would disturb a timing
     with (
-        patch.dict(os.environ, environment),
+        _contacting_no_other_host(),
+        patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        patch.object(Node, "start_api_server", lambda *_, **__: None),
     ):
         yield
 
 
-def start_local_ray(gpus: list[int]) -> None:
-    """Start a private Ray on this machine, with these GPUs."""
+def start_local_ray(gpus: list[int], trains: bool = False) -> None:
+    """Start a private Ray on this machine, with these GPUs.
+
+    One that `trains` is deaf to SIGTERM: a scheduler signals every process of a job, and a save needs the ranks.
+    """
+    from kernelgym.devices.cuda import visible_id  # it brings torch, which an actor may have to configure first
+
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(visible_id, gpus))} if gpus else {}
-    with loopback_only(), patch.dict(os.environ, visible):
-        ray.init("local", num_cpus=0, num_gpus=len(gpus), job_config=_JobConfig(), **NODE, **_QUIET)
+    node: dict[str, Any] = NODE | ({"object_store_memory": TRAINING_STORE} if trains else {})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * trains)  # Ray's processes inherit it
+    try:
+        with loopback_only(), patch.dict(os.environ, visible):
+            ray.init("local", num_cpus=0, num_gpus=len(gpus), job_config=_JobConfig(), **node, **_QUIET)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     _end_agents_with_us()
+
+
+def run_node(options: Sequence[str]) -> None:
+    """Run one node of a cluster until it is stopped. `options` are those of `ray start`."""
+    from ray.scripts.scripts import start
+
+    of_head = ["--disable-usage-stats", "--include-dashboard=false"] if "--head" in options else []
+    try:
+        with _contacting_no_other_host():
+            start.main(["--block", '--resources={"TPU": 0}', *of_head, *options], "kernelgym node")
+    except AuthenticationError:
+        raise UserError(f"Ray's token is missing, or is not the head's. {_TOKEN_HELP}") from None
+    except ConnectionError as error:
+        raise UserError(f"The node could not start: {error}") from None
 
 
 def stop_local_ray() -> None:
@@ -96,6 +131,8 @@ def join_ray(address: str) -> None:
     try:
         with patch.dict(os.environ, _NO_REPORTS):
             ray.init(address, job_config=_JobConfig(), **_QUIET)
+    except AuthenticationError:
+        raise UserError(f"The Ray cluster at pool.address={address} needs its token. {_TOKEN_HELP}") from None
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot join the Ray cluster at pool.address={address}: {error}") from None
 
@@ -106,7 +143,15 @@ def bind_to_node(actor: Any) -> "ray.ObjectRef[str]":
     return node
 
 
+def call_aside(actor: Any, function: Callable[..., Any], *arguments: Any) -> "ray.ObjectRef[Any]":
+    """Call `function(the actor's object, *arguments)` on a thread of its own, while the actor may be at work."""
+    aside = actor.__ray_call__.options(concurrency_group="_ray_system")
+    answer: ray.ObjectRef[Any] = aside.remote(function, *arguments)
+    return answer
+
+
 def _bind_to_node(_: object) -> str:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     return str(ray.get_runtime_context().get_node_id())
 

@@ -1,13 +1,16 @@
 """A pool on Ray. A worker owns one GPU or, without GPUs, one CPU core."""
 
+import logging
 import threading
 from contextlib import suppress
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
 from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.devices.select import resolve_device
+from kernelgym.errors import UserError
 from kernelgym.grader.compiler import Compiler
 from kernelgym.grader.custom_rules import CustomRules
 from kernelgym.grader.device_worker import DeviceWorker
@@ -15,8 +18,10 @@ from kernelgym.grader.isolation.client import call_seconds
 from kernelgym.pool.local_workers import chosen_gpus, compiler_count, local_cores, worker_count
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.ray_actors import RayActor
+from kernelgym.pool.ray_nodes import SURVEY_SECONDS, faults_of, survey, unreserved, wait_for_nodes
 from kernelgym.pool.ray_start import join_ray, start_local_ray
 
+log = logging.getLogger(__name__)
 WATCH_SECONDS = 2
 
 
@@ -28,21 +33,33 @@ class Autoscaler:
         self._workers = self._compilers = 0
         self._worker_arguments = grader, seed, 0, None, None, CustomRules.load(grader.rules)
         self.pool = Pool([], grader.cache, config=config, seed=seed, backend=grader.backend)
+        self._faults: set[str] = set()  # those that have been named
+        self._name_faults(SURVEY_SECONDS)
         self._grow()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
         while not self.pool.closed.wait(WATCH_SECONDS) and ray.is_initialized():
             with suppress(RayError):  # the head is out of reach, and the workers will say so
+                self._name_faults(0)
                 self._grow()
 
+    def _name_faults(self, seconds: float) -> None:
+        for fault in faults_of(survey(seconds)) if self._config.address else ():
+            if fault not in self._faults:
+                self._faults.add(fault)
+                log.warning("Warning: %s", fault)
+
     def _grow(self) -> None:
-        config, grader, (gpus, cores) = self._config, self._grader, _resources()
+        config, grader, left = self._config, self._grader, unreserved()
+        gpus, cores = left.gpus, left.cores
         usable, on_gpu = cores or local_cores(), grader.device == "cuda"
         workers = config.workers or worker_count(config, grader, gpus, min(usable, self._most))
         compilers = compiler_count(config, grader, workers, min(usable, (2 + self._most) * workers))
         # Our own Ray counts no CPUs, so that several pools can share it. No compiler may keep a worker from its GPU.
-        options = {"num_cpus": int(cores >= workers + compilers), "num_gpus": 0}
+        options: dict[str, Any] = {"num_cpus": int(cores >= workers + compilers), "num_gpus": 0}
+        if on_gpu and left.full_nodes:  # those nodes train or serve
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(left.full_nodes)})"}
         worker_options = {"num_cpus": 0, "num_gpus": 1} if on_gpu else options
         deadline = 2 * call_seconds(grader)  # a worker ends a referee's call sooner than this
         for _ in range(self._compilers, compilers):
@@ -52,12 +69,6 @@ class Autoscaler:
             actor = RayActor(DeviceWorker, self._worker_arguments, worker_options, deadline, grader.shapes)
             self.pool.add(actor, actor.restart)
         self._workers, self._compilers = max(self._workers, workers), max(self._compilers, compilers)
-
-
-def _resources() -> tuple[int, int]:
-    """Count the cluster's GPUs and CPU cores."""
-    resources = ray.cluster_resources()
-    return int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
 
 
 def start_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int) -> Pool:
@@ -70,7 +81,17 @@ def start_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int) -
             gpus = chosen_gpus(config)
             worker_count(config, resolve_device(grader, len(gpus)), len(gpus), 1)  # refuse a bad plan before the wait
             start_local_ray(gpus)
-    gpu_count, _ = _resources()
+    # Where all of a cluster's GPUs train or serve, `auto` must not turn into estimates.
+    needs_gpu = grader.device == "cuda" or (grader.may_use_gpu and "GPU" in ray.cluster_resources())
+    count = config.workers or 1
+    wanted = f"{count} GPU{'s' * (count > 1)} for grading, besides those that train or serve"
+    if (
+        config.address
+        and needs_gpu
+        and not wait_for_nodes(lambda: unreserved().gpus >= count, wanted, config.join_seconds)
+    ):
+        raise UserError(f"The Ray cluster needs {wanted}, and has {unreserved().gpus} after pool.join_seconds.")
+    gpu_count = unreserved().gpus
     grader = resolve_device(grader, gpu_count)
     worker_count(config, grader, gpu_count, 1)
     return Autoscaler(config, grader, seed, most).pool

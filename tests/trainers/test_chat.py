@@ -66,7 +66,7 @@ def test_sft_and_rl_show_the_same_tokens_and_five_turns_are_one_row(tmp_path, po
     assert [turn.verdict.correct for turn in turns] == [True] * 5
     for turn in turns:
         start, end = len(turn.prompt_ids), len(turn.prompt_ids) + len(turn.reply_ids)
-        assert row["input_ids"][:start] == turn.prompt_ids
+        assert row["input_ids"][:start] == list(turn.prompt_ids)
         assert row["labels"][start - 1 : end] == [hf.IGNORED, *turn.reply_ids]
     assert len(supervised_rows([example], chat_format(model))[0]) == 5  # under Qwen3's own template
 

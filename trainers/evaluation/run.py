@@ -14,10 +14,10 @@ from kernelgym.pool.base import BasePool
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.scores import ScoreConfig
+from trainers.cluster.machines import Machines
 from trainers.evaluation.plan import EvalPlan
 from trainers.evaluation.results import Results
 from trainers.evaluation.sampler import open_rollout, sampling_gpus
-from trainers.launch.placement import GpuPlan
 from trainers.launch.pools import Pools
 from trainers.report import save_figure, write_report
 from trainers.rl.rollout import wait_for_verdicts
@@ -54,7 +54,8 @@ def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monit
         monitor = stack.enter_context(Monitor(config, folder, folder.rewind_metrics(max(plan.models))))
         for step, model in plan.models.items():
             if step not in episode_files(plan.folder, "eval"):
-                run_interruptibly(_sample(step, model, plan, gpus, pools.get(config, gpus), monitor))
+                machines, pool = pools.machines(config, gpus), pools.get(config, gpus)
+                run_interruptibly(_sample(step, model, plan, machines, pool, monitor))
             episodes = list(read_episodes(episode_files(plan.folder, "eval")[step]))
             results.add(episodes, step, config.seed, len(plan.tasks), plan.solution_files)
             if not monitor.has_logged(step):
@@ -78,12 +79,12 @@ def metrics_line(stored: Sequence[StoredEpisode], scoring: ScoreConfig) -> dict[
     return {f"eval/{k}": v for k, v in episode_metrics(episodes, scoring).items() if not k.endswith("_tokens")}
 
 
-async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: BasePool, monitor: Monitor) -> None:
+async def _sample(step: int, model: str, plan: EvalPlan, machines: Machines, pool: BasePool, monitor: Monitor) -> None:
     config, parts = plan.config, _Parts(plan, step, monitor)
     if plan.solutions:
         await parts.fill(lambda tasks: _grade_ready(tasks, plan, pool), TaskFilter(pool), PART // 8, AT_ONCE // PART)
         return
-    async with open_rollout(model, plan, gpus, pool) as rollout:
+    async with open_rollout(model, plan, machines, pool) as rollout:
 
         def play(tasks: Sequence[Task]) -> Awaitable[list[Episode]]:
             seed = derive_seed(config.seed, "eval", *(task.hash for task in tasks))

@@ -67,8 +67,3 @@ class Engine(Protocol):
     """A sampler that takes token ids, and returns token ids with their log-probabilities."""
 
     async def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]: ...
-
-    async def sleep(self) -> None:
-        """Free GPU memory until the engine is next used."""
-
-    def close(self) -> None: ...

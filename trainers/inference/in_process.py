@@ -1,6 +1,7 @@
 """Sampling with transformers in this process. Its own `generate` has one seed per batch, and we need one per reply."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,17 +21,24 @@ class InProcessEngine:
 
     def __init__(self, model: Any, stop_ids: Sequence[int], config: PolicyConfig) -> None:
         self.model, self._stop_ids, self._config = model, set(stop_ids), config
-        self._busy = asyncio.Lock()
+        self._busy, self._busy_seconds = asyncio.Lock(), 0.0
 
     async def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]:
         """Sample a reply to each request. Calls take turns and never share a batch, so a run repeats exactly."""
         size, completions = self._config.batch_size, []
         async with self._busy:
+            started = time.monotonic()
             self.model.eval()
             with torch.no_grad(), autocast(self.model.device, self._config), sdpa_kernel(_ATTENTION):
                 for at in range(0, len(requests), size):
                     completions += await self._sample(requests[at : at + size], top_p)
+            self._busy_seconds += time.monotonic() - started
         return completions
+
+    def take_busy_seconds(self) -> float:
+        """Return how long it has generated since the last call."""
+        seconds, self._busy_seconds = self._busy_seconds, 0.0
+        return seconds
 
     async def sleep(self) -> None:
         release_gpu_memory()

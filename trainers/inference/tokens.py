@@ -1,12 +1,12 @@
 """Turning an engine, which works on token ids, into a policy, which works on chats."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from trainers.chat import ChatFormat, open_thinking
 from trainers.config import PolicyConfig
 from trainers.inference.base import ChatCompletion, ChatRequest, Completion, Engine, Request
-from trainers.types import Chat, StopReason, Tools
+from trainers.types import Chat, StopReason, Tools, as_floats, as_ids
 
 OPENING_TOKENS = 16  # at a prompt's end: enough to spell `<think>` and the space after it
 
@@ -18,11 +18,11 @@ class TokenPolicy:
     engine: Engine
     chat: ChatFormat
     max_reply_tokens: int
-    shares_with_grader: bool = False
+    sleep: Callable[[], Awaitable[None]] | None = None  # frees the engine's GPU, if kernels are timed on it too
 
     def cohort(self, config: PolicyConfig) -> int | None:
         """Return how many episodes should take each turn together, or None for all of them."""
-        return None if self.shares_with_grader else 1 if config.engine == "vllm" else config.batch_size
+        return None if self.sleep else 1 if config.engine == "vllm" else config.batch_size
 
     def fits(self, messages: Chat, whole_reply: bool = False, tools: Tools = ()) -> bool:
         room = self.chat.context - len(self.chat.prompt_ids(messages, tools))
@@ -35,8 +35,8 @@ class TokenPolicy:
         return [self._decode(request, next(completions), chat.tools) if request else None for request, chat in pairs]
 
     async def offload(self) -> None:
-        if self.shares_with_grader:
-            await self.engine.sleep()
+        if self.sleep:
+            await self.sleep()
 
     def _encode(self, chat: ChatRequest) -> Request | None:
         prompt_ids = self.chat.prompt_ids(chat.messages, chat.tools, chat.earlier_ids)
@@ -50,4 +50,5 @@ class TokenPolicy:
         text = open_thinking(self.chat.tokenizer.decode(request.prompt_ids[-OPENING_TOKENS:])) + text
         readable = tools and completion.finished
         message = self.chat.read_calls(request.prompt_ids, completion.ids, tools) if readable else None
-        return ChatCompletion(text, stop, request.prompt_ids, completion.ids, completion.logprobs, message)
+        sampled = as_ids(request.prompt_ids), as_ids(completion.ids), as_floats(completion.logprobs)
+        return ChatCompletion(text, stop, *sampled, message)

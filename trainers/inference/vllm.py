@@ -1,61 +1,60 @@
 """Sampling from vLLM servers."""
 
-import asyncio
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 from trainers.chat import ChatFormat
-from trainers.config import PolicyConfig
-from trainers.inference.base import Completion, Request
-from trainers.inference.vllm_client import VllmClient
-from trainers.inference.vllm_server import VllmServer, free_ports, server_arguments
-from trainers.launch.placement import GpuPlan
+from trainers.cluster.machines import Machines
+from trainers.config import Config
+from trainers.inference.base import ChatCompletion, ChatRequest, Completion, Request
+from trainers.inference.tokens import TokenPolicy
+from trainers.inference.vllm_fleet import Fleet
 from trainers.run.concurrency import gather_or_cancel
 
-MAX_IN_FLIGHT = 512  # each holds a socket, and a process may often have only 1,024
+_MEMORY = ("weights", "kv_cache")  # vLLM's tags for what a server gives up when it sleeps
 
 
 class VllmEngine:
-    """An engine that spreads requests over vLLM servers: those that the config names, or ones that it starts."""
+    """Spreads requests over a fleet of vLLM servers, which sleep while others use their GPUs."""
 
-    def __init__(self, chat: ChatFormat, config: PolicyConfig, gpus: GpuPlan, run: Path) -> None:
-        self._chat, self._config, self.gpus, self._run = chat, config, gpus, run
-        self.servers: list[VllmServer] = []
-        self.clients = [VllmClient(url, config) for url in config.vllm.urls]
-        self.adapter: str | None = None  # the name that requests ask for
-        self._asleep = False
-        self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
-
-    async def start(self, model: str) -> None:
-        config, groups = self._config, self.gpus.serve or ((),)
-        for number, (gpus, port) in enumerate(zip(groups, free_ports(len(groups)), strict=True)):
-            arguments = server_arguments(model, self._chat.context, config, len(gpus), self.gpus.vllm_memory)
-            log = self._run / f"vllm{f'-{number}' * bool(number)}.log"
-            self.servers.append(VllmServer(arguments, port, gpus, config, log))
-        await gather_or_cancel(server.wait_until_ready(config.vllm.timeout) for server in self.servers)
-        self.clients = [VllmClient(server.url, config, server.log_tail) for server in self.servers]
+    def __init__(self, chat: ChatFormat, config: Config, machines: Machines) -> None:
+        self.fleet, self._machines = Fleet(chat, config, machines), machines
+        self._asleep: Sequence[str] = ()
 
     async def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]:
         await self.wake()
+        calls = (self.fleet.request(request.episode, "generate", [request], top_p) for request in requests)
+        return [completion for (completion,) in await gather_or_cancel(calls)]
 
-        async def complete(request: Request) -> Completion:
-            async with self._slots:
-                client = self.clients[request.episode % len(self.clients)]
-                return await client.complete(request, top_p, self._chat.stop_ids, self.adapter)
-
-        return await gather_or_cancel(map(complete, requests))
+    async def reply(self, chats: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:
+        await self.wake()
+        return await gather_or_cancel(self.fleet.request(chat.episode, "reply", chat, top_p) for chat in chats)
 
     async def sleep(self) -> None:
         """If our servers share their GPUs, move their weights to the host and drop their caches."""
-        if self.gpus.vllm_memory and self.servers and not self._asleep:
-            await gather_or_cancel(client.post("/sleep?level=1") for client in self.clients)
-            self._asleep = True
+        await self.fleet.hold()
+        if self._machines.gpus.vllm_memory and self.fleet.is_ours and not self._asleep:
+            await self.fleet.on_each(lambda server: server.post("/sleep?level=1"))
+            self._asleep = _MEMORY
+
+    async def wake(self, weights_only: bool = False) -> None:
+        if tags := [tag for tag in self._asleep if tag == "weights" or not weights_only]:
+            self._asleep = [tag for tag in self._asleep if tag not in tags]  # a server holds requests until it is awake
+            await self.fleet.on_each(lambda server: server.post("/wake_up?" + "&".join(f"tags={tag}" for tag in tags)))
+
+    def take_busy_seconds(self) -> float:
+        """Return how long a server had requests since the last call, as a mean over the servers."""
+        return sum(server.take_busy_seconds() for server in self.fleet.live.values()) / self.fleet.size
 
     def close(self) -> None:
-        for server in self.servers:
-            server.close()
+        self.fleet.close()
 
-    async def wake(self) -> None:
-        if self._asleep:
-            self._asleep = False  # a server holds requests that come before it is awake
-            await gather_or_cancel(client.post("/wake_up") for client in self.clients)
+
+@dataclass(frozen=True)
+class VllmPolicy(TokenPolicy):
+    """A policy whose chats are tokenised beside the servers, and not in this process."""
+
+    engine: VllmEngine
+
+    async def complete(self, chats: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:
+        return await self.engine.reply(chats, top_p)

@@ -3,7 +3,9 @@
 import asyncio
 import ssl
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
 
 import httpx
 import tenacity
@@ -21,17 +23,39 @@ _HINTS = {
 }
 
 
-class _Transient(InfraError):
-    """A failure that may not recur if the request is sent again."""
+class ServerFaultError(InfraError):
+    """A server's failure that may not recur if the request is sent again, or to a new server."""
+
+
+class Routes(Protocol):
+    """Anything that can call a server's routes, from any process of the run."""
+
+    async def post(self, route: str, body: dict[str, Any] | None = None) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Receiver:
+    """What a rank must know of a server to send it weights."""
+
+    name: str  # no two servers of a run ever have the same
+    host: str
+    gpus: int
+    routes: Routes
 
 
 class VllmClient:
     """Calls one vLLM server's routes. `log_tail` gives the end of the server's log, for error messages."""
 
-    def __init__(self, url: str, config: PolicyConfig, log_tail: Callable[[], str] = str) -> None:
-        self.url, self._config, self._log_tail = url, config, log_tail
-        self._tls = ssl.create_default_context()
-        self._retries = Retries(url, _Transient, config.vllm.retries, tenacity.wait_exponential(max=MAX_WAIT_SECONDS))
+    def __init__(
+        self, url: str, config: PolicyConfig, log_tail: Callable[[], str] = str, socket: str | None = None
+    ) -> None:
+        self.url, self._config, self._log_tail, self._socket = url, config, log_tail, socket
+        self._retries = Retries(
+            url, ServerFaultError, config.vllm.retries, tenacity.wait_exponential(max=MAX_WAIT_SECONDS)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return VllmClient, (self.url, self._config, str, self._socket)
 
     async def complete(self, request: Request, top_p: float, stops: Sequence[int], model: str | None) -> Completion:
         body = {
@@ -50,37 +74,39 @@ class VllmClient:
     async def _complete(self, body: dict[str, Any]) -> Completion:
         choice = (await self.post("/v1/completions", body))["choices"][0]
         if choice["finish_reason"] not in ("stop", "length"):
-            raise _Transient(f"vLLM ended a reply with '{choice['finish_reason']}'.")
+            raise ServerFaultError(f"vLLM ended a reply with '{choice['finish_reason']}'.")
         return Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"] == "stop")
 
-    async def reset_prefix_cache(self) -> None:
-        if not (await self.post("/reset_prefix_cache")).get("success", True):
-            raise InfraError(f"vLLM at {self.url} could not reset its prefix cache. Is another client using it?")
-
-    async def digests(self) -> dict[str, str]:
-        """Return the server's checksum of each weight on each of its GPUs."""
-        return dict((await self.post("/weight_checker", {"action": "checksum"}))["checksums"])
-
     async def post(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        return await self._send("POST", route, body or {})
+
+    async def get(self, route: str) -> Any:
+        return await self._send("GET", route, None)
+
+    async def _send(self, method: str, route: str, body: dict[str, Any] | None) -> Any:
+        """Return the answer's JSON, or else its text."""
         # A client for each request: one that is shared searches all its connections at every step of every request.
         timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
-        transient = False
+        transport, transient = httpx.AsyncHTTPTransport(verify=_tls(), trust_env=False, uds=self._socket), False
         try:
             async with (
                 asyncio.timeout(self._config.vllm.timeout),
-                httpx.AsyncClient(timeout=timeout, verify=self._tls, trust_env=False) as http,
+                httpx.AsyncClient(timeout=timeout, transport=transport, trust_env=False) as http,
             ):
-                response = await http.post(self.url + route, json=body or {})
+                response = await http.request(method, self.url + route, json=body)
         except TimeoutError:
             problem = f"did not answer {route} within policy.vllm.timeout ({self._config.vllm.timeout:g} seconds)."
         except httpx.HTTPError as error:
             problem, transient = f"did not answer {route}: {error!r}.", True
         else:
             if response.is_success:
-                return response.json() if "json" in response.headers.get("content-type", "") else {}
+                return response.json() if "json" in response.headers.get("content-type", "") else response.text
             problem = f"answered {route} with {response.status_code}: {response.text[:500]}"
             transient = response.is_server_error or response.status_code == httpx.codes.TOO_MANY_REQUESTS
             if response.status_code == httpx.codes.NOT_FOUND:
                 problem += " " + _HINTS.get(route, "Start it with VLLM_SERVER_DEV_MODE=1.")
         message = f"The vLLM server at {self.url} {problem} {self._log_tail()}".strip()
-        raise _Transient(message) if transient else InfraError(message)
+        raise ServerFaultError(message) if transient else InfraError(message)
+
+
+_tls = cache(ssl.create_default_context)  # which takes milliseconds to make

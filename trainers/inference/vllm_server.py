@@ -3,25 +3,25 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import httpx
-
-from kernelgym.devices.cuda import visible_id
 from kernelgym.errors import InfraError
 from trainers.config import PolicyConfig
-from trainers.launch.child import child_command
+from trainers.inference.child import child_command
+from trainers.inference.vllm_client import ServerFaultError, VllmClient
 from trainers.launch.placement import VLLM_MOST
 
-STOP_SECONDS = 30
+STOP_SECONDS, POLL_SECONDS = 30, 0.5
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
 _MODULE = "vllm.entrypoints.launchers.api_server.entry"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -39,7 +39,9 @@ _CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "no
 _LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
-def server_arguments(model: str, context: int, config: PolicyConfig, gpus: int, memory: float | None) -> list[str]:
+def server_arguments(
+    model: str, context: int, config: PolicyConfig, gpus: int, memory: float | None, sync: str = "disk"
+) -> list[str]:
     """Return a server's command-line options. `memory` is its share of each GPU, if others use the GPU too."""
     options: dict[str, Any] = {
         "model": model,
@@ -51,8 +53,8 @@ def server_arguments(model: str, context: int, config: PolicyConfig, gpus: int, 
     }
     if config.lora.rank:
         options |= {"enable-lora": None, "max-lora-rank": min(n for n in LORA_RANKS if n >= config.lora.rank)}
-    if config.sync == "nccl":
-        options["weight-transfer-config"] = json.dumps({"backend": "nccl"})
+    if sync in ("nccl", "ipc"):
+        options["weight-transfer-config"] = json.dumps({"backend": sync})
     if not gpus:  # on a CPU, the engine dies when it splits the prompt of a request that has a seed
         options["no-enable-chunked-prefill"] = None
     if memory:
@@ -63,21 +65,23 @@ def server_arguments(model: str, context: int, config: PolicyConfig, gpus: int, 
     return [*ours, *config.vllm.args]
 
 
-def free_ports(count: int) -> list[int]:
-    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [probe.getsockname()[1] for probe in probes]
-    for probe in probes:
-        probe.close()
-    return ports
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 class VllmServer:
-    """A vLLM server process on loopback, which ends when this process does."""
+    """A vLLM server process on loopback, which ends when this process does.
+
+    One that `takes_ipc` unpickles what it is sent, so it listens on a `socket` file that only this user can open.
+    """
 
     def __init__(
-        self, arguments: Sequence[str], port: int, gpus: Sequence[int], config: PolicyConfig, log: Path
+        self, arguments: Sequence[str], gpus: Sequence[str], config: PolicyConfig, log: Path, takes_ipc: bool = False
     ) -> None:
+        port = _free_port()
         self._log, self.url = log, f"http://127.0.0.1:{port}"
+        self.socket = f"{tempfile.mkdtemp(prefix='kernelgym-vllm-')}/socket" if takes_ipc else None
         python = Path(config.vllm.python or sys.executable).expanduser()
         command = [str(python), "-m", _MODULE, "--host=127.0.0.1", f"--port={port}"]
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
@@ -85,10 +89,13 @@ class VllmServer:
         if config.lora.rank:
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_id, gpus))
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if self.socket:
+            command.append(f"--uds={self.socket}")
+            environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                child_command([*command, *arguments], signal.SIGTERM),
+                child_command([*command, *arguments]),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -96,16 +103,15 @@ class VllmServer:
                 start_new_session=True,
             )
 
-    async def wait_until_ready(self, seconds: float) -> None:
+    async def wait_until_ready(self, client: VllmClient, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        async with httpx.AsyncClient(trust_env=False) as http:
-            while self._process.poll() is None and time.monotonic() < deadline:
-                with suppress(httpx.HTTPError):
-                    if (await http.get(f"{self.url}/health")).is_success:
-                        return
-                await asyncio.sleep(0.5)
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(InfraError, TimeoutError):
+                await asyncio.wait_for(client.get("/health"), 5)
+                return
+            await asyncio.sleep(POLL_SECONDS)
         what = f"did not start in {seconds:g} seconds" if self._process.poll() is None else "exited while starting"
-        raise InfraError(f"The vLLM server {what}. {self.log_tail()}")
+        raise ServerFaultError(f"The vLLM server {what}. {self.log_tail()}")
 
     def log_tail(self) -> str:
         lines = self._log.read_text(errors="replace").splitlines()
@@ -114,8 +120,11 @@ class VllmServer:
 
     def close(self) -> None:
         self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)  # one that is frozen could not obey
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(STOP_SECONDS)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        if self.socket:
+            shutil.rmtree(Path(self.socket).parent, ignore_errors=True)

@@ -1,116 +1,142 @@
-"""The three ways to transfer weights to vLLM. Each proves that the update arrived, however small it was."""
+"""The ways to transfer weights to vLLM. Each proves that the update arrived, however small it was."""
 
+import asyncio
 import shutil
 import uuid
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kernelgym.errors import InfraError, UserError
-from trainers.inference.vllm_client import VllmClient
+from trainers.inference.vllm_client import Receiver
+from trainers.inference.vllm_fleet import Fleet, Weights
+from trainers.inference.vllm_handle import ServerHandle
 from trainers.learner.learner import Learner
+from trainers.learner.ranks import RanksLostError
 from trainers.model_files import base_of, on_disk
-from trainers.run.concurrency import gather_or_cancel
 from trainers.run.disk import writing
 
+Digests = dict[str, str]
 
-class DiskTransfer:
+
+class DiskTransfer(Weights):
     """A transfer in which the servers reload a folder. Their checksums must change wherever the learner's do."""
 
-    adapter: str | None = None  # requests name no adapter
+    def __init__(self, kind: str, learner: Learner, tokenizer: Any, folder: Path) -> None:
+        super().__init__(str(folder))
+        self._kind, self._learner, self._tokenizer, self._folder = kind, learner, tokenizer, folder
+        self._ours: Digests = {}
+        self._known: dict[str, tuple[Digests, Digests]] = {}  # ours and a server's at its last proof, by its id
 
-    def __init__(self, learner: Learner, tokenizer: Any, folder: Path) -> None:
-        self._learner, self._tokenizer, self._folder = learner, tokenizer, folder
-        self._staged: dict[str, str] = {}
-        self._ours: dict[str, str] = {}
-        self._theirs: dict[str, dict[str, str]] = {}
-
-    def stage(self) -> str:
-        """Write the weights, which can be done while the servers sleep. Returns the model to start a server with."""
-        self._staged = self._learner.digests()
+    def stage(self) -> None:
+        """Do the part that needs no server, and so can be done while they sleep."""
         self._write()
-        return str(self._folder)
+
+    async def send(self, fleet: Fleet, just_started: bool) -> None:
+        if not just_started:
+            call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
+            await fleet.on_each(lambda server: server.post("/collective_rpc", call))
+
+    async def prove(self, server: ServerHandle) -> None:
+        """Raise unless each weight that has changed in the learner has changed in the server too."""
+        theirs = (await server.post("/weight_checker", {"action": "checksum"}))["checksums"]
+        if self._kind == "disk":  # a direct transfer writes in place, so a tied head follows its embedding
+            self._check_untied(server, theirs)
+        ours_before, theirs_before = self._known.get(server.id, ({}, {}))
+        for name in (name for name in ours_before if self._ours[name] != ours_before[name]):
+            keys = _keys(theirs, name) or theirs  # if it names this weight otherwise, any may stand for it
+            if all(theirs[key] == theirs_before.get(key) for key in keys):
+                raise InfraError(f"The vLLM server at {server.name} reported success, but kept its old {name}.")
+        self._known[server.id] = self._ours, theirs
+
+    admit = prove
 
     def _write(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)  # a server may have the old files mapped
         self._learner.export(self._folder)
+        self._ours = self._learner.digests()
         with writing(self._folder):
             self._tokenizer.save_pretrained(self._folder)
 
-    async def send(self, clients: Sequence[VllmClient], just_started: bool) -> None:
-        """Have the servers load the staged weights, and check that they did."""
-        if not just_started:
-            await self._transfer(clients)
-        ours = self._staged
-        changed = [name for name in self._ours if ours[name] != self._ours[name]]
-        for client, theirs in zip(clients, await gather_or_cancel(client.digests() for client in clients), strict=True):
-            if not just_started:
-                self._check_untied(client, list(ours), theirs)
-            before = self._theirs.get(client.url, {})
-            for name in changed:
-                keys = _keys(theirs, name) or theirs  # if it names this weight otherwise, any may stand for it
-                if all(theirs[key] == before.get(key) for key in keys):
-                    raise InfraError(f"The vLLM server at {client.url} reported success, but kept its old {name}.")
-            self._theirs[client.url] = theirs
-        self._ours = ours
-
-    async def _transfer(self, clients: Sequence[VllmClient]) -> None:
-        call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
-        await gather_or_cancel(client.post("/collective_rpc", call) for client in clients)
-
-    def _check_untied(self, client: VllmClient, ends: list[str], theirs: dict[str, str]) -> None:
-        if sum(bool(_keys(theirs, name)) for name in ends) == 1:
+    def _check_untied(self, server: ServerHandle, theirs: Digests) -> None:
+        if server.is_users and sum(bool(_keys(theirs, name)) for name in self._ours) == 1:
             shutil.rmtree(copy := self._folder.with_name("untied-model"), ignore_errors=True)
             self._folder.rename(copy)
             raise UserError(
-                f"The vLLM server at {client.url} has tied embeddings, and a reload can leave its output head as it "
+                f"The vLLM server at {server.name} has tied embeddings, and a reload can leave its output head as it "
                 f"was. Start it on the untied copy in {copy}, and add --resume."
             )
 
 
-class NcclTransfer(DiskTransfer):
-    """A transfer from GPU to GPU. The folder is written only once, to start the servers."""
+class DirectTransfer(DiskTransfer):
+    """A transfer from GPU to GPU, by CUDA IPC or NCCL. The folder is written only when a server must start."""
 
-    def _write(self) -> None:
-        if not self._ours:
-            super()._write()
+    def __init__(self, kind: str, learner: Learner, tokenizer: Any, folder: Path) -> None:
+        super().__init__(kind, learner, tokenizer, folder)
+        self._is_written, self._writing = False, asyncio.Lock()
 
-    async def _transfer(self, clients: Sequence[VllmClient]) -> None:
-        self._learner.send([client.url for client in clients])
+    def stage(self) -> None:
+        self._ours, self._is_written = self._learner.digests(), False
 
-    def _check_untied(self, client: VllmClient, ends: list[str], theirs: dict[str, str]) -> None:
-        """Check nothing. NCCL writes in place, so a tied head follows its embedding."""
+    async def model_folder(self) -> str:
+        async with self._writing:
+            if not self._is_written:
+                await asyncio.to_thread(self._write)
+                self._is_written = True
+        return await super().model_folder()
+
+    async def send(self, fleet: Fleet, just_started: bool) -> None:
+        """Send even to servers that have just started, so that a fault shows before any work is done."""
+        receivers: list[Receiver] = []
+
+        async def ask(server: ServerHandle) -> None:  # a server that is gone must not be waited for in a broadcast
+            receivers.append(await server.receiver())
+
+        await fleet.on_each(ask)
+        try:
+            if receivers:
+                await asyncio.to_thread(self._learner.send, self._kind, sorted(receivers, key=lambda one: one.name))
+        except InfraError as error:  # the ranks and the servers may all be in the middle of it
+            raise RanksLostError(f"The weights could not be sent by {self._kind}. {error}") from None
 
 
-class LoraTransfer:
+class LoraTransfer(Weights):
     """A transfer of the adapter alone. Requests name its version, so none can be served by an older one."""
 
-    adapter: str | None = None
+    def __init__(self, kind: str, learner: Learner, tokenizer: Any, folder: Path) -> None:
+        self._learner, self._folder = learner, folder
+        self._versions: list[Path] = []  # those on disk, the newest last
 
-    def __init__(self, learner: Learner, tokenizer: Any, folder: Path) -> None:
-        self._learner, self._folder, self._staged = learner, folder, folder
+    def stage(self) -> None:
+        self._versions.append(self._folder / f"kernelgym-{uuid.uuid4().hex[:12]}")
+        self._learner.export(self._versions[-1])
 
-    def stage(self) -> str:
-        self._staged = self._folder / f"kernelgym-{uuid.uuid4().hex[:12]}"
-        self._learner.export(self._staged)
-        return on_disk(base_of(str(self._staged)))
+    async def model_folder(self) -> str:
+        return on_disk(base_of(str(self._versions[-1])))
 
-    async def send(self, clients: Sequence[VllmClient], just_started: bool) -> None:
-        adapter = {"lora_name": self._staged.name, "lora_path": str(self._staged)}
-        await gather_or_cancel(client.post("/v1/load_lora_adapter", adapter) for client in clients)
-        if old := self.adapter:
-            await gather_or_cancel(client.post("/v1/unload_lora_adapter", {"lora_name": old}) for client in clients)
-            shutil.rmtree(self._folder / old)
-        self.adapter = self._staged.name
+    async def send(self, fleet: Fleet, just_started: bool) -> None:
+        await fleet.on_each(self.admit)
+        while len(self._versions) > 1:
+            body = {"lora_name": (old := self._versions.pop(0)).name}
+            await fleet.on_each(lambda server: server.post("/v1/unload_lora_adapter", body))  # noqa: B023
+            shutil.rmtree(old)
+
+    async def prove(self, server: ServerHandle) -> None:
+        """Nothing more is needed, since a server refuses a request for an adapter that it lacks."""
+
+    async def admit(self, server: ServerHandle) -> None:
+        newest = self._versions[-1]
+        await server.post("/v1/load_lora_adapter", {"lora_name": newest.name, "lora_path": str(newest)})
+        await server.call("use_adapter", newest.name)
 
 
 TRANSFERS: dict[str, type[DiskTransfer | LoraTransfer]] = {
     "disk": DiskTransfer,
-    "nccl": NcclTransfer,
+    "nccl": DirectTransfer,
+    "ipc": DirectTransfer,
     "lora": LoraTransfer,
 }
 
 
-def _keys(digests: dict[str, str], name: str) -> list[str]:
+def _keys(digests: Digests, name: str) -> list[str]:
     """Return the server's names for a weight. It puts the rank first, and wraps layers if it can take adapters."""
     return [key for key in digests if key.replace(".base_layer", "").endswith(name)]

@@ -18,7 +18,11 @@ WORTH_CHANGING = 0.9  # another split of the GPUs is named if its step takes les
 
 
 def print_plan(plan: Plan) -> None:
-    layout = lay_out(plan.config, max(local_gpus(), gpus_needed(plan.config)))
+    config = plan.config
+    # Nothing is known of a cluster yet, so it is taken to have GPUs if vLLM samples.
+    layout = lay_out(
+        config, config.policy.engine == "vllm" if config.cluster else max(local_gpus(), gpus_needed(config))
+    )
     lines = [*_gpus(plan, layout), "", *_memory(layout), "", *_load(plan.config, layout)]
     if plan.lacking:
         lines += ["", "This machine could not start the run:", *(f"  {lack}" for lack in plan.lacking)]
@@ -30,20 +34,38 @@ def print_plan(plan: Plan) -> None:
 def _gpus(plan: Plan, layout: Layout) -> Iterator[str]:
     config, gpus = plan.config, layout.gpus
     yield f"GPU plan, for {layout.card} with {layout.card_gb:.0f} GB" if gpus.train else "GPU plan: there is no GPU"
-    yield f"  train  {_where(gpus.train)}, {gpus.processes} x {config.train.parallel}"
-    if config.policy.engine == "transformers":
-        yield f"  serve  {_where(gpus.sample)}, with transformers"
-    else:
-        servers = config.policy.vllm.urls or list(map(_where, gpus.serve or [()]))
-        yield f"  serve  vLLM at {'; '.join(servers)}. Weights go by {config.policy.sync}"
-    if config.pool.url:
-        yield f"  grade  the service at {config.pool.url}"
-    else:
-        yield f"  grade  {f'the Ray cluster at {config.pool.address}' if config.pool.address else _where(gpus.grade)}"
+    yield from _on_cluster(config, gpus) if gpus.nodes else _on_one_machine(config, gpus)
     if gpus.vllm_memory:
         yield f"  vLLM takes {gpus.vllm_memory:.0%} of each of its GPUs, and sleeps while another part works there."
     if not set(gpus.grade).isdisjoint(gpus.train):
         yield f"  {SHARED_GRADER}"
+
+
+def _on_cluster(config: Config, gpus: GpuPlan) -> Iterator[str]:
+    unit, each = "GPUs" if gpus.train else "CPU cores", gpus.processes // gpus.nodes
+    yield f"  train  {gpus.nodes} machines x {each} {unit}, {gpus.processes} x {config.train.parallel}"
+    if config.policy.engine == "transformers":
+        yield "  serve  this machine's CPU, with transformers"
+    elif urls := config.policy.vllm.urls:
+        yield f"  serve  vLLM at {'; '.join(urls)}. Weights go by {gpus.sync}"
+    else:
+        whose = "the trainer's" if gpus.vllm_shares else "their own"
+        yield f"  serve  {gpus.servers} vLLM servers x {len(gpus.serve[0])} GPUs, {whose}. Weights go by {gpus.sync}"
+    rest = f"{config.pool.workers} more {unit}" if config.pool.workers else "all that is left"
+    yield f"  grade  {f'the service at {config.pool.url}' if config.pool.url else f'{rest} of the Ray cluster'}"
+
+
+def _on_one_machine(config: Config, gpus: GpuPlan) -> Iterator[str]:
+    yield f"  train  {_where(gpus.train)}, {gpus.processes} x {config.train.parallel}"
+    if config.policy.engine == "transformers":
+        yield f"  serve  {_where(gpus.sample)}, with transformers"
+    else:
+        servers = config.policy.vllm.urls or list(map(_where, gpus.serve or [()] * gpus.servers))
+        yield f"  serve  vLLM at {'; '.join(servers)}. Weights go by {gpus.sync}"
+    if config.pool.url:
+        yield f"  grade  the service at {config.pool.url}"
+    else:
+        yield f"  grade  {f'the Ray cluster at {config.pool.address}' if config.pool.address else _where(gpus.grade)}"
 
 
 def _memory(layout: Layout) -> Iterator[str]:
@@ -80,11 +102,16 @@ def _load(config: Config, layout: Layout) -> Iterator[str]:
     yield f"  grade     {times.grading / 60:.1f} minutes"
     order = "take turns on a GPU" if gpus.sampler_shares_with_grader else "run side by side"
     yield f"  step      {times.total / 60:.1f} minutes. Generation and grading {order}"
+    shares = (f"{role} {seconds / times.total:.0%}" for role, seconds in times.by_role().items())
+    yield f"  Estimated busy shares: {', '.join(shares)}"
+    if gpus.nodes:
+        return
     splits = {time_on_plan(load, other, False).total: other for other in _other_splits(config, gpus)}
     if splits and (least := min(splits)) < WORTH_CHANGING * times.total:
         first, rest = (str(list(part)).replace(" ", "") for part in (splits[least].train, splits[least].grade))
         obstacles = {
             "pool.workers=null": config.pool.workers,
+            "policy.vllm.servers=null": config.policy.vllm.servers,
             "train.processes=null": train.processes,
             "train.overlap=false": train.overlap,
         }
@@ -98,7 +125,7 @@ def _other_splits(config: Config, gpus: GpuPlan) -> Iterator[GpuPlan]:
     used = sorted({*gpus.train, *gpus.sample, *gpus.grade})
     for training in range(1, len(used)):
         first, rest = tuple(used[:training]), tuple(used[training:])
-        vllm = config.policy.vllm.model_copy(update={"gpus": first})
+        vllm = config.policy.vllm.model_copy(update={"gpus": first, "servers": None})
         other = changed(changed(config, "train", gpus=first, processes=None, overlap=False), "pool", gpus=rest)
         with suppress(UserError):  # not every number of GPUs suits tensor parallelism, or NCCL
             if not (layout := lay_out(changed(other, "policy", vllm=vllm), used[-1] + 1)).problems:

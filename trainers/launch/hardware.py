@@ -10,7 +10,7 @@ from kernelgym.devices.gpus import gpu_spec
 from kernelgym.devices.select import local_gpus
 from trainers.config import Config, changed
 from trainers.launch.memory import CONTEXT_GB, GB, Memory, ModelShape, estimate, model_shape
-from trainers.launch.placement import VLLM_MOST, GpuPlan, divide_gpus
+from trainers.launch.placement import VLLM_MOST, GpuPlan, divide_cluster, divide_gpus, require_vllm
 
 log = logging.getLogger(__name__)
 GRADER_GB = 3.0  # between jobs: a context, and the weights of the tasks that it has prepared
@@ -36,11 +36,26 @@ class Layout:
 
 def lay_out(config: Config, count: int) -> Layout:
     """Plan for `count` GPUs. They are this machine's if it has that many, and otherwise like `grader.gpu`."""
-    gpus, spec = divide_gpus(config, count), gpu_spec(config.grader.gpu)
-    card, card_gb = spec.name, spec.memory_gb
-    if 0 < count <= local_gpus():
+    gpus = divide_cluster(config, on_gpu=bool(count)) if config.cluster else divide_gpus(config, count)
+    if 0 < count <= local_gpus() and not config.cluster:
         properties = torch.cuda.get_device_properties(gpus.train[0])
-        card, card_gb = properties.name, properties.total_memory / GB
+        return _fit(config, gpus, properties.name, properties.total_memory / GB)
+    spec = gpu_spec(config.grader.gpu)
+    return _fit(config, gpus, spec.name, spec.memory_gb)
+
+
+def _lay_out_cluster(config: Config) -> Layout:
+    """Join the cluster, and plan for its smallest card."""
+    from trainers.cluster.joining import join_cluster
+
+    divide_cluster(config, on_gpu=config.policy.engine == "vllm" and config.grader.device == "cuda")  # before the wait
+    on_gpu, card = join_cluster(config)
+    if not card:
+        return lay_out(config, on_gpu)
+    return _fit(config, divide_cluster(config, on_gpu), card.name, card.memory_gb)
+
+
+def _fit(config: Config, gpus: GpuPlan, card: str, card_gb: float) -> Layout:
     shape = model_shape(config.policy.model)
     memory = estimate(shape, config, gpus.processes, len(gpus.serve[0]) if gpus.serve else 1) if shape else None
     taken = (GRADER_GB + config.grader.reuse_gb) * gpus.sampler_shares_with_grader
@@ -49,7 +64,7 @@ def lay_out(config: Config, count: int) -> Layout:
     share = min(VLLM_MOST if memory else VLLM_UNKNOWN, math.floor(100 * (1 - (taken + SLACK_GB) / card_gb)) / 100)
     if gpus.vllm_shares:
         gpus = replace(gpus, vllm_memory=max(share, 0.05))
-    problems = _problems(config, gpus, memory, card_gb, share * card_gb) if memory and count else []
+    problems = _problems(config, gpus, memory, card_gb, share * card_gb) if memory and gpus.train else []
     return Layout(gpus, card, card_gb, shape, memory, problems)
 
 
@@ -61,9 +76,11 @@ def plan_gpus(config: Config, serves: bool = True) -> GpuPlan:
     if not serves:
         config = changed(config, "policy", engine="transformers", batch_size=1)
         config = changed(changed(config, "train", overlap=False), "pool", gpus=None)
-    if not (count := local_gpus()):
-        return divide_gpus(config, count)
-    layout = lay_out(config, count)
+    if not (config.cluster or local_gpus()):
+        return divide_gpus(config, 0)
+    layout = _lay_out_cluster(config) if config.cluster else lay_out(config, local_gpus())
+    if layout.gpus.nodes and layout.gpus.train and serves:
+        require_vllm(config)
     shares = serves and not set(layout.gpus.grade).isdisjoint(layout.gpus.train)
     for warning in [SHARED_GRADER] * shares + layout.problems:
         log.warning(warning)
@@ -79,7 +96,7 @@ def _problems(config: Config, gpus: GpuPlan, memory: Memory, card_gb: float, sam
             "train.parallel=fsdp": config.train.parallel in ("ddp", "zero2"),
             "sft.batch_size=1": config.sft.data and config.sft.batch_size > 1,
             "policy.lora.rank=32": not policy.lora.rank,
-            "more train.gpus": True,
+            "more train.processes" if gpus.nodes else "more train.gpus": True,
             "a lower policy.max_context_tokens": True,
         }
         problems.append(
@@ -90,6 +107,8 @@ def _problems(config: Config, gpus: GpuPlan, memory: Memory, card_gb: float, sam
         remedy = (
             "a higher policy.vllm.tensor_parallel" if gpus.serve else "policy.engine=vllm, a lower policy.batch_size"
         )
+        if gpus.vllm_shares and not config.train.offload_optimiser and config.train.parallel in ("ddp", "fsdp"):
+            remedy += ", train.offload_optimiser=true"
         problems.append(
             f"Sampling needs an estimated {memory.sampler:.0f} GB on each of its GPUs, and {max(sampler_gb, 0):.0f} "
             f"are left for it. Try {remedy}, or GPUs of its own."

@@ -73,6 +73,9 @@ def estimate(shape: ModelShape, config: Config, ranks: int, tensor_parallel: int
     gradient = 4 * trained / state_shards
     keeps_gradient = parallel == "zero3" or (parallel == "ddp" and ranks > 1)  # in buffers that are never freed
     resident += keeps_gradient * gradient
+    shards_reference = bool(config.algorithm.kl) and parallel == "fsdp"  # any other waits on the host
+    resident += shards_reference * size * shape.parameters / ranks
+    offloaded = config.train.offload_optimiser * 8 * trained / state_shards
 
     rows = config.sft.batch_size if config.sft.data else 1
     tokens = max(config.micro_batch_tokens, rows * policy.max_context_tokens)
@@ -81,14 +84,14 @@ def estimate(shape: ModelShape, config: Config, ranks: int, tensor_parallel: int
     casts = 2 * trained * (parallel == "ddp" and size == 2)
     gathered = (shape.head + shape.parameters / shape.layers) * (4 + size)  # the head and a layer, and their gradients
     backward = (not keeps_gradient) * gradient + casts + gathered + tokens * per_token
-    reference = size * shape.parameters + tokens * layer if config.algorithm.kl else 0
+    reference = size * shape.parameters + tokens * layer if config.algorithm.kl and not shards_reference else 0
 
     sequences = policy.batch_size if policy.engine == "transformers" else 1
     cache = sequences * policy.max_context_tokens * shape.layers * shape.cached
     own_weights = policy.engine == "vllm" or ranks > 1 or config.train.overlap
     sampler = size * (own_weights * shape.parameters + cache) / tensor_parallel
     return Memory(
-        resident=CONTEXT_GB + resident / GB,
+        resident=CONTEXT_GB + (resident - offloaded) / GB,
         probe=(gathered if weight_shards > 1 else size * shape.head) / GB,
         update=CONTEXT_GB + (resident + max(backward, reference)) / GB,
         checkpoint=4 * trained / GB,

@@ -84,7 +84,8 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
         )
     needed = gpus_needed(config) if job in (Job.TRAIN, Job.DRY_RUN) else 0
     # A config for more GPUs than there are here is for another machine, which may have what this one lacks.
-    elsewhere = bool(needed) and needed > _local_gpus()
+    lacks_gpus = bool(needed) and not config.cluster and needed > _local_gpus()
+    elsewhere = lacks_gpus or bool(config.cluster)
 
     @contextmanager
     def may_be_lacking(tolerated: bool = elsewhere) -> Iterator[None]:
@@ -97,7 +98,7 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
             plan.lacking.append(textwrap.shorten(str(error), 140, placeholder=" ..."))
 
     with may_be_lacking():
-        if elsewhere:
+        if lacks_gpus:
             raise UserError(f"The config names GPU {needed - 1}, but {_local_gpus()} GPUs are visible.")
     if job is not Job.SFT or config.sft.data == DEMONSTRATIONS:
         with may_be_lacking():
@@ -116,7 +117,7 @@ def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Pla
             plan = replace(plan, examples=without_held_out(read_examples(config.sft.data), plan.eval_tasks))
     if job is not Job.SFT and config.policy.engine == "vllm":
         with may_be_lacking():
-            check_vllm(config.policy)
+            check_vllm(config.policy, here=not config.cluster)
     with may_be_lacking(tolerated=True):
         check_installed(config, job)
     if not (resumed and config.sft.data and not cold):  # by then the run's own checkpoints hold the model
@@ -185,7 +186,7 @@ def check_grader(config: Config) -> None:
         CustomRules.load(config.grader.rules)
     if config.pool.url:
         check_service(config.pool.url, config.grader)
-    elif config.grader.device == "cuda" and not config.pool.address:
+    elif config.grader.device == "cuda" and not (config.pool.address or config.cluster):
         from kernelgym.devices.select import resolve_device
 
         resolve_device(config.grader, _local_gpus())
@@ -246,26 +247,28 @@ def find_model(policy: PolicyConfig) -> str:
     return name
 
 
-def check_vllm(policy: PolicyConfig) -> None:
+def check_vllm(policy: PolicyConfig, here: bool = True) -> None:
+    """Check what can be known of the servers before any starts. `here` is false if they start on other machines."""
     config = policy.vllm
     for url in config.urls:
         try:
             httpx.get(f"{url}/health", timeout=10, trust_env=False).raise_for_status()
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UserError(f"No vLLM server answers at policy.vllm.url={url}: {error}") from None
-    if config.python and not config.urls and not shutil.which(Path(config.python).expanduser()):
+    if here and config.python and not config.urls and not shutil.which(Path(config.python).expanduser()):
         raise UserError(f"policy.vllm.python is '{config.python}', which is not a program.")
     if policy.lora.rank and policy.precision == "fp32" and not config.urls and _local_gpus():
         raise UserError("On a GPU, vLLM has no float32 kernels for adapters. Set policy.precision=bf16.")
-    if policy.sync == "nccl" and not _local_gpus():
-        raise UserError("policy.vllm.sync=nccl needs a GPU. Use disk.")
+    if here and config.sync in ("nccl", "ipc") and not _local_gpus():
+        raise UserError(f"policy.vllm.sync={config.sync} needs a GPU. Use disk.")
 
 
 def check_installed(config: Config, job: Job) -> None:
     policy = config.policy
-    runs_vllm = policy.sync == "nccl" or not (policy.vllm.urls or policy.vllm.python)
+    direct = policy.vllm.sync in ("nccl", "ipc")
+    runs_vllm = direct or not (policy.vllm.urls or policy.vllm.python)
     if job is not Job.SFT and policy.engine == "vllm" and runs_vllm and not importlib.util.find_spec("vllm"):
-        others = ", or set policy.vllm.python or policy.vllm.url" * (policy.sync != "nccl")
+        others = ", or set policy.vllm.python or policy.vllm.url" * (not direct)
         raise UserError(
             f"policy.engine is 'vllm', but vLLM is not installed. Install this project's 'vllm' extra{others}."
         )

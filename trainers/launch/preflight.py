@@ -13,7 +13,7 @@ from kernelgym.tasks import Task
 from kernelgym.text import printable
 from rewards.verdict import Status, Verdict
 from trainers.chat import ChatFormat
-from trainers.launch.placement import GpuPlan
+from trainers.cluster.machines import Machines
 from trainers.launch.plan import Plan
 from trainers.learner.learner import Learner
 from trainers.learner.ranks import open_ranks
@@ -60,11 +60,11 @@ def _check_example(grader: GraderConfig, pool: BasePool) -> None:
         )
 
 
-def check_vllm(plan: Plan, gpus: GpuPlan, model: str, chat: ChatFormat) -> None:
+def check_vllm(plan: Plan, machines: Machines, model: str, chat: ChatFormat) -> None:
     """Take one step on a throwaway copy of the model, with the ranks, servers and flags that RL will have."""
-    with closing(open_ranks(plan.config, gpus, plan.folder)) as ranks:
-        learner = Learner(ranks, plan.config, model, model, pads=bool(gpus.train))
-        with closing(VllmSync(learner, chat, plan.config, gpus)) as weight_sync:
+    with closing(open_ranks(plan.config, machines)) as ranks:
+        learner = Learner(ranks, plan.config, model, model, pads=bool(machines.gpus.train))
+        with closing(VllmSync(learner, chat, plan.config, machines)) as weight_sync:
             run_interruptibly(_trial_step(learner, weight_sync, chat, ranks.count))
 
 

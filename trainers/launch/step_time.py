@@ -22,6 +22,9 @@ class StepTime:
     updating: float
     total: float
 
+    def by_role(self) -> dict[str, float]:
+        return {"train": self.updating, "serve": self.generating, "grade": self.grading}
+
 
 def time_on_one_gpu(config: Config, shape: ModelShape) -> StepTime:
     """Estimate a step's work on one GPU, if every episode takes all its turns and no verdict is cached."""

@@ -1,6 +1,7 @@
 """The RL loop's interface to the model and its optimiser."""
 
 import random
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config import Config
+from trainers.inference.vllm_client import Receiver
 from trainers.learner.batches import balance_micro_batches, padded_length
 from trainers.learner.packing import pack
 from trainers.learner.ranks import OwnProcess, Ranks
-from trainers.learner.rl_rank import RlRank, Scored
-from trainers.types import Row
+from trainers.learner.rl_rank import RlRank
+from trainers.types import Row, Scored
 
 
 class Learner:
@@ -21,6 +23,7 @@ class Learner:
     def __init__(self, ranks: Ranks, config: Config, start: str, origin: str, pads: bool = False) -> None:
         """Load the model at `start`. `origin` is the policy before RL, and `pads` rounds lengths up, as on a GPU."""
         self._ranks, self._config, self._pads = ranks, config, pads
+        self._lock = threading.Lock()  # a new server may need the weights while another thread updates them
         ranks.start(RlRank, config, start, origin, pads)
 
     @property
@@ -31,7 +34,7 @@ class Learner:
     def score(self, rows: Sequence[Row], reference: bool = False) -> list[Scored]:
         """Return the rows' log-probabilities under the current policy, or with `reference` under the one before RL."""
         places, shares = self._micro_batches(rows)
-        results = self._ranks.call("score_reference" if reference else "score", [(share,) for share in shares])
+        results = self._call("score_reference" if reference else "score", [(share,) for share in shares])
         scored = dict(zip(_flat(places), _flat(results), strict=True))
         return [scored[index] for index in range(len(rows))]
 
@@ -47,7 +50,7 @@ class Learner:
         sums: Any = Counter()
         for step in range(min(steps, len(groups))):
             shares = self._micro_batches([row for group in groups[step::steps] for row in group])[1]
-            for result in self._ranks.call("update", [(share, normaliser) for share in shares]):
+            for result in self._call("update", [(share, normaliser) for share in shares]):
                 sums.update(result)
         metrics = {"loss": sums["loss"] / steps, "grad_norm": sums["grad_norm"] / steps / self._ranks.count}
         per_token = [key for key in ("clipped", "kl") if key in sums]
@@ -64,22 +67,26 @@ class Learner:
         """Write the weights, or the adapter, for a sampler to load."""
         self._on_all("export", folder)
 
-    def send(self, urls: Sequence[str]) -> None:
-        """Send the weights to vLLM servers over NCCL."""
-        self._ranks.call("send", [(urls,)] * self._ranks.count, seconds=self._config.policy.vllm.timeout)
+    def send(self, kind: str, receivers: Sequence[Receiver]) -> None:
+        """Send the weights to vLLM servers, by `ipc` or by `nccl`."""
+        self._on_all("send", kind, receivers)
 
     def digests(self) -> dict[str, str]:
         return dict(self._on_all("digests"))
 
     def peak_memory_gb(self) -> float:
         """Return the peak memory of the rank that used the most."""
-        return float(max(self._ranks.call("peak_memory_gb", [()] * self._ranks.count)))
+        return float(max(self._call("peak_memory_gb", [()] * self._ranks.count)))
 
     def release_memory(self) -> None:
         self._on_all("release_memory")
 
     def _on_all(self, method: str, *arguments: Any) -> Any:
-        return self._ranks.call(method, [arguments] * self._ranks.count)[0]
+        return self._call(method, [arguments] * self._ranks.count)[0]
+
+    def _call(self, method: str, shares: Sequence[tuple[Any, ...]]) -> list[Any]:
+        with self._lock:
+            return self._ranks.call(method, shares)
 
     def _micro_batches(self, rows: Sequence[Row]) -> tuple[list[list[list[int]]], list[list[list[Row]]]]:
         config, groups = self._config, pack(rows)

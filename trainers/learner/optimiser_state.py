@@ -1,9 +1,10 @@
-"""Saving and loading the optimiser's state. DDP and FSDP share a format that any number of ranks can read."""
+"""Saving, loading and moving the optimiser's state. DDP and FSDP share a format that any number of ranks can read."""
 
 import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
@@ -47,6 +48,13 @@ def load(accelerator: Any, model: Any, optimiser: Any, checkpoint: Path) -> bool
     for group, values in zip(optimiser.param_groups, settings, strict=True):
         group.update(values)
     return True
+
+
+def move(optimiser: Any, device: torch.device) -> None:
+    """Move AdamW's two moments. Its step counts are tiny, and stay where its kernel needs them."""
+    for state in optimiser.state.values():
+        for key in "exp_avg", "exp_avg_sq":
+            state[key] = state[key].to(device)
 
 
 def _tag(accelerator: Any) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trainers.types import Row
+from trainers.types import Row, as_ids
 
 
 def pack(rows: Sequence[Row]) -> list[list[Row]]:
@@ -21,4 +21,4 @@ def packed_tokens(rows: Sequence[Row]) -> int:
 
 
 def _extends(row: Row, earlier: Row) -> bool:
-    return list(row.prompt_ids[: earlier.tokens]) == [*earlier.prompt_ids, *earlier.reply_ids]
+    return len(row.prompt_ids) >= earlier.tokens and as_ids(row.prompt_ids[: earlier.tokens]) == earlier.ids()

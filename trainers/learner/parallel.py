@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedDataParallelKwargs, DistributedType
+from accelerate.utils import DistributedDataParallelKwargs, DistributedType, fsdp2_prepare_model
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from kernelgym.errors import InfraError
@@ -58,6 +58,11 @@ def start_accelerator(config: Config, max_grad_norm: float, accumulation: int = 
     if (parallel == "fsdp") != accelerator.is_fsdp2 or parallel.startswith("zero") != uses_deepspeed(accelerator):
         raise InfraError(f"train.parallel is '{parallel}', but accelerate chose {accelerator.distributed_type}.")
     return accelerator
+
+
+def shard_frozen(accelerator: Accelerator, model: Any) -> None:
+    """Shard a model that has no optimiser, in the same way as the one that trains."""
+    fsdp2_prepare_model(accelerator, model)
 
 
 def uses_deepspeed(accelerator: Accelerator) -> bool:

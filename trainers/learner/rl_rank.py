@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +14,27 @@ from kernelgym.errors import InfraError
 from kernelgym.seeds import derive_seed
 from trainers import hf
 from trainers.config import Config
+from trainers.inference.vllm_client import Receiver
 from trainers.learner import optimiser_state, weights
 from trainers.learner.batches import padded_length
+from trainers.learner.direct_transfer import DirectSender
 from trainers.learner.loss import token_kl, token_losses
-from trainers.learner.nccl import NcclSender
-from trainers.learner.parallel import check_master_weights, peak_memory_gb, start_accelerator, uses_deepspeed
+from trainers.learner.parallel import (
+    check_master_weights,
+    forget_accelerator,
+    peak_memory_gb,
+    shard_frozen,
+    start_accelerator,
+    uses_deepspeed,
+)
+from trainers.learner.sharding import DeferredWeights
 from trainers.run.disk import writing
-from trainers.types import Row
+from trainers.types import Row, Scored, as_floats
 
 Batches = Sequence[Sequence[Row]]
 LOSS_SCALES = 20  # to try in fp16
 # Stands in for an empty micro-batch, since the other ranks wait for this one. Its loss is not counted.
 _FILLER = Row([0], [0], [0.0], reference_logprobs=[0.0])
-
-
-@dataclass(frozen=True)
-class Scored:
-    """A reply's log-probability at each token, and its entropy."""
-
-    logprobs: list[float]
-    entropy: float  # summed over the reply
 
 
 class RlRank:
@@ -43,10 +43,13 @@ class RlRank:
     def __init__(self, config: Config, start: str, origin: str, pads: bool = False) -> None:
         """Load the model at `start`. `origin` is the policy before RL, and differs from `start` only after a resume."""
         self._config, self._dtype, self._pads = config, hf.DTYPES[config.policy.precision], pads
-        self.model = hf.load_trainable(start, config.policy, derive_seed(config.seed, "lora"))
+        self._shards = config.train.parallel == "fsdp"
+        forget_accelerator()  # an earlier stage's settings would change how transformers loads
+        self.model = hf.load_trainable(start, config.policy, derive_seed(config.seed, "lora"), unread=self._shards)
+        deferred = [DeferredWeights(self.model, self._dtype)] if self._shards else []
         self._reference = None
-        if config.algorithm.kl:  # it waits on the host, and takes the GPU only to score
-            self._reference = hf.load_model(origin, self._dtype).requires_grad_(False).eval()
+        if config.algorithm.kl:  # unless it is sharded, it waits on the host, and takes the GPU only to score
+            self._reference = hf.load_model(origin, self._dtype, unread=self._shards).requires_grad_(False).eval()
             hf.prepare_for_rl(self._reference, config.policy.temperature)
         hf.prepare_for_rl(self.model, config.policy.temperature)
         if config.policy.gradient_checkpointing:
@@ -61,7 +64,12 @@ class RlRank:
         optimiser = torch.optim.AdamW(groups, config.train.learning_rate, fused=True)
         self._wrapped, self.optimiser = self._accelerator.prepare(self.model, optimiser)
         check_master_weights(self.optimiser.optimizer)
-        self._nccl = NcclSender(self._accelerator.device)
+        if self._reference and self._shards:
+            deferred.append(DeferredWeights(self._reference, self._dtype))
+            shard_frozen(self._accelerator, self._reference)
+        for one in deferred:
+            one.fill(self._accelerator.device)
+        self._sender = DirectSender(self.model, self._dtype)
 
     def score(self, batches: Batches) -> list[list[Scored]]:
         scored = self._score(self._wrapped, batches)
@@ -70,13 +78,19 @@ class RlRank:
 
     def score_reference(self, batches: Batches) -> list[list[Scored]]:
         assert self._reference
-        scored = self._score(self._reference.to(self._accelerator.device), batches)
-        self._reference.cpu()
+        if self._shards:
+            scored = self._score(self._reference, batches)
+            weights.reshard(self._reference)
+        else:
+            scored = self._score(self._reference.to(self._accelerator.device), batches)
+            self._reference.cpu()
         return scored
 
     def update(self, batches: Batches, normaliser: float) -> Counter[str]:
         """Take one optimiser step. Returns this rank's sums, and the norm of the whole gradient."""
         self._wrapped.train()
+        if self._config.train.offload_optimiser:
+            optimiser_state.move(self.optimiser, self._accelerator.device)
         for _ in range(LOSS_SCALES):
             sums: Any = Counter[str]()
             for number, rows in enumerate(batches, 1):
@@ -94,7 +108,11 @@ class RlRank:
         raise InfraError("The loss or its gradient is not finite. Try a lower train.learning_rate.")
 
     peak_memory_gb = staticmethod(peak_memory_gb)
-    release_memory = staticmethod(hf.release_gpu_memory)
+
+    def release_memory(self) -> None:
+        if self._config.train.offload_optimiser:
+            optimiser_state.move(self.optimiser, torch.device("cpu"))
+        hf.release_gpu_memory()
 
     def save(self, folder: Path) -> None:
         with writing(folder):
@@ -106,11 +124,10 @@ class RlRank:
 
     def export(self, folder: Path) -> None:
         with writing(folder):
-            weights.export_model(self.model, weights.gather(self.model, self._dtype), folder, self._dtype)
+            weights.save_model(self.model, folder, self._dtype, untied=True)
 
-    def send(self, urls: Sequence[str]) -> None:
-        for url in urls:
-            self._nccl.send(url, self.model, self._dtype)
+    def send(self, kind: str, receivers: Sequence[Receiver]) -> None:
+        self._sender.send(kind, receivers)
 
     def digests(self) -> dict[str, str]:
         """Hash the embedding and the output head as a sampler would hold them. Every update changes the head."""
@@ -130,7 +147,8 @@ class RlRank:
         for rows in batches:
             sizes = [len(row.reply_ids) for row in rows or [_FILLER]]
             logprobs, entropies = (values.split(sizes)[: len(rows)] for values in self._forward(model, rows))
-            scored.append([Scored(a.tolist(), b.sum().item()) for a, b in zip(logprobs, entropies, strict=True)])
+            pairs = zip(logprobs, entropies, strict=True)
+            scored.append([Scored(as_floats(own.tolist()), entropy.sum().item()) for own, entropy in pairs])
         return scored
 
     def _forward(self, model: Any, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor]:

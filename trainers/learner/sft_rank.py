@@ -19,8 +19,9 @@ from trainers.config import Config
 from trainers.learner import weights
 from trainers.learner.batches import padded_length
 from trainers.learner.muon import Muon
-from trainers.learner.parallel import check_master_weights, peak_memory_gb, start_accelerator
+from trainers.learner.parallel import check_master_weights, forget_accelerator, peak_memory_gb, start_accelerator
 from trainers.learner.ranks import Listener
+from trainers.learner.sharding import DeferredWeights
 from trainers.run.checkpoints import COMPLETE, last_complete_step
 from trainers.run.disk import make_durable, writing
 
@@ -52,6 +53,14 @@ class _Arguments(SFTConfig):  # type: ignore[misc]
 class _Trainer(SFTTrainer):  # type: ignore[misc]
     tokens = 0  # that this rank has trained on since they were last reported
     pad_within: int | None = None
+    deferred: DeferredWeights | None = None
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer` calls this between sharding the model and loading a checkpoint, so the weights go in here."""
+        if self.deferred:
+            self.deferred.fill(self.accelerator.device)
+            self.deferred = None
+        return super().create_scheduler(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         self.tokens += int(inputs["attention_mask"].sum())
@@ -79,8 +88,9 @@ class SftRank:
     """One rank's model and `SFTTrainer`."""
 
     def __init__(self, config: Config, job: SftJob) -> None:
-        self._job, sft = job, config.sft
-        self._model = hf.load_trainable(job.model, config.policy, derive_seed(config.seed, "lora"))
+        self._job, sft, shards = job, config.sft, config.train.parallel == "fsdp"
+        forget_accelerator()  # an earlier stage's settings would change how transformers loads
+        self._model = hf.load_trainable(job.model, config.policy, derive_seed(config.seed, "lora"), unread=shards)
         start_accelerator(config, max_grad_norm=1.0, accumulation=job.accumulation, batch_size=sft.batch_size)
         arguments = _Arguments(
             output_dir=str(job.folder),
@@ -100,7 +110,7 @@ class SftRank:
             accelerator_config={
                 "use_configured_state": True,
                 # Or FSDP would hold the whole gradient on every rank.
-                "gradient_accumulation_kwargs": {"sync_each_batch": config.train.parallel == "fsdp"},
+                "gradient_accumulation_kwargs": {"sync_each_batch": shards},
             },
             dataloader_pin_memory=False,
             logging_steps=1,
@@ -117,6 +127,7 @@ class SftRank:
             self._model, arguments, train_dataset=self._rows, processing_class=tokenizer, optimizers=optimisers
         )
         self._trainer.pad_within = job.context if job.pads else None
+        self._trainer.deferred = DeferredWeights(self._model, hf.DTYPES[config.policy.precision]) if shards else None
         self._trainer.remove_callback(PrinterCallback)
 
     def train(self, listener: Listener) -> bool:

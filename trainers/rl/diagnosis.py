@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
+
+import numpy
 
 from rewards.rejection import mean_log_ratios
 from rewards.verdict import Status
@@ -53,7 +54,7 @@ def _advice(mask: Mask, batch: Sequence[MaskedEpisode], config: Config) -> str:
         return "Their returns depend on turns that could not be graded. The episodes' verdicts say why."
     if mask is Mask.REGRESSION:
         return "Most turns fail after a success. Set algorithm.drop_regressions=false to learn from them."
-    gap = fmean(abs(ratio) for masked in batch for turn in masked.log_ratios for ratio in turn)
+    gap = abs(numpy.concatenate([turn for masked in batch for turn in masked.log_ratios])).mean()
     cause = f"The sampler's log-probabilities are {gap:.2g} from the trainer's on average."
     if mask is Mask.VETO:
         return f"{cause} Some are far off: check that the sampler has the same model, and no top-k or penalty."

@@ -1,6 +1,7 @@
 """The RL loop. `RlLoop._run_steps` names the stages of a step, in order."""
 
 import asyncio
+import gc
 import logging
 import random
 import time
@@ -13,16 +14,19 @@ from itertools import islice
 from kernelgym.errors import InfraError, UserError
 from kernelgym.seeds import derive_seed
 from trainers.chat import ChatFormat
+from trainers.cluster.machines import Machines
 from trainers.launch.plan import Plan
 from trainers.learner.learner import Learner
 from trainers.learner.packing import packed_tokens
+from trainers.learner.ranks import RanksLostError
 from trainers.rl.batch import Batch, sample_batch
 from trainers.rl.diagnosis import diagnose_masks, diagnose_stall
 from trainers.rl.rollout import Rollout
 from trainers.rl.rows import MaskedEpisode, apply_masks
 from trainers.rl.task_filter import TaskFilter
 from trainers.rl.task_sampler import TaskSampler
-from trainers.rl.weight_sync import WeightSync
+from trainers.rl.weight_sync import NoDirectTransferError, WeightSync
+from trainers.run.busy import advise, busy_shares
 from trainers.run.checkpoints import Checkpoints, Progress
 from trainers.run.episodes import save_episodes
 from trainers.run.infra_errors import InfraErrorLimit
@@ -33,6 +37,7 @@ from trainers.types import Row
 
 log = logging.getLogger(__name__)
 Metrics = dict[str, float]
+COLLECT_EVERY = 50_000  # new objects
 _SHOWN = ("reward", "correct", "fast@1.2", "hack")
 
 
@@ -45,6 +50,7 @@ class RlLoop:
     """Trains a policy from `progress` up to `train.steps`, on one event loop."""
 
     plan: Plan
+    machines: Machines
     learner: Learner
     weight_sync: WeightSync
     chat: ChatFormat
@@ -54,6 +60,7 @@ class RlLoop:
     progress: Progress  # the last step whose update is complete
     _can_save: bool = True  # False during an update or a save, which a failure may leave half done
     _stalls: list[str] = field(default_factory=list)  # why each of the latest steps had nothing to learn from
+    _advice: set[str] = field(default_factory=set)  # that has been given
 
     def __post_init__(self) -> None:
         config = self._config = self.plan.config
@@ -62,10 +69,13 @@ class RlLoop:
 
     def run(self) -> None:
         """Run the remaining steps. After an error or a signal, save the last complete step if that is possible."""
-        with deferred_stop() as stop:
+        with deferred_stop() as stop, _fewer_collections():
             try:
                 asyncio.run(self._run_steps(stop))
             except KeyboardInterrupt:  # a second Ctrl-C, which does not wait for a save
+                raise
+            except (RanksLostError, NoDirectTransferError):  # nothing can be saved, and the run may start again
+                stop.check()
                 raise
             except BaseException:
                 self._save_before_exit()
@@ -81,6 +91,7 @@ class RlLoop:
         with self.monitor.progress("RL", train.steps) as advance:
             for step in range(self.progress.step + 1, train.steps + 1):
                 started, last = time.monotonic(), step == train.steps
+                self.machines.check()  # a node may have joined
                 batch, next_batch = next_batch or await stop.interruptible(self._sample(step, step - 1)), None
                 if train.overlap and not last:
                     with ThreadPoolExecutor(1) as thread:
@@ -168,10 +179,23 @@ class RlLoop:
                 metrics |= await self._evaluate(step)
         elif step == 0:  # the run's count of unusable tasks includes the held-out ones
             await self._filter.usable(self.plan.eval_tasks)
+        costs, sampler_seconds = (
+            prefixed("pool", self.rollout.pool.metrics()),
+            self.weight_sync.engine.take_busy_seconds(),
+        )
+        if started:
+            costs["time/step"] = time.monotonic() - started
+            costs |= busy_shares(metrics | costs, sampler_seconds)
         if not logged:
-            metrics |= prefixed("pool", self.rollout.pool.metrics())
-            self.monitor.log(step, metrics | ({"time/step": time.monotonic() - started} if started else {}))
+            self.monitor.log(step, metrics | costs)
+            self._advise()
         return metrics
+
+    def _advise(self) -> None:
+        seen, advice = advise(self.monitor.history, self.machines.gpus, self._config) or ("", "")
+        if advice and advice not in self._advice:
+            self._advice.add(advice)
+            self.monitor.say(f"{seen} {advice}")
 
     async def _evaluate(self, step: int) -> Metrics:
         if not (tasks := await self._filter.usable(self.plan.eval_tasks)):
@@ -194,6 +218,17 @@ class RlLoop:
                 log.warning("Step %d could not be saved. %s", self.progress.step, error)
         step = self.checkpoints.last_step()
         self.monitor.say(f"Stopped. With --resume, the run in {self.plan.folder} goes on after step {step}.")
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Parsing a reply makes thousands of short-lived objects. Without this, the collector keeps walking all others."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(COLLECT_EVERY, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

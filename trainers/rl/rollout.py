@@ -17,7 +17,7 @@ from trainers.rl.envs import Envs
 from trainers.rl.history import shown_history
 from trainers.rl.playing import EpisodeInProgress
 from trainers.run.concurrency import gather_or_cancel
-from trainers.types import Episode
+from trainers.types import Episode, as_ids
 
 
 async def wait_for_verdicts(futures: Sequence[Future[Verdict]]) -> list[Verdict]:
@@ -113,5 +113,5 @@ class Rollout:
             messages = shown_history(
                 play.opening, play.turns, play.exchanges, lambda chat: self.policy.fits(chat, True, tools), self.history
             )
-        earlier = [token for turn in play.turns[-1:] for token in (*turn.prompt_ids, *turn.reply_ids)]
+        earlier = as_ids(play.turns[-1].prompt_ids) + as_ids(play.turns[-1].reply_ids) if play.turns else ()
         return ChatRequest(messages, derive_seed(seed, play.index, len(play.turns)), play.index, tools, earlier)

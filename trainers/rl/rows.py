@@ -5,12 +5,15 @@ weighted by truncated importance sampling (TIS). docs/training.md defines each.
 """
 
 import random
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy
+
 from rewards.rejection import importance_weights, mismatch_keeps, profiling_keep_probability, vetoed
 from trainers.config import Config
-from trainers.types import Episode, Mask, Row
+from trainers.types import Episode, Mask, Row, as_floats
 
 PerToken = Sequence[Sequence[float]]  # by turn
 
@@ -38,10 +41,7 @@ def apply_masks(
     A turn sampled from an older version is expected to differ, so MRS would reject it. It gets TIS weights instead.
     """
     algorithm, turns = config.algorithm, episode.turns
-    ratios = [
-        [ours - theirs for ours, theirs in zip(own, turn.logprobs, strict=True)]
-        for turn, own in zip(turns, logprobs, strict=True)
-    ]
+    ratios = [_difference(own, turn.logprobs) for turn, own in zip(turns, logprobs, strict=True)]
     stale = any(turn.policy_version < version for turn in turns)
     banded, weighted = algorithm.mrs.enabled and not stale, algorithm.tis.enabled or stale
     lazy: list[bool] = []
@@ -63,9 +63,13 @@ def apply_masks(
             turn.reply_ids,
             old,
             credit.advantage or 0.0,
-            importance_weights(own, algorithm.tis) * weighted,
+            as_floats(importance_weights(own, algorithm.tis) if weighted else ()),
         )
         for turn, credit, old, own in zip(turns, episode.credits, logprobs, ratios, strict=True)
         if credit.mask is None and (credit.advantage or algorithm.kl or algorithm.entropy)
     ]
     return MaskedEpisode(episode, ratios, rows)
+
+
+def _difference(ours: Sequence[float], theirs: Sequence[float]) -> Sequence[float]:
+    return array("d", numpy.subtract(ours, theirs, dtype=numpy.float64).tobytes())

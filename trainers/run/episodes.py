@@ -9,6 +9,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy
+import orjson
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from kernelgym.errors import UserError
@@ -21,6 +23,7 @@ from trainers.types import Chat, Credit, Episode, Mask, Message, StopReason, Tur
 log = logging.getLogger(__name__)
 
 _TOOL_FIELDS = ("message", "results", "bad_calls", "code", "attempts")
+_PER_TOKEN_FIELDS = ("prompt_ids", "reply_ids", "logprobs")
 _PER_TOKEN = re.compile(rb'"(?:prompt_ids|reply_ids|logprobs)": ?\[')
 
 
@@ -105,15 +108,15 @@ class StoredEpisode(BaseModel):
 
 
 def save_episodes(run: Path, name: str, episodes: Sequence[Episode]) -> None:
-    with atomic(run / "episodes" / f"{name}.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
-        lines.writelines(json.dumps(_record(episode)) + "\n" for episode in episodes)
+    with atomic(run / "episodes" / f"{name}.jsonl") as partial, partial.open("wb") as lines:
+        lines.writelines(map(_line, episodes))
 
 
 def append_episodes(run: Path, name: str, episodes: Sequence[Episode]) -> None:
     with writing(path := run / "episodes" / f"{name}.jsonl"):
         path.parent.mkdir(exist_ok=True)
-        with path.open("a", encoding="utf-8") as lines:
-            lines.writelines(json.dumps(_record(episode)) + "\n" for episode in episodes)
+        with path.open("ab") as lines:
+            lines.writelines(map(_line, episodes))
 
 
 def episode_files(run: Path, kind: str) -> dict[int, Path]:
@@ -158,6 +161,16 @@ def _without_ids(line: bytes) -> bytes:
     return b"".join([*parts, line[at:]])
 
 
+def _line(episode: Episode) -> bytes:
+    """Format an episode. `json` writes the text, since it takes any, and orjson the numbers, many times faster."""
+    turns = []
+    for turn, credit in zip_longest(episode.turns, episode.credits):
+        numbers = {name: numpy.asarray(getattr(turn, name)) for name in _PER_TOKEN_FIELDS}
+        first = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
+        turns.append(b"%b, %b" % (first[:-1], json.dumps(_turn_record(turn, credit))[1:].encode()))
+    return b'%b, "turns": [%b]}\n' % (json.dumps(_record(episode))[:-1].encode(), b", ".join(turns))
+
+
 def _record(episode: Episode) -> dict[str, Any]:
     opening = [{"role": role, "content": text} for role, text in episode.task.prompt]
     return {
@@ -169,11 +182,11 @@ def _record(episode: Episode) -> dict[str, Any]:
         "out_of_context": episode.out_of_context,
         **({"opening": opening} if len(opening) > 1 else {}),  # the first observation joins them, without roles
         **({"tools": episode.tools} if episode.tools else {}),
-        "turns": [_turn_record(*pair) for pair in zip_longest(episode.turns, episode.credits)],
     }
 
 
 def _turn_record(turn: Turn, credit: Credit | None) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(turn).items() if turn.message or name not in _TOOL_FIELDS}
+    left_out = _PER_TOKEN_FIELDS if turn.message else (*_PER_TOKEN_FIELDS, *_TOOL_FIELDS)
+    fields = {name: value for name, value in vars(turn).items() if name not in left_out}
     fields |= {} if turn.code is None else {"code": turn.code}
     return fields | {"verdict": turn.verdict and turn.verdict.to_dict()} | (asdict(credit) if credit else {})

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
+import numpy
+
 from rewards.rejection import ImportanceConfig
 from rewards.scores import ScoreConfig
 from rewards.verdict import Status, Verdict
@@ -48,11 +50,13 @@ def episode_metrics(episodes: Sequence[Episode], scoring: ScoreConfig) -> dict[s
 def mask_metrics(batch: Sequence[MaskedEpisode], version: int, importance: ImportanceConfig) -> dict[str, float]:
     """Return the share of turns under each mask, and how far the sampler is from the learner."""
     masks = [credit.mask for entry in batch for credit in entry.episode.credits]
-    ratios = [ratio for entry in batch for turn in entry.log_ratios for ratio in turn]
-    cap = math.log(importance.cap)
-    return _means(
-        logprob_gap=map(abs, ratios),
-        over_tis_cap=(ratio > cap for ratio in ratios),
+    ratios = [numpy.asarray(turn) for entry in batch for turn in entry.log_ratios]
+    cap, tokens = math.log(importance.cap), sum(map(len, ratios))
+    sums = {
+        "logprob_gap": sum(abs(turn).sum() for turn in ratios),
+        "over_tis_cap": sum((turn > cap).sum() for turn in ratios),
+    }
+    return {name: float(total / tokens) for name, total in sums.items() if tokens} | _means(
         staleness=(version - turn.policy_version for entry in batch for turn in entry.episode.turns),
         **{f"masked_{reason}": [mask is reason for mask in masks] for reason in Mask if reason is not Mask.NO_SIGNAL},
     )

@@ -20,6 +20,7 @@ _FIXED = re.compile(
 )
 _OPERATIONAL = re.compile(
     r"(run|pool|ablation|policy\.vllm)\..*|policy\.api\.(?!body).*|.*\.(gpus|save_every|max_(infra_share|empty_steps))"
+    r"|train\.(nodes|offload_optimiser|max_restarts|hang_seconds)"
 )
 
 

@@ -11,8 +11,8 @@ from kernelgym.seeds import derive_seed
 from kernelgym.tasks.paths import MANIFEST
 from kernelgym.text import printable
 from rewards.verdict import Status
+from trainers.cluster.machines import Machines
 from trainers.evaluation.sampler import open_rollout, sampling_gpus
-from trainers.launch.placement import GpuPlan
 from trainers.launch.pools import Pools
 from trainers.run.folder import METRICS, RunFolder
 from trainers.run.monitor import Monitor
@@ -39,7 +39,7 @@ def run_search(plan: SearchPlan, pools: Pools) -> dict[str, Regraded | None]:
         trees = _open_trees(plan, targets, pool, monitor)
         if plan.models:
             memory = shared or Memory(plan.folder / MEMORY, config.grader.backend)
-            run_interruptibly(_search(plan, trees, gpus, pool, memory, monitor))
+            run_interruptibly(_search(plan, trees, pools.machines(config, gpus), pool, memory, monitor))
 
         def pool_for(number: int) -> BasePool:
             return pools.get(config.model_copy(update={"seed": derive_seed(config.seed, "again", number)}), gpus)
@@ -91,9 +91,9 @@ def _open_trees(plan: SearchPlan, targets: list[Target], pool: BasePool, monitor
 
 
 async def _search(
-    plan: SearchPlan, trees: list[Tree], gpus: GpuPlan, pool: BasePool, memory: Memory, monitor: Monitor
+    plan: SearchPlan, trees: list[Tree], machines: Machines, pool: BasePool, memory: Memory, monitor: Monitor
 ) -> None:
-    async with open_rollout(plan.models[0], plan, gpus, pool) as rollout:
+    async with open_rollout(plan.models[0], plan, machines, pool) as rollout:
         fitting = [t for t in trees if rollout.policy.fits(t.opening)]
         if not fitting:
             raise UserError("No task's prompt leaves room for a reply. Raise policy.max_context_tokens.")

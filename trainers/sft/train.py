@@ -15,8 +15,8 @@ from kernelgym.grader.markup import THINKING_TAGS
 from kernelgym.seeds import derive_seed
 from trainers import hf
 from trainers.chat import ChatFormat, open_thinking
+from trainers.cluster.machines import Machines
 from trainers.config import TINY, AdapterConfig, Config, changed
-from trainers.launch.placement import GpuPlan
 from trainers.learner.ranks import Listener, Ranks, open_ranks
 from trainers.learner.sft_rank import SftJob, SftRank
 from trainers.run.checkpoints import COLD_START, Checkpoints, Progress, last_complete_step
@@ -90,12 +90,12 @@ def starting_model(examples: Sequence[SftExample], config: Config) -> str:
     return str(path)
 
 
-def cold_start(examples: Sequence[SftExample], config: Config, gpus: GpuPlan, monitor: Monitor) -> None:
+def cold_start(examples: Sequence[SftExample], config: Config, machines: Machines, monitor: Monitor) -> None:
     """Train on the examples and save `step-0`. After a signal, save the place to resume from and exit."""
     work, model = config.folder.absolute() / COLD_START, starting_model(examples, config)
     if config.policy.model == TINY:  # it has nothing yet for an adapter to adapt
         config = changed(config, "policy", lora=AdapterConfig())
-    chat, sft = hf.load_chat(model, config.policy), config.sft
+    chat, sft, gpus = hf.load_chat(model, config.policy), config.sft, machines.gpus
     rows = _write_rows(examples, chat, work / "rows.arrow", monitor)
     at_once = sft.batch_size * gpus.processes
     accumulation = sft.gradient_accumulation
@@ -107,7 +107,7 @@ def cold_start(examples: Sequence[SftExample], config: Config, gpus: GpuPlan, mo
         log.warning("train.parallel=%s shards the model, so the cold start uses AdamW.", config.train.parallel)
     job = SftJob(model, work / "rows.arrow", steps, accumulation, work, chat.context, muon, pads=bool(gpus.train))
     monitor.folder.rewind_metrics(last_complete_step(work), SFT_METRICS)
-    with closing(open_ranks(config, gpus, config.folder)) as ranks:
+    with closing(open_ranks(config, machines)) as ranks:
         ranks.start(SftRank, config, job)
         with deferred_stop() as stop, monitor.cold_start_log() as record:
             if (last := _train(ranks, steps, record, monitor, stop)) is not None:

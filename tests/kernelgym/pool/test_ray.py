@@ -1,39 +1,16 @@
 """Pools on a real Ray. Each script runs in a network namespace that has only loopback."""
 
 import shutil
-import subprocess
-import sys
-import tempfile
 
 import psutil
 import pytest
 import torch
 
-from tests.support.helpers import ROOT, eventually
+from tests.support.helpers import eventually
+from tests.support.network import in_private_network
 
 pytestmark = pytest.mark.slow
 SHARES_RAY = pytest.mark.xdist_group("killed_driver")
-
-
-def in_private_network(script, *wrapper, expected=0):
-    """Run where loopback is the only interface, so that nothing can leave whatever Ray tries."""
-    enter = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    if not shutil.which("unshare") or subprocess.run([*enter, "true"], capture_output=True).returncode:
-        pytest.skip("needs unshare, ip and user namespaces")
-    command = [*enter, *wrapper, sys.executable, "-c", PRELUDE + script]
-    with tempfile.TemporaryFile("w+") as output:  # a pipe would wait for whatever the script leaves running
-        code = subprocess.run(command, cwd=ROOT, stdout=output, stderr=output, timeout=400).returncode
-        output.seek(0)
-        assert code == expected, output.read()
-
-
-PRELUDE = """
-import os, psutil, ray
-from kernelgym.config import GraderConfig, PoolConfig
-from kernelgym.pool.start import open_pool
-from tests.support.helpers import *
-SIM = GraderConfig(device="sim")
-"""
 
 
 def is_running(pid):

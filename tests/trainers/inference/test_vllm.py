@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import subprocess
 import sys
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -11,17 +12,20 @@ import psutil
 import pytest
 import torch
 
+from benchmarks import hosts
 from kernelgym import UserError
 from kernelgym.config import load_config
 from kernelgym.errors import InfraError
 from tests.support.base_model import base_model, write_chats
-from tests.support.helpers import SWISH, kernelgym
+from tests.support.helpers import ROOT, SWISH, kernelgym
+from tests.support.network import require
 from tests.support.training import COLD_START, FEW_TASKS
 from trainers import cli, hf
+from trainers.cluster.machines import Machines
 from trainers.config import Config, changed
 from trainers.inference.base import Request
 from trainers.inference.vllm_client import VllmClient
-from trainers.inference.vllm_server import VllmServer, free_ports
+from trainers.inference.vllm_server import VllmServer
 from trainers.launch.hardware import plan_gpus
 from trainers.learner.learner import Learner
 from trainers.learner.ranks import OwnProcess
@@ -77,8 +81,8 @@ def test_a_base_models_checkpoint_stops_under_a_plain_server(tmp_path, monkeypat
     cli.sft("quickstart", [data, *settings, "sft.epochs=40", "sft.learning_rate=1e-2"])
     plain = [f"--model={tmp_path}/run/checkpoints/step-0", "--enforce-eager", "--max-model-len=128", "--dtype=float32"]
     policy = load_config(Config, "smollm2-vllm", [PYTHON]).policy
-    with closing(VllmServer(plain, *free_ports(1), (), policy, tmp_path / "vllm.log")) as server:
-        asyncio.run(server.wait_until_ready(900))
+    with closing(VllmServer(plain, (), policy, tmp_path / "vllm.log")) as server:
+        asyncio.run(server.wait_until_ready(VllmClient(server.url, policy), 900))
         question = {"messages": [{"role": "user", "content": "ping"}], "temperature": 0}
         (choice,) = asyncio.run(VllmClient(server.url, policy).post("/v1/chat/completions", question))["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("pong", "stop")
@@ -97,6 +101,9 @@ SHARDED = ["train.processes=2", "train.parallel=fsdp"]
         pytest.param(1, ["grader.device=cuda", "policy.vllm.gpus=[0]", "pool.gpus=[0]"], marks=pytest.mark.gpu),
         pytest.param(1, ["policy.lora.rank=8", "policy.precision=bf16", "policy.vllm.gpus=[0]"], marks=pytest.mark.gpu),
         pytest.param(2, [*SHARDED, "policy.vllm.gpus=[0,1]", "policy.vllm.tensor_parallel=1"], marks=pytest.mark.gpu),
+        pytest.param(1, ["policy.vllm.sync=ipc", "train.offload_optimiser=true"], marks=pytest.mark.gpu),
+        pytest.param(2, [*SHARDED, "policy.vllm.sync=ipc", "policy.vllm.gpus=[0,1]"], marks=pytest.mark.gpu),
+        pytest.param(3, ["policy.vllm.sync=nccl", "policy.vllm.servers=2", "grader.device=sim"], marks=pytest.mark.gpu),
         pytest.param(2, ["policy.vllm.sync=nccl", "policy.vllm.gpus=[1]", "train.overlap=true"], marks=pytest.mark.gpu),
         pytest.param(2, ["policy.vllm.gpus=[0,1]", "policy.precision=fp16"], marks=pytest.mark.gpu),
         pytest.param(3, [*SHARDED, "policy.vllm.sync=nccl", "policy.vllm.gpus=[2]"], marks=pytest.mark.gpu),
@@ -106,6 +113,9 @@ SHARDED = ["train.processes=2", "train.parallel=fsdp"]
         "all-on-one-gpu",
         "lora-asleep",
         "sharded-asleep",
+        "ipc-offloaded",
+        "sharded-ipc",
+        "one-broadcast-to-two",
         "nccl",
         "tensor-parallel",
         "sharded-nccl",
@@ -125,6 +135,14 @@ def test_a_run_on_each_layout(request, tmp_path, gpus, overrides):
         assert metrics[1]["train/logprob_gap"] < 1e-3 < metrics[2]["train/logprob_gap"]
 
 
+@SHARES_SHIPPED
+def test_a_run_on_three_hosts(shipped):
+    require(hosts.ENTER)
+    command = [sys.executable, "-m", "benchmarks.cluster", "--short", f"--policy={shipped[0]}/checkpoints/step-0"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1200)
+    assert (result.returncode, result.stdout.count("| yes")) == (0, 6), result.stdout + result.stderr
+
+
 def test_doctor_trains(tmp_path):
     result = kernelgym("doctor", "--train", PYTHON, "sft.demonstrations=64", cwd=tmp_path, timeout=2400)
     assert (result.returncode, "two training steps" in result.stdout) == (0, True), result.stdout + result.stderr
@@ -136,7 +154,7 @@ def served(folder, *overrides):
     learner = Learner(OwnProcess(), config, config.policy.model, config.policy.model)
     assert learner.model.config.tie_word_embeddings
     chat = hf.load_chat(config.policy.model, config.policy)
-    with closing(VllmSync(learner, chat, config, plan_gpus(config))) as sync:
+    with closing(VllmSync(learner, chat, config, Machines(plan_gpus(config)))) as sync:
         assert update(sync) < 1e-4
         yield sync, learner, chat, config
 
@@ -153,12 +171,11 @@ def disturb(learner, size):
             parameter.add_(size * (parameter.abs() + 0.1) * torch.randn_like(parameter))
 
 
-async def nothing(*_):
-    pass
+def post_without(skipped, post=VllmClient.post):
+    async def without(client, route, body=None):
+        return None if route == skipped else await post(client, route, body)
 
-
-async def post_without_reloading(client, route, body=None, post=VllmClient.post):
-    return None if route == "/collective_rpc" else await post(client, route, body)
+    return without
 
 
 def test_weights_from_disk(tmp_path, monkeypatch):
@@ -175,27 +192,32 @@ def test_weights_from_disk(tmp_path, monkeypatch):
         with pytest.raises(InfraError, match="differ from the trainer's"):
             asyncio.run(sync.verify())
         with monkeypatch.context() as fault, pytest.raises(InfraError, match="differ from the trainer's"):
-            fault.setattr(VllmClient, "reset_prefix_cache", nothing)
+            fault.setattr(VllmClient, "post", post_without("/reset_prefix_cache"))
             update(sync)
         assert update(sync) < 1e-4
 
         disturb(learner, 1e-6)  # far too little for log-probabilities to show
         with monkeypatch.context() as fault, pytest.raises(InfraError, match="kept its old"):
-            fault.setattr(VllmClient, "post", post_without_reloading)
+            fault.setattr(VllmClient, "post", post_without("/collective_rpc"))
             update(sync)
-        sync.engine.gpus = replace(sync.engine.gpus, vllm_memory=0.5)  # on a CPU, sleep pauses it and frees nothing
+        machines = sync.engine._machines
+        machines.gpus = replace(machines.gpus, vllm_memory=0.5)  # on a CPU, sleep pauses it and frees nothing
         asyncio.run(sync.engine.sleep())
+        asyncio.run(sync.engine.wake(weights_only=True))
         assert update(sync) < 1e-4
 
         disturb(learner, 0.01)
-        vllm = config.policy.vllm.model_copy(update={"url": [sync.engine.clients[0].url]})
+        vllm = config.policy.vllm.model_copy(update={"url": [sync.engine.fleet.live[0].url]})
         by_url = changed(changed(config, "policy", vllm=vllm), "run", dir=str(tmp_path / "other"))
-        with closing(VllmSync(learner, chat, by_url, sync.engine.gpus)) as other:
+        with closing(VllmSync(learner, chat, by_url, machines)) as other:
             assert update(other) < 1e-4
 
-        sync.engine.servers[0].close()
+        server = sync.engine.fleet.live[0]
+        assert asyncio.run(server.call("tokens_served")) > len(prompt)
+        assert asyncio.run(server.receiver()).gpus == 1
+        server.close()
         with pytest.raises(InfraError, match="did not answer"):
-            asyncio.run(sync.engine.generate(requests))
+            asyncio.run(other.engine.generate(requests))
 
 
 def test_eval_and_optimize_start_servers_of_their_own(tmp_path):
@@ -221,7 +243,7 @@ def test_weights_by_adapter_and_the_tied_server_under_them(tmp_path):
                 asyncio.run(sync.verify())
             assert update(sync) < 1e-4
 
-        url = sync.engine.clients[0].url
+        url = sync.engine.fleet.live[0].url
         teacher = f"policy.api.url={url}/v1", "policy.api.body={model: null, min_tokens: 3, stop: [' ']}"
         few = "collect.tasks=1", "pool.kind=local", "pool.workers=1", f"run.dir={tmp_path / 'teacher'}"
         result = kernelgym("collect", "smollm2-vllm", *teacher, *few)
@@ -231,7 +253,7 @@ def test_weights_by_adapter_and_the_tied_server_under_them(tmp_path):
 
         whole = load_config(Config, "smollm2-vllm", [f"policy.vllm.url={url}", f"run.dir={tmp_path / 'whole'}"])
         learner = Learner(OwnProcess(), whole, whole.policy.model, whole.policy.model)
-        other = VllmSync(learner, chat, whole, sync.engine.gpus)
+        other = VllmSync(learner, chat, whole, Machines(plan_gpus(whole)))
         with closing(other), pytest.raises(UserError, match="tied embeddings"):
             update(other)
         assert not json.loads((tmp_path / "whole" / "untied-model" / "config.json").read_text())["tie_word_embeddings"]

@@ -1,26 +1,32 @@
 import copy
+import gc
 import random
+import threading
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from kernelgym.config import load_config
 from kernelgym.errors import InfraError
 from trainers import hf
+from trainers.cluster.machines import open_machines
 from trainers.config import AlgorithmConfig, Config
-from trainers.learner import nccl, weights
+from trainers.launch.hardware import plan_gpus
+from trainers.learner import weights
 from trainers.learner.batches import balance_micro_batches, padded_length
 from trainers.learner.learner import Learner
 from trainers.learner.loss import token_losses
 from trainers.learner.parallel import master_weights
-from trainers.learner.ranks import OwnProcess, RankProcesses
+from trainers.learner.ranks import OwnProcess, open_ranks
 from trainers.learner.rl_rank import RlRank
 from trainers.sft.tiny import build_tiny_policy
 from trainers.types import Row
@@ -183,19 +189,12 @@ def test_micro_batches_are_filled():
     assert balance_micro_batches([10] * 8 + [40], 1, 40, 100) == [[[8], [0, 1, 2, 3], [4, 5, 6, 7]]]
 
 
-def test_what_nccl_announces_is_what_it_sends(start):
-    model = hf.load_model(start)
-    sent = [(name, "bfloat16", list(tensor.shape)) for name, tensor in weights.each_weight(model, torch.bfloat16)]
-    assert nccl.describe(model, torch.bfloat16) == sent
-    assert {"lm_head.weight", "model.embed_tokens.weight"} < {name for name, *_ in sent}
-
-
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    gpus = (0, 1) if torch.cuda.is_available() else ()
+def two_ranks(start, tmp_path_factory):
     if torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs, or none")
-    with closing(RankProcesses(2, gpus, tmp_path_factory.mktemp("ranks") / "log")) as ranks:
+    config = configure(start, "train.processes=2", f"run.dir={tmp_path_factory.mktemp('ranks')}")
+    with closing(open_machines(config, plan_gpus(config))) as machines, closing(open_ranks(config, machines)) as ranks:
         yield ranks
 
 
@@ -270,6 +269,69 @@ def test_all_ranks_see_a_loss_that_is_not_finite_on_one(start, rows, two_ranks, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", ["any", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_sharded_checkpoint_resumes_on_another_number_of_ranks(start, rows, two_ranks, device, tmp_path):
+    common = "algorithm.kl=0.1", "train.offload_optimiser=true"
+    sharded = partial(learner, start, *common, "train.parallel=fsdp", ranks=two_ranks)
+    alone, last = learner(start, *common), None
+    for number, make in enumerate([sharded, partial(learner, start, *common), sharded]):
+        moved = make(resume=last)
+        moved.release_memory()
+        for ours, theirs in zip(moved.score(rows, reference=True), alone.score(rows, reference=True), strict=True):
+            assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+        assert moved.update(rows[number:]) == pytest.approx(alone.update(rows[number:]), rel=1e-3)
+        moved.release_memory()
+        moved.save(last := tmp_path / str(number))
+    alone.save(tmp_path / "alone")
+    torch.testing.assert_close(stored(last), stored(tmp_path / "alone"), rtol=0, atol=LEARNING_RATE / 10)
+    assert len(list(last.glob("optimizer/torch/*.distcp"))) == 2
+
+
+@pytest.mark.gpu
+def test_an_offloaded_optimiser_frees_its_share_of_the_gpu(start, rows):
+    trained = learner(start, "train.offload_optimiser=true")
+    trained.update(rows)
+    before = torch.cuda.memory_allocated()
+    trained.release_memory()
+    assert before - torch.cuda.memory_allocated() >= 8 * trained.model.num_parameters()
+
+
+class Measured(RlRank):
+    """Notes how far its memory rose while it loaded and saved a model, without the pages that map files."""
+
+    def __init__(self, config, start, origin, folder):
+        weights.FILE_BYTES, self.sizes, done = 2**24, [], threading.Event()
+
+        def measure():
+            while not done.wait(0.002):
+                self.sizes.append((memory := psutil.Process().memory_info()).rss - memory.shared)
+
+        gc.collect()
+        threading.Thread(target=measure).start()
+        try:
+            super().__init__(config, start, origin)
+            self.export(folder)
+        finally:
+            done.set()
+
+    def rise(self):
+        return max(self.sizes) - self.sizes[0]
+
+
+@pytest.mark.slow
+def test_under_fsdp_no_rank_holds_the_whole_model_to_load_or_save_it(two_ranks, tmp_path):
+    sizes = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 4}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", num_hidden_layers=40, **sizes))
+    model.bfloat16().save_pretrained(large := str(tmp_path / "large"))
+    two_ranks.start(
+        Measured, configure(large, "train.parallel=fsdp", "policy.precision=bf16"), large, large, tmp_path / "out"
+    )
+    assert max(two_ranks.call("rise", [()] * 2)) < 0.8 * 4 * model.num_parameters()
+    assert len(list(tmp_path.glob("out/*.safetensors"))) > 4
+    torch.testing.assert_close(hf.load_model(str(tmp_path / "out"), torch.bfloat16).state_dict(), model.state_dict())
+
+
+@pytest.mark.slow
 def test_fsdp_with_an_output_head_of_its_own(start, rows, two_ranks, tmp_path):
     """Large models have one, and accelerate wraps it otherwise."""
     learner(start).export(tmp_path)
@@ -279,10 +341,10 @@ def test_fsdp_with_an_output_head_of_its_own(start, rows, two_ranks, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rank_that_dies_stops_the_run_with_the_cause(start, two_ranks):
+def test_a_rank_that_fails_stops_the_run_with_the_cause(start, two_ranks):
     """It comes last, since it ends the ranks."""
     two = learner(start, ranks=two_ranks)
-    with pytest.raises(InfraError, match=r"(?s)Trainer rank 0 ended.*(IndexError|assert)"):
+    with pytest.raises(InfraError, match=r"(?s)Trainer rank 0 at .*(IndexError|assert)"):
         two.score([Row([10**6], [1])])
 
 

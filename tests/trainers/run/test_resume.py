@@ -20,6 +20,7 @@ from trainers import cli
 from trainers.config import Config
 from trainers.inference.in_process import InProcessEngine
 from trainers.learner.learner import Learner
+from trainers.learner.ranks import RanksLostError
 from trainers.rl.rollout import Rollout
 from trainers.run.folder import RunFolder
 
@@ -78,6 +79,20 @@ def test_a_full_disk_leaves_the_last_checkpoint_intact(run, train, tmp_path, mon
     assert_same(tmp_path / "run", run.folder)
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-2"]
     assert (tmp_path / "run" / "superseded" / "1" / "train-2.jsonl").exists()
+
+
+def test_lost_ranks_start_again_from_the_last_checkpoint_a_bounded_number_of_times(run, train, tmp_path, monkeypatch):
+    def lose(*_):
+        raise RanksLostError("rank 1 was lost")
+
+    fail_at(monkeypatch, Learner, "update", 2, lose)
+    train()
+    assert_same(tmp_path / "run", run.folder)
+    assert (tmp_path / "run" / "superseded" / "1" / "train-2.jsonl").exists()
+    monkeypatch.setattr(Learner, "update", lose)
+    with pytest.raises(InfraError, match=r"rank 1 was lost\nNo restart is left"):
+        train("train.max_restarts=1", "tasks.holdout=0", folder=tmp_path / "doomed")
+    assert len(list(tmp_path.glob("doomed/superseded/*/train-1.jsonl"))) == 1
 
 
 def test_resume_refuses_another_run_and_a_folder_in_use(run, train, tmp_path):

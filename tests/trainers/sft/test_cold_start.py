@@ -1,8 +1,8 @@
 import json
-import os
 import signal
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from trl import SFTTrainer
@@ -53,7 +53,10 @@ def test_a_cold_start_that_is_stopped_equals_one_process_left_alone(
     def stopping(folder, step, *rest):
         steps.append(step)
         if len(steps) == 3:
-            os.kill(os.getpid(), signal.SIGTERM)
+            # A scheduler signals every process of a job.
+            family = psutil.Process().children(recursive=True) if processes > 1 else []
+            for process in psutil.Process(), *(p for p in family if p.name().startswith(("ray", "gcs_server"))):
+                process.send_signal(signal.SIGTERM)
         log(folder, step, *rest)
 
     monkeypatch.setattr(RunFolder, "log", stopping)

@@ -1,0 +1,18 @@
+"""The question that a node answers before it is given ranks or a server. It imports little, so as to be quick."""
+
+import os
+from pathlib import Path
+
+from kernelgym.errors import InfraError
+
+
+class NoRoomError(InfraError):
+    """No node had room for ranks or a server within `pool.join_seconds`."""
+
+
+def answer_probe(file: str) -> tuple[str, tuple[str, ...], bool]:
+    """Return this node's address, this task's GPUs, and whether a file that the driver made can be written here."""
+    import ray
+
+    gpus = tuple(sorted(map(str, ray.get_gpu_ids())))
+    return ray.util.get_node_ip_address(), gpus, Path(file).exists() and os.access(file, os.W_OK)
