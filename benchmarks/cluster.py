@@ -2,7 +2,7 @@
 
 The hosts are network namespaces with no route out, and the ranks talk over gloo. Two hosts train, and a third joins
 late to run a real vLLM server and a grader. In a second run the server is killed, and then a host that trains loses its
-power. It must end as the first did. This needs `unshare`, `nsenter`, `ip` and user namespaces.
+power. It must end as the first did. This needs `unshare`, `nsenter`, `ip`, `strace` and user namespaces.
 """
 
 import argparse
@@ -126,6 +126,11 @@ def with_faults(cluster: Cluster) -> Iterator[Check]:
     yield "After a lost host, losses and weights are the same", same, f"the loss was found in {found:.0f} s"
 
 
+def contacts(cluster: Cluster) -> Iterator[Check]:
+    outside = sorted(cluster.network.contacted())
+    yield "Nothing tried to reach another host", not outside, ", ".join(outside)
+
+
 def _outcome(run: Path) -> dict[str, Any]:
     episodes = [episode for file in sorted(run.glob("episodes/*")) for episode in _lines(file)]
     return {
@@ -158,7 +163,7 @@ def main() -> None:
     progress(f"The logs are in {folder}, which is kept if a check fails.")
     cluster, checks = Cluster(folder, args.policy and args.policy.absolute(), os.environ["VLLM_PYTHON"]), list[Check]()
     parts = [cold_start] * (not args.policy) + [updates, left_alone] + [wrong_token, with_faults] * (not args.short)
-    for part in parts:
+    for part in *parts, contacts:
         started = time.monotonic()
         checks += part(cluster)
         progress(f"{part.__name__}: {time.monotonic() - started:.0f} s")

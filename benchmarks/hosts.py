@@ -4,6 +4,7 @@ Each host has its own address, processes and `local` folder. All other files are
 """
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -39,6 +40,18 @@ class Network:
         self.environment = os.environ | {"OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in ours.items()}
         _ip("link set lo up", "link add name bridge0 type bridge", "link set bridge0 up")
 
+    def tracing(self, name: str) -> list[str]:
+        """Return the command that records where a program and its children connect to."""
+        calls = self.folder / f"{name}.calls"
+        return ["strace", "-DDfqq", "--seccomp-bpf", "-e", "trace=connect", "-e", "signal=none", "-o", str(calls)]
+
+    def contacted(self) -> set[str]:
+        """Return each address and port outside this network that a program tried."""
+        calls = "".join(file.read_text(errors="replace") for file in self.folder.glob("*.calls"))
+        tried = re.findall(r'_port=htons\((\d+)\).*?"(?:::ffff:)?([^"]+)"', calls)
+        assert tried
+        return {f"{ip}:{port}" for port, ip in tried if not ip.startswith(("10.77.0.", "127.", "::"))}
+
     def add(self) -> "Host":
         self.hosts.append(Host(self, len(self.hosts) + 1))
         return self.hosts[-1]
@@ -50,7 +63,9 @@ class Host:
     def __init__(self, network: Network, number: int) -> None:
         self.address, self._network, self._link = f"10.77.0.{number}", network, f"port{number}"
         script = 'mount -t tmpfs local "$0" && echo ready && while :; do sleep 1; done'  # a shell reaps orphans
-        self._keeper = subprocess.Popen([*_UNSHARE, "sh", "-c", script, network.local], stdout=subprocess.PIPE)
+        self._keeper = subprocess.Popen(
+            [*_UNSHARE, "sh", "-c", script, network.local], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
         if not (self._keeper.stdout and self._keeper.stdout.readline()):
             raise RuntimeError("A host's namespaces could not be made.")
         (self._first,) = psutil.Process(self._keeper.pid).children()
@@ -64,7 +79,7 @@ class Host:
 
     def start(self, name: str, *arguments: object, **environment: str) -> "Job":
         """Start Python here with these arguments. Its output goes to a log that has this `name`."""
-        command = [*self._enter, sys.executable, "-u", *map(str, arguments)]
+        command = [*self._enter, *self._network.tracing(name), sys.executable, "-u", *map(str, arguments)]
         return Job(command, self._network.folder / f"{name}.log", self._network.environment | environment)
 
     def processes(self, words: str) -> list[psutil.Process]:

@@ -150,14 +150,21 @@ def mcp(
     context_settings={"ignore_unknown_options": True},
     epilog="Example: kernelgym node --head, and on each other machine kernelgym node --address HEAD:6379",
 )
-def node(options: Annotated[list[str] | None, typer.Argument(metavar="[OPTION OF ray start]...")] = None) -> None:
+def node(
+    options: Annotated[list[str] | None, typer.Argument(metavar="[OPTION OF ray start]...")] = None,
+    head: Annotated[bool, typer.Option("--head", help="Start a new cluster.")] = False,
+    address: Annotated[
+        str | None, typer.Option(metavar="HEAD:PORT", help="Join the cluster that has this head.")
+    ] = None,
+    node_ip_address: Annotated[str | None, typer.Option(help="This machine's address, if it has several.")] = None,
+) -> None:
     """Run one node of a Ray cluster until it is stopped. Unlike `ray start`, it contacts no outside host."""
-    if not any(option == "--head" or option.startswith("--address") for option in options or ()):
+    if head == bool(address) or (address and not re.fullmatch(r".+:\d+", address)):
         raise UserError("Give --head on the first machine, and --address HEAD:6379 on each of the others.")
 
     from kernelgym.pool.ray_start import run_node
 
-    run_node(options or ())
+    run_node(address, node_ip_address, options or ())
 
 
 for _command in (models.capture, models.verify, models.package):

@@ -13,7 +13,7 @@ from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskErr
 from kernelgym.errors import TaskError
 from kernelgym.grader.blame import WorkerLostError
 from kernelgym.grader.messages import Builder, CompileSpec, Worker
-from kernelgym.pool.ray_start import bind_to_node, call_aside
+from kernelgym.pool.ray_start import bind_to_node, call_aside, watchable
 from kernelgym.tasks import Task
 from kernelgym.tasks.workloads import workloads_of
 from rewards.plugins import PluginError
@@ -55,8 +55,7 @@ class RayActor:
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         self._shapes = shapes  # `grader.shapes`, since each workload takes time to prepare
-        actor_class: Any = ray.remote(kind)
-        self._class = actor_class.options(**options, enable_task_events=False)  # Ray's head would keep 4 KB a call
+        self._class = watchable(kind).options(**options, enable_task_events=False)  # Ray's head would keep 4 KB a call
         self._arguments, self._options, self._deadline = arguments, options, deadline
         self._lock = threading.Lock()
         self._closed = False

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
@@ -91,18 +92,34 @@ def start_local_ray(gpus: list[int], trains: bool = False) -> None:
     _end_agents_with_us()
 
 
-def run_node(options: Sequence[str]) -> None:
-    """Run one node of a cluster until it is stopped. `options` are those of `ray start`."""
+def run_node(head: str | None, ip: str | None, options: Sequence[str]) -> None:
+    """Run one node of a cluster until it is stopped. With no `head` it is the head. `options` are `ray start`'s."""
     from ray.scripts.scripts import start
 
-    of_head = ["--disable-usage-stats", "--include-dashboard=false"] if "--head" in options else []
+    ip = ip or (services.node_ip_address_from_perspective(head) if head else _only_address())
+    role = [f"--address={head}"] if head else ["--head", "--disable-usage-stats", "--include-dashboard=false"]
     try:
-        with _contacting_no_other_host():
-            start.main(["--block", '--resources={"TPU": 0}', *of_head, *options], "kernelgym node")
+        with (
+            _contacting_no_other_host(),
+            # Ray finds its own address by the route to a public name server: here, and in its agents unless told this.
+            patch.object(services, "node_ip_address_from_perspective", lambda *_: ip),
+            patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        ):
+            ours = ["--block", f"--node-ip-address={ip}", '--resources={"TPU": 0}', *role]
+            start.main([*ours, *options], "kernelgym node")
     except AuthenticationError:
         raise UserError(f"Ray's token is missing, or is not the head's. {_TOKEN_HELP}") from None
     except ConnectionError as error:
         raise UserError(f"The node could not start: {error}") from None
+
+
+def _only_address() -> str:
+    found = [one.address for each in psutil.net_if_addrs().values() for one in each if one.family == socket.AF_INET]
+    if len(outer := [address for address in found if not address.startswith("127.")] or found) != 1:
+        raise UserError(
+            f"Choose this machine's address on the private network with --node-ip-address: {', '.join(outer)}."
+        )
+    return outer[0]
 
 
 def stop_local_ray() -> None:
@@ -129,7 +146,11 @@ def _end_agents_with_us() -> None:
 def join_ray(address: str) -> None:
     """Connect to an existing Ray cluster."""
     try:
-        with patch.dict(os.environ, _NO_REPORTS):
+        head, find = services.canonicalize_bootstrap_address(address), services.node_ip_address_from_perspective
+        with (
+            patch.dict(os.environ, _NO_REPORTS),
+            patch.object(services, "node_ip_address_from_perspective", lambda toward=None: find(toward or head)),
+        ):
             ray.init(address, job_config=_JobConfig(), **_QUIET)
     except AuthenticationError:
         raise UserError(f"The Ray cluster at pool.address={address} needs its token. {_TOKEN_HELP}") from None
@@ -143,9 +164,14 @@ def bind_to_node(actor: Any) -> "ray.ObjectRef[str]":
     return node
 
 
+def watchable(kind: type) -> Any:
+    """Return a Ray actor class for `call_aside`. Its methods run one at a time, on a thread other than the main one."""
+    return ray.remote(concurrency_groups={"aside": 1})(kind)  # type: ignore[call-overload]
+
+
 def call_aside(actor: Any, function: Callable[..., Any], *arguments: Any) -> "ray.ObjectRef[Any]":
     """Call `function(the actor's object, *arguments)` on a thread of its own, while the actor may be at work."""
-    aside = actor.__ray_call__.options(concurrency_group="_ray_system")
+    aside = actor.__ray_call__.options(concurrency_group="aside")
     answer: ray.ObjectRef[Any] = aside.remote(function, *arguments)
     return answer
 

@@ -3,9 +3,14 @@
 from pathlib import Path
 
 from kernelgym.devices.cuda import visible_id
+from kernelgym.errors import InfraError
 from trainers.cluster.site import Site
 from trainers.config import Config
 from trainers.launch.placement import GpuPlan
+
+
+class NoRoomError(InfraError):
+    """No node had room for ranks or a server within `pool.join_seconds`."""
 
 
 class Machines:

@@ -3,12 +3,6 @@
 import os
 from pathlib import Path
 
-from kernelgym.errors import InfraError
-
-
-class NoRoomError(InfraError):
-    """No node had room for ranks or a server within `pool.join_seconds`."""
-
 
 def answer_probe(file: str) -> tuple[str, tuple[str, ...], bool]:
     """Return this node's address, this task's GPUs, and whether a file that the driver made can be written here."""

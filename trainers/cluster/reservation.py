@@ -22,8 +22,8 @@ from kernelgym.pool.local_workers import chosen_gpus
 from kernelgym.pool.ray_nodes import SURVEY_SECONDS, survey, visible_cards
 from kernelgym.pool.ray_start import start_local_ray
 from trainers.cluster.joining import join, refuse_faults, refuse_offered
-from trainers.cluster.machines import Machines
-from trainers.cluster.probe import NoRoomError, answer_probe
+from trainers.cluster.machines import Machines, NoRoomError
+from trainers.cluster.probe import answer_probe
 from trainers.cluster.site import Site
 from trainers.config import Config
 from trainers.launch.placement import GpuPlan
@@ -50,6 +50,7 @@ class Reservation(Machines):
         self._groups: list[Any] = []
         self._servers: list[Any] = []  # their groups, unless they share the trainer's
         self._trainer: Any = None
+        self._awaited: set[str] = set()  # what the run has said that it waits for
         self.check()
         if not gpus.nodes:
             self._trainer = self._reserve([{f"node:{ray.util.get_node_ip_address()}": 0.001}])
@@ -130,21 +131,22 @@ class Reservation(Machines):
 
     async def _wait(self, answer: Any, group: Any, wanted: str) -> Any:
         seconds, future = self._config.pool.join_seconds, asyncio.wrap_future(answer.future())
-        started, has_said = time.monotonic(), False
+        started = time.monotonic()
         try:
             while not (await asyncio.wait([future], timeout=POLL_SECONDS))[0]:
                 # Until Ray has noticed that a node is lost, a group there still counts as placed.
                 is_placed = placement_group_table(group)["state"] == "CREATED"
                 if time.monotonic() - started > seconds + is_placed * SURVEY_SECONDS:
                     raise NoRoomError(f"The Ray cluster has no room for {wanted} after pool.join_seconds.")
-                if not (is_placed or has_said):
-                    has_said = True
+                if not (is_placed or wanted in self._awaited):
+                    self._awaited.add(wanted)
                     log.warning("Waiting up to %g seconds for the Ray cluster to have room for %s.", seconds, wanted)
             return future.result()
         except ray.exceptions.RayError as error:
             refuse_faults(survey())
             raise InfraError(f"Ray could not place {wanted}: {error}") from None
         finally:
+            self._awaited.discard(wanted)
             if not future.done():
                 future.cancel()
                 ray.cancel(answer)

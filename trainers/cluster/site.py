@@ -20,13 +20,10 @@ class Site:
 
     def spawn(self, kind: type, *arguments: Any, **options: Any) -> Any:
         """Start an actor of the class `kind`. It asks Ray for nothing, since the bundle holds its resources."""
-        import ray
-
-        from kernelgym.pool.ray_start import bind_to_node
+        from kernelgym.pool.ray_start import bind_to_node, watchable
 
         settings = {"num_cpus": 0, "scheduling_strategy": self.strategy, "enable_task_events": False} | options
-        remote: Any = ray.remote(kind)
-        actor = remote.options(**settings).remote(*arguments)
+        actor = watchable(kind).options(**settings).remote(*arguments)
         bind_to_node(actor)
         return actor
 

@@ -10,8 +10,7 @@ from urllib.parse import urlsplit
 
 from kernelgym.errors import InfraError
 from trainers.chat import ChatFormat
-from trainers.cluster.machines import Machines
-from trainers.cluster.probe import NoRoomError
+from trainers.cluster.machines import Machines, NoRoomError
 from trainers.cluster.site import LOOPBACK, Site
 from trainers.config import Config
 from trainers.inference.vllm_client import ServerFaultError

@@ -6,6 +6,7 @@ import socket
 import traceback
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -39,7 +40,7 @@ class Pulse:
 
 
 class RankActor:
-    """One rank's process. `pulse` runs on a thread of its own, and all else on the main thread."""
+    """One rank's process. `pulse` runs on a thread of its own, beside any call."""
 
     def __init__(self, site: Site, rank: int, count: int, per_machine: int, log: Path) -> None:
         site.enter()
@@ -75,8 +76,9 @@ class RankActor:
     def pulse(self, stop: int | None) -> Pulse:
         self._stop.signal = stop
         process, reports = psutil.Process(), [self._reports.popleft() for _ in range(len(self._reports))]
-        moved = process.io_counters()
-        amounts = moved.read_chars + moved.write_chars, process.memory_info().rss
+        amounts = [process.memory_info().rss]
+        with suppress(AttributeError, psutil.Error):  # some kernels keep no such count
+            amounts.append((moved := process.io_counters()).read_chars + moved.write_chars)
         return Pulse((self._passes, *(amount // PROGRESS_BYTES for amount in amounts)), reports)
 
     def free_port(self) -> int:

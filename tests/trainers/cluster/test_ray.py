@@ -16,7 +16,7 @@ from kernelgym import UserError
 from kernelgym.config import load_config
 from kernelgym.pool.ray_actors import RayActor
 from kernelgym.pool.ray_nodes import unreserved, versions
-from trainers.cluster.probe import NoRoomError
+from trainers.cluster.machines import NoRoomError
 from trainers.config import Config
 from trainers.launch.hardware import plan_gpus
 from trainers.launch.pools import Pools

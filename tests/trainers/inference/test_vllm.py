@@ -140,7 +140,7 @@ def test_a_run_on_three_hosts(shipped):
     require(hosts.ENTER)
     command = [sys.executable, "-m", "benchmarks.cluster", "--short", f"--policy={shipped[0]}/checkpoints/step-0"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1200)
-    assert (result.returncode, result.stdout.count("| yes")) == (0, 6), result.stdout + result.stderr
+    assert (result.returncode, result.stdout.count("| yes")) == (0, 7), result.stdout + result.stderr
 
 
 def test_doctor_trains(tmp_path):
