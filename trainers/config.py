@@ -420,6 +420,13 @@ class Config(GradingConfig):
         return self.pool.address or "auto"
 
     @property
+    def cluster_pool(self) -> PoolConfig:
+        """The pool's settings, with the address of the cluster that trains, since that grades too."""
+        return (
+            self.pool.model_copy(update={"address": self.cluster}) if self.cluster and not self.pool.url else self.pool
+        )
+
+    @property
     def rows_per_step(self) -> int:
         return self.train.tasks_per_step * self.train.episodes_per_task * self.env.max_turns
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jinja2
+from jinja2.meta import find_referenced_templates
 
 from kernelgym.backends.registry import BACKENDS
 from kernelgym.config import EpisodeConfig, GraderConfig, PoolConfig
@@ -78,7 +79,11 @@ class Prompts:
         self._requirements = environment.get_template("default/requirements.j2")
         try:
             self._task = environment.from_string(read_text(folder / "task.j2", "prompt template"))
-            self._feedback = environment.from_string(read_text(folder / "feedback.j2", "prompt template"))
+            self._feedback = environment.from_string(feedback := read_text(folder / "feedback.j2", "prompt template"))
+            # The JSON takes longer to make than all the rest, and a template that includes another may need it there.
+            self._needs_json = "verdict_json" in feedback or any(
+                True for _ in find_referenced_templates(environment.parse(feedback))
+            )
             tools = next(path for place in (folder, shipped["default"]) if (path := place / "tools.j2").is_file())
             self._tools = environment.from_string(read_text(tools, "prompt template"))
             self.with_tools(EpisodeConfig())
@@ -137,7 +142,8 @@ class Prompts:
     def for_feedback(self, verdict: Verdict) -> str:
         verdict = shown_verdict(verdict, self._grader)
         tools = self._tool_instructions is not None
-        return self._feedback.render(verdict=verdict, verdict_json=verdict_json(verdict), tools=tools)
+        as_json = verdict_json(verdict) if self._needs_json else ""
+        return self._feedback.render(verdict=verdict, verdict_json=as_json, tools=tools)
 
     def _facts(self, task: Task) -> dict[str, Any]:
         shown, hidden = shown_workloads(task, self._grader)

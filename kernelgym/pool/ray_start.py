@@ -18,6 +18,7 @@ import psutil
 import ray
 from ray._private import ray_constants, services
 from ray._private.node import Node
+from ray._raylet import node_ip_address_from_perspective as own_address_toward
 from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
 
@@ -96,7 +97,7 @@ def run_node(head: str | None, ip: str | None, options: Sequence[str]) -> None:
     """Run one node of a cluster until it is stopped. With no `head` it is the head. `options` are `ray start`'s."""
     from ray.scripts.scripts import start
 
-    ip = ip or (services.node_ip_address_from_perspective(head) if head else _only_address())
+    ip = ip or (own_address_toward(head) if head else _only_address())
     role = [f"--address={head}"] if head else ["--head", "--disable-usage-stats", "--include-dashboard=false"]
     try:
         with (
@@ -146,10 +147,12 @@ def _end_agents_with_us() -> None:
 def join_ray(address: str) -> None:
     """Connect to an existing Ray cluster."""
     try:
-        head, find = services.canonicalize_bootstrap_address(address), services.node_ip_address_from_perspective
+        head = services.canonicalize_bootstrap_address(address)
         with (
             patch.dict(os.environ, _NO_REPORTS),
-            patch.object(services, "node_ip_address_from_perspective", lambda toward=None: find(toward or head)),
+            patch.object(
+                services, "node_ip_address_from_perspective", lambda toward=None: own_address_toward(toward or head)
+            ),
         ):
             ray.init(address, job_config=_JobConfig(), **_QUIET)
     except AuthenticationError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from trainers.chat import ChatFormat, open_thinking
 from trainers.config import PolicyConfig
@@ -29,7 +30,11 @@ class TokenPolicy:
         return room >= (self.max_reply_tokens if whole_reply else 1)
 
     async def complete(self, chats: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:
-        requests = list(map(self._encode, chats))
+        requests: list[Request | None] = []
+        for prompt, alike in groupby(chats, lambda chat: (chat.messages, chat.tools, chat.earlier_ids)):
+            prompt_ids = self.chat.prompt_ids(*prompt)  # once for all of a group's first turns
+            room = min(self.chat.context - len(prompt_ids), self.max_reply_tokens)
+            requests += (Request(prompt_ids, room, chat.seed, chat.episode) if room > 0 else None for chat in alike)
         completions = iter(await self.engine.generate(list(filter(None, requests)), top_p))
         pairs = zip(requests, chats, strict=True)
         return [self._decode(request, next(completions), chat.tools) if request else None for request, chat in pairs]
@@ -37,11 +42,6 @@ class TokenPolicy:
     async def offload(self) -> None:
         if self.sleep:
             await self.sleep()
-
-    def _encode(self, chat: ChatRequest) -> Request | None:
-        prompt_ids = self.chat.prompt_ids(chat.messages, chat.tools, chat.earlier_ids)
-        room = min(self.chat.context - len(prompt_ids), self.max_reply_tokens)
-        return Request(prompt_ids, room, chat.seed, chat.episode) if room > 0 else None
 
     def _decode(self, request: Request, completion: Completion, tools: Tools) -> ChatCompletion:
         limit = StopReason.LENGTH if request.max_tokens == self.max_reply_tokens else StopReason.CONTEXT

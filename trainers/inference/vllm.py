@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby
 
 from trainers.chat import ChatFormat
 from trainers.cluster.machines import Machines
@@ -23,8 +24,9 @@ class VllmEngine:
 
     async def generate(self, requests: Sequence[Request], top_p: float = 1.0) -> list[Completion]:
         await self.wake()
-        calls = (self.fleet.request(request.episode, "generate", [request], top_p) for request in requests)
-        return [completion for (completion,) in await gather_or_cancel(calls)]
+        runs = groupby(requests, lambda request: request.episode)
+        calls = [self.fleet.request(episode, "generate", list(own), top_p) for episode, own in runs]
+        return list(chain.from_iterable(await gather_or_cancel(calls)))
 
     async def reply(self, chats: Sequence[ChatRequest], top_p: float) -> list[ChatCompletion | None]:
         await self.wake()

@@ -193,7 +193,7 @@ def check_grader(config: Config) -> None:
 
 
 def prompts_for(config: Config) -> Prompts:
-    return Prompts.under(config.env.prompt, config.grader, config.pool)
+    return Prompts.under(config.env.prompt, config.grader, config.cluster_pool)
 
 
 def run_folder(config: Config, name: str) -> Path:

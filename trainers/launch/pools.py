@@ -62,6 +62,6 @@ class Pools:
 
 
 def _pool_for(config: Config, gpus: GpuPlan) -> PoolConfig:
-    if config.cluster and not config.pool.url:
-        return config.pool.model_copy(update={"address": config.cluster})
+    if config.cluster:
+        return config.cluster_pool
     return config.pool.model_copy(update={"gpus": gpus.grade or config.pool.gpus})

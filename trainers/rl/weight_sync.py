@@ -21,6 +21,7 @@ from trainers.learner.learner import Learner
 from trainers.types import Row
 
 DEFAULT_MAX_GAP = {"fp32": 0.005, "fp16": 0.05, "bf16": 0.2}
+DIRECT = ("ipc", "nccl")
 PROBE_PROMPT_TOKENS = 160  # more than a block of the prefix cache, so that a stale cache shows
 PROBE_REQUESTS = 4
 PROBE_REPLY_TOKENS = 16
@@ -77,7 +78,7 @@ class VllmSync:
             await self._send(starting)
             return {"sync/logprob_gap": await self.verify()}
         except InfraError as error:
-            if starting and self._kind in ("ipc", "nccl") and not self._config.vllm.sync:
+            if starting and self._kind in DIRECT and not self._config.vllm.sync:
                 raise NoDirectTransferError(f"The first transfer by {self._kind} failed. {error}") from None
             raise
 
@@ -87,7 +88,8 @@ class VllmSync:
             await engine.sleep()
         await engine.wake(weights_only=by_ipc)
         await self._transfer.send(engine.fleet, just_started)
-        self._learner.release_memory()
+        if self._kind in DIRECT:
+            self._learner.release_memory()
         await engine.wake()
         await engine.fleet.on_each(self._transfer.prove)
         await engine.fleet.on_each(_reset_prefix_cache)
