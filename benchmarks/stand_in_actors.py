@@ -60,7 +60,10 @@ class StandInReplica:
     async def launch(self, *_: object) -> str:
         return "a stand-in"
 
-    tokens_served = stop = launch
+    async def tokens_served(self) -> None:
+        return None
+
+    stop = tokens_served
 
 
 class StandInRank:

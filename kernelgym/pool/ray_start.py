@@ -18,7 +18,6 @@ import psutil
 import ray
 from ray._private import ray_constants, services
 from ray._private.node import Node
-from ray._raylet import node_ip_address_from_perspective as own_address_toward
 from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
 
@@ -37,6 +36,8 @@ for fd in sys.argv[1:]:
     with contextlib.suppress(OSError):
         signal.pidfd_send_signal(int(fd), signal.SIGKILL)
 """
+_FINDS_ADDRESS = "node_ip_address_from_perspective"
+_own_address_toward: Callable[[str | None], str] = getattr(services, _FINDS_ADDRESS)
 _killers: list["subprocess.Popen[bytes]"] = []  # each waits for its input to close
 
 
@@ -97,13 +98,13 @@ def run_node(head: str | None, ip: str | None, options: Sequence[str]) -> None:
     """Run one node of a cluster until it is stopped. With no `head` it is the head. `options` are `ray start`'s."""
     from ray.scripts.scripts import start
 
-    ip = ip or (own_address_toward(head) if head else _only_address())
+    ip = ip or (_own_address_toward(head) if head else _only_address())
     role = [f"--address={head}"] if head else ["--head", "--disable-usage-stats", "--include-dashboard=false"]
     try:
         with (
             _contacting_no_other_host(),
             # Ray finds its own address by the route to a public name server: here, and in its agents unless told this.
-            patch.object(services, "node_ip_address_from_perspective", lambda *_: ip),
+            patch.object(services, _FINDS_ADDRESS, lambda *_: ip),
             patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
         ):
             ours = ["--block", f"--node-ip-address={ip}", '--resources={"TPU": 0}', *role]
@@ -150,9 +151,7 @@ def join_ray(address: str) -> None:
         head = services.canonicalize_bootstrap_address(address)
         with (
             patch.dict(os.environ, _NO_REPORTS),
-            patch.object(
-                services, "node_ip_address_from_perspective", lambda toward=None: own_address_toward(toward or head)
-            ),
+            patch.object(services, _FINDS_ADDRESS, lambda toward=None: _own_address_toward(toward or head)),
         ):
             ray.init(address, job_config=_JobConfig(), **_QUIET)
     except AuthenticationError:

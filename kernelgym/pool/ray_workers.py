@@ -18,7 +18,7 @@ from kernelgym.grader.isolation.client import call_seconds
 from kernelgym.pool.local_workers import chosen_gpus, compiler_count, local_cores, worker_count
 from kernelgym.pool.pool import Pool
 from kernelgym.pool.ray_actors import RayActor
-from kernelgym.pool.ray_nodes import SURVEY_SECONDS, faults_of, survey, unreserved, wait_for_nodes
+from kernelgym.pool.ray_nodes import SURVEY_SECONDS, alive_nodes, faults_of, survey, unreserved, wait_for_nodes
 from kernelgym.pool.ray_start import join_ray, start_local_ray
 
 log = logging.getLogger(__name__)
@@ -34,21 +34,25 @@ class Autoscaler:
         self._worker_arguments = grader, seed, 0, None, None, CustomRules.load(grader.rules)
         self.pool = Pool([], grader.cache, config=config, seed=seed, backend=grader.backend)
         self._faults: set[str] = set()  # those that have been named
-        self._name_faults(SURVEY_SECONDS)
+        self._first_faults = self._name_faults(SURVEY_SECONDS)
         self._grow()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
         while not self.pool.closed.wait(WATCH_SECONDS) and ray.is_initialized():
             with suppress(RayError):  # the head is out of reach, and the workers will say so
-                self._name_faults(0)
-                self._grow()
+                # A node that joins is given no work until it is known to be sound.
+                known = not self._config.address or len(survey(0)) == len(alive_nodes())
+                if self._name_faults(0) <= self._first_faults and known:
+                    self._grow()
 
-    def _name_faults(self, seconds: float) -> None:
-        for fault in faults_of(survey(seconds)) if self._config.address else ():
-            if fault not in self._faults:
-                self._faults.add(fault)
-                log.warning("Warning: %s", fault)
+    def _name_faults(self, seconds: float) -> set[str]:
+        """Warn once of each fault of the cluster's nodes, and return those that it has now."""
+        faults = set(faults_of(survey(seconds))) if self._config.address else set()
+        for fault in sorted(faults - self._faults):
+            log.warning("Warning: %s", fault)
+        self._faults |= faults
+        return faults
 
     def _grow(self) -> None:
         config, grader, left = self._config, self._grader, unreserved()

@@ -2,6 +2,7 @@
 
 A reply is its request's seed. Each route that is called goes into the file `calls` in `STAND_IN_FOLDER`. While that
 folder holds `hang-PID` the server answers no request for a reply, and while it holds `broken` no server starts.
+Its checksum changes once the folder holds `garbled`.
 """
 
 import json
@@ -29,7 +30,7 @@ class Routes(BaseHTTPRequestHandler):
         with (FOLDER / "calls").open("a") as calls:
             print(os.getpid(), self.path, file=calls)
         if self.path != "/v1/completions":
-            return self.answer({"checksums": {}})
+            return self.answer({"checksums": {"layer": str((FOLDER / "garbled").exists())}})
         while (FOLDER / f"hang-{os.getpid()}").exists():
             time.sleep(0.05)
         Routes.served += 1

@@ -18,6 +18,7 @@ class Machines:
 
     def __init__(self, gpus: GpuPlan) -> None:
         self.gpus = gpus
+        self.has_sent_weights = False  # once the plan's transfer has worked here, a failure is no reason to drop it
 
     async def trainer_sites(self, run: Path) -> list[Site]:
         """Return a site for each machine that trains. Each must see the folder `run`."""

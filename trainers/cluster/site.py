@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
 
 
@@ -31,5 +33,11 @@ class Site:
         """Take on the site's settings. An actor calls this first, before it imports torch."""
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it to 1
         os.environ.update(self.environment, CUDA_VISIBLE_DEVICES=",".join(self.gpus))
+        # Left alone, gloo goes by the host's name, which often leads to loopback, and NCCL by the first interface.
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(one.address == self.address for one in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                if self.address != LOOPBACK:
+                    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
         with suppress(OSError):  # another machine need not have it
             os.chdir(self.working_folder)

@@ -15,7 +15,7 @@ from trainers.config import Config, changed
 from trainers.evaluation.plan import EvalPlan
 from trainers.inference.endpoint import EndpointPolicy
 from trainers.launch.placement import GpuPlan, divide_cluster, divide_gpus, require_vllm
-from trainers.model_files import base_of, on_disk
+from trainers.model_files import base_of
 from trainers.rl.envs import Envs
 from trainers.rl.rollout import Rollout
 
@@ -81,7 +81,7 @@ async def open_rollout(model: str, plan: EvalPlan, machines: Machines, pool: Bas
                     for part in hf.load_model(model, dtype), chat.tokenizer:
                         part.save_pretrained(merged)
                     model = str(merged)
-                await engine.fleet.start(Weights(on_disk(model)))
+                await engine.fleet.start(Weights(model))
         kind: type[TokenPolicy] = VllmPolicy if isinstance(engine, VllmEngine) else TokenPolicy
         sleep = engine.sleep if gpus.sampler_shares_with_grader else None
         policy = kind(engine, chat, config.policy.max_reply_tokens, sleep)

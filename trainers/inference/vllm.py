@@ -38,6 +38,7 @@ class VllmEngine:
         if self._machines.gpus.vllm_memory and self.fleet.is_ours and not self._asleep:
             await self.fleet.on_each(lambda server: server.post("/sleep?level=1"))
             self._asleep = _MEMORY
+            await self.fleet.hold()  # one that was lost just now keeps its GPU until it has been stopped
 
     async def wake(self, weights_only: bool = False) -> None:
         if tags := [tag for tag in self._asleep if tag == "weights" or not weights_only]:

@@ -16,7 +16,6 @@ from trainers.config import Config
 from trainers.inference.vllm_client import ServerFaultError
 from trainers.inference.vllm_handle import ActorCalls, ServerHandle
 from trainers.inference.vllm_replica import MAX_IN_FLIGHT, Replica
-from trainers.inference.vllm_server import server_arguments
 from trainers.run.concurrency import gather_or_cancel
 
 log = logging.getLogger(__name__)
@@ -30,7 +29,7 @@ class Weights:
         self._model = model
 
     async def model_folder(self) -> str:
-        """Return the folder to start a server from."""
+        """Return the folder or the Hub name to start a server from."""
         return self._model
 
     async def admit(self, server: ServerHandle) -> None:
@@ -41,7 +40,7 @@ class Fleet:
     """The servers that the config names, or else those that `start` starts. Only the latter can be replaced.
 
     A lost server's episodes move to the others at once. Its replacement first waits for a site, which may take many
-    steps, and then starts while requests are being served, since only then are the weights steady and the GPU free.
+    steps, and then starts while requests are being served, since only then is its GPU free and no transfer under way.
     """
 
     def __init__(self, chat: ChatFormat, config: Config, machines: Machines) -> None:
@@ -55,7 +54,7 @@ class Fleet:
         self._handles = list(self.live.values())  # all that are open, whether they serve or not
         self._losses = Counter[int]()
         self._replacing: dict[int, asyncio.Task[None]] = {}
-        self._starting: set[int] = set()
+        self._starting: set[int] = set()  # those being started or stopped, which may hold their GPUs
         self._held = False
 
     async def start(self, weights: Weights) -> None:
@@ -106,10 +105,9 @@ class Fleet:
         self._handles.append(
             server := ServerHandle(replica, site.address, hang_seconds=self._config.train.hang_seconds)
         )
-        arguments = server_arguments(model, self._chat.context, policy, len(site.gpus), gpus.vllm_memory, gpus.sync)
         log_file = self._config.folder.absolute() / f"vllm{f'-{number}' * bool(number)}.log"
         try:
-            server.url = await server.call("launch", site, arguments, log_file, gpus.sync == "ipc")
+            server.url = await server.control("launch", site, model, gpus, log_file, seconds=2 * policy.vllm.timeout)
         except InfraError:
             await self._discard(server)
             raise
@@ -121,12 +119,13 @@ class Fleet:
         if self.live.get(number) is server:  # only the first of its failed requests gets here
             del self.live[number]
             server.fail(fault)
+            self._starting.add(number)
             self._replacing[number] = asyncio.create_task(self._replace(number, server, fault))
 
     async def _replace(self, number: int, lost: ServerHandle, fault: InfraError) -> None:
         name = f"The vLLM server at {lost.name}"
         while True:
-            self._starting.add(number)  # it holds its GPUs until it has gone
+            self._starting.add(number)
             await self._discard(lost)
             self._starting.remove(number)
             self._losses[number] += 1

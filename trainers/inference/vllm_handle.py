@@ -68,11 +68,14 @@ class ServerHandle:
         return await getattr(self._replica, method)(*arguments)
 
     async def post(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """Call a control route. These serve no token, so one that takes as long as a hang counts as one."""
+        return await self.control("post", route, body)
+
+    async def control(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
+        """Make a call that serves no token. One that takes as long as a hang, or else `seconds`, counts as one."""
         try:
-            return await asyncio.wait_for(self.call("post", route, body), self._hang_seconds)
+            return await asyncio.wait_for(self.call(method, *arguments), seconds := seconds or self._hang_seconds)
         except TimeoutError:
-            raise ServerFaultError(f"It did not answer {route} within train.hang_seconds.") from None
+            raise ServerFaultError(f"It did not answer within {seconds:g} seconds.") from None
 
     async def request(self, method: str, *arguments: Any) -> Any:
         """Make a call that generates."""
@@ -107,7 +110,7 @@ class ServerHandle:
 
     async def receiver(self) -> Receiver:
         routes = self._replica if isinstance(self._replica, ActorCalls) else self._replica.client
-        return Receiver(self.id, self.host, (await self.call("get", "/get_world_size"))["world_size"], routes)
+        return Receiver(self.id, self.host, (await self.control("get", "/get_world_size"))["world_size"], routes)
 
     def close(self) -> None:
         """Stop the server, and wait for that, since whatever comes next needs its GPUs."""
@@ -127,6 +130,6 @@ class ServerHandle:
         while time.monotonic() - since < seconds:
             await asyncio.sleep(period)
             with suppress(InfraError, TimeoutError):
-                if (now := await asyncio.wait_for(self.call("tokens_served"), seconds / 2)) != served or not now:
-                    served, since = now, time.monotonic()  # a server whose statistics are off always says 0
+                if (now := await asyncio.wait_for(self.call("tokens_served"), seconds / 2)) != served or now is None:
+                    served, since = now, time.monotonic()
         self.fail(ServerFaultError("It served no token for train.hang_seconds."))

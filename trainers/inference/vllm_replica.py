@@ -16,7 +16,9 @@ from trainers.config import PolicyConfig
 from trainers.inference.base import ChatCompletion, ChatRequest, Completion, Request
 from trainers.inference.tokens import TokenPolicy
 from trainers.inference.vllm_client import VllmClient
-from trainers.inference.vllm_server import VllmServer
+from trainers.inference.vllm_server import VllmServer, server_arguments
+from trainers.launch.placement import GpuPlan
+from trainers.model_files import on_disk
 from trainers.run.concurrency import gather_or_cancel
 
 MAX_IN_FLIGHT = 512  # each holds a socket, and a process may often have only 1,024
@@ -34,11 +36,13 @@ class Replica:
         self._adapter: str | None = None
         self.client = VllmClient(url, config)
 
-    async def launch(self, site: Site, arguments: Sequence[str], log: Path, takes_ipc: bool) -> str:
+    async def launch(self, site: Site, model: str, gpus: GpuPlan, log: Path) -> str:
         """Start a server, and return its address once it answers."""
         if site.strategy:
             site.enter()
-        server = self._server = VllmServer(arguments, site.gpus, self._config, log, takes_ipc)
+        folder = await asyncio.to_thread(on_disk, model)  # this machine's cache may not be the driver's
+        arguments = server_arguments(folder, self._chat.context, self._config, gpus)
+        server = self._server = VllmServer(arguments, site.gpus, self._config, log, takes_ipc=gpus.sync == "ipc")
         self.client = VllmClient(server.url, self._config, server.log_tail, server.socket)
         await server.wait_until_ready(self.client, self._config.vllm.timeout)
         return server.url
@@ -64,9 +68,13 @@ class Replica:
     async def get(self, route: str) -> Any:
         return await self.client.get(route)
 
-    async def tokens_served(self) -> float:
-        """Count the tokens that the server has read and written. Its health route answers even if its engine hangs."""
-        return sum(map(float, _TOKENS_SERVED.findall(await self.client.get("/metrics"))))
+    async def tokens_served(self) -> float | None:
+        """Count the tokens that the server has read and written, or return None if its statistics are off.
+
+        Its health route would not do, since that answers even if its engine hangs.
+        """
+        counts = _TOKENS_SERVED.findall(await self.client.get("/metrics"))
+        return sum(map(float, counts)) if counts else None
 
     async def stop(self) -> None:
         await asyncio.to_thread(self.close)

@@ -19,7 +19,7 @@ from kernelgym.errors import InfraError
 from trainers.config import PolicyConfig
 from trainers.inference.child import child_command
 from trainers.inference.vllm_client import ServerFaultError, VllmClient
-from trainers.launch.placement import VLLM_MOST
+from trainers.launch.placement import GpuPlan
 
 STOP_SECONDS, POLL_SECONDS = 30, 0.5
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
@@ -39,10 +39,8 @@ _CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "no
 _LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
-def server_arguments(
-    model: str, context: int, config: PolicyConfig, gpus: int, memory: float | None, sync: str = "disk"
-) -> list[str]:
-    """Return a server's command-line options. `memory` is its share of each GPU, if others use the GPU too."""
+def server_arguments(model: str, context: int, config: PolicyConfig, plan: GpuPlan) -> list[str]:
+    gpus = len(plan.serve[0]) if plan.serve else 0
     options: dict[str, Any] = {
         "model": model,
         "dtype": _DTYPES[config.precision],
@@ -53,14 +51,14 @@ def server_arguments(
     }
     if config.lora.rank:
         options |= {"enable-lora": None, "max-lora-rank": min(n for n in LORA_RANKS if n >= config.lora.rank)}
-    if sync in ("nccl", "ipc"):
-        options["weight-transfer-config"] = json.dumps({"backend": sync})
+    if plan.sync in ("nccl", "ipc"):
+        options["weight-transfer-config"] = json.dumps({"backend": plan.sync})
     if not gpus:  # on a CPU, the engine dies when it splits the prompt of a request that has a seed
         options["no-enable-chunked-prefill"] = None
-    if memory:
-        options |= {"enable-sleep-mode": None, "gpu-memory-utilization": memory}
+    if plan.vllm_memory:
+        options |= {"enable-sleep-mode": None, "gpu-memory-utilization": plan.vllm_memory}
     elif gpus:  # vLLM's default differs between its releases
-        options["gpu-memory-utilization"] = VLLM_MOST
+        options["gpu-memory-utilization"] = plan.vllm_alone
     ours = [f"--{name}" if value is None else f"--{name}={value}" for name, value in options.items()]
     return [*ours, *config.vllm.args]
 

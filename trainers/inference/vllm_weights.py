@@ -12,7 +12,7 @@ from trainers.inference.vllm_fleet import Fleet, Weights
 from trainers.inference.vllm_handle import ServerHandle
 from trainers.learner.learner import Learner
 from trainers.learner.ranks import RanksLostError
-from trainers.model_files import base_of, on_disk
+from trainers.model_files import base_of
 from trainers.run.disk import writing
 
 Digests = dict[str, str]
@@ -38,8 +38,8 @@ class DiskTransfer(Weights):
 
     async def prove(self, server: ServerHandle) -> None:
         """Raise unless each weight that has changed in the learner has changed in the server too."""
-        theirs = (await server.post("/weight_checker", {"action": "checksum"}))["checksums"]
-        if self._kind == "disk":  # a direct transfer writes in place, so a tied head follows its embedding
+        theirs = await _checksums(server)
+        if self._kind == "disk":  # a direct transfer ends in the old tensors, so a tied head follows its embedding
             self._check_untied(server, theirs)
         ours_before, theirs_before = self._known.get(server.id, ({}, {}))
         for name in (name for name in ours_before if self._ours[name] != ours_before[name]):
@@ -52,8 +52,9 @@ class DiskTransfer(Weights):
 
     def _write(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)  # a server may have the old files mapped
-        self._learner.export(self._folder)
-        self._ours = self._learner.digests()
+        with self._learner.steady:
+            self._learner.export(self._folder)
+            self._ours = self._learner.digests()
         with writing(self._folder):
             self._tokenizer.save_pretrained(self._folder)
 
@@ -85,18 +86,26 @@ class DirectTransfer(DiskTransfer):
         return await super().model_folder()
 
     async def send(self, fleet: Fleet, just_started: bool) -> None:
-        """Send even to servers that have just started, so that a fault shows before any work is done."""
-        receivers: list[Receiver] = []
+        """Send even to servers that have just read the same weights from disk. Then no checksum may change."""
+        receivers, loaded = list[Receiver](), dict[str, Digests]()
 
         async def ask(server: ServerHandle) -> None:  # a server that is gone must not be waited for in a broadcast
+            if just_started:
+                loaded[server.id] = await _checksums(server)
             receivers.append(await server.receiver())
+
+        async def compare(server: ServerHandle) -> None:
+            if changed := (await _checksums(server)).items() - loaded[server.id].items():
+                raise InfraError(f"At {server.name}, {min(changed)[0]} is not the same by {self._kind} as from disk.")
 
         await fleet.on_each(ask)
         try:
             if receivers:
                 await asyncio.to_thread(self._learner.send, self._kind, sorted(receivers, key=lambda one: one.name))
-        except InfraError as error:  # the ranks and the servers may all be in the middle of it
+        except Exception as error:  # noqa: BLE001 - however it failed, ranks and servers may be in the middle of it
             raise RanksLostError(f"The weights could not be sent by {self._kind}. {error}") from None
+        if just_started:
+            await fleet.on_each(compare)
 
 
 class LoraTransfer(Weights):
@@ -111,7 +120,7 @@ class LoraTransfer(Weights):
         self._learner.export(self._versions[-1])
 
     async def model_folder(self) -> str:
-        return on_disk(base_of(str(self._versions[-1])))
+        return base_of(str(self._versions[-1]))
 
     async def send(self, fleet: Fleet, just_started: bool) -> None:
         await fleet.on_each(self.admit)
@@ -126,7 +135,7 @@ class LoraTransfer(Weights):
     async def admit(self, server: ServerHandle) -> None:
         newest = self._versions[-1]
         await server.post("/v1/load_lora_adapter", {"lora_name": newest.name, "lora_path": str(newest)})
-        await server.call("use_adapter", newest.name)
+        await server.control("use_adapter", newest.name)
 
 
 TRANSFERS: dict[str, type[DiskTransfer | LoraTransfer]] = {
@@ -135,6 +144,10 @@ TRANSFERS: dict[str, type[DiskTransfer | LoraTransfer]] = {
     "ipc": DirectTransfer,
     "lora": LoraTransfer,
 }
+
+
+async def _checksums(server: ServerHandle) -> Digests:
+    return dict((await server.post("/weight_checker", {"action": "checksum"}))["checksums"])
 
 
 def _keys(digests: Digests, name: str) -> list[str]:

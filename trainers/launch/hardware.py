@@ -61,9 +61,12 @@ def _fit(config: Config, gpus: GpuPlan, card: str, card_gb: float) -> Layout:
     taken = (GRADER_GB + config.grader.reuse_gb) * gpus.sampler_shares_with_grader
     if memory and not set(gpus.sample).isdisjoint(gpus.train):
         taken += memory.resident + memory.probe
+    taken += memory.receiving if memory and gpus.sync == "nccl" else 0
     share = min(VLLM_MOST if memory else VLLM_UNKNOWN, math.floor(100 * (1 - (taken + SLACK_GB) / card_gb)) / 100)
     if gpus.vllm_shares:
         gpus = replace(gpus, vllm_memory=max(share, 0.05))
+    elif memory and gpus.sync == "nccl":
+        gpus = replace(gpus, vllm_alone=max(share, 0.05))
     problems = _problems(config, gpus, memory, card_gb, share * card_gb) if memory and gpus.train else []
     return Layout(gpus, card, card_gb, shape, memory, problems)
 

@@ -36,6 +36,7 @@ class Memory:
     probe: float  # what it briefly needs besides, to check a sampler or to save
     update: float  # the trainer's peak
     checkpoint: float  # on disk, without the optimiser's state, which is twice as much
+    receiving: float  # what a server needs besides, to take a broadcast: its buffer, and the weight that it loads
     sampler: float  # the least: weights, and a cache for one longest episode, or one batch under transformers
 
 
@@ -95,5 +96,6 @@ def estimate(shape: ModelShape, config: Config, ranks: int, tensor_parallel: int
         probe=(gathered if weight_shards > 1 else size * shape.head) / GB,
         update=CONTEXT_GB + (resident + max(backward, reference)) / GB,
         checkpoint=4 * trained / GB,
+        receiving=1 + size * (2 * shape.head + shape.parameters / shape.layers) / GB,
         sampler=CONTEXT_GB + sampler / GB,
     )

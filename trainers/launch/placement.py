@@ -22,6 +22,7 @@ class GpuPlan:
     sample: tuple[int, ...] = ()  # all that generate on this machine, under either engine
     grade: tuple[int, ...] = ()
     vllm_memory: float | None = None  # set if it shares its GPUs, and so must sleep
+    vllm_alone: float = VLLM_MOST  # its share of a GPU that it has to itself
     nodes: int = 0  # the machines that train, if the plan is for a cluster
     cpu_servers: int = 0  # vLLM servers that the run starts where there is no GPU
     sync: str = "disk"  # how weights reach vLLM

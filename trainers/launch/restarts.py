@@ -1,11 +1,13 @@
 """Starting a run again from its last checkpoint, after a rank or its node is lost."""
 
+import gc
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 
 from kernelgym.errors import InfraError
 from trainers.cluster.machines import Machines
+from trainers.hf import release_gpu_memory
 from trainers.launch.plan import Plan
 from trainers.learner.ranks import RanksLostError
 from trainers.rl.weight_sync import NoDirectTransferError
@@ -29,5 +31,7 @@ def with_restarts(stages: Callable[[Plan], Result], plan: Plan, machines: Machin
                 raise InfraError(f"{error}\nNo restart is left (train.max_restarts). Go on with --resume.") from None
             restarts += 1
             log.warning("%s\nStarting again from the last checkpoint: restart %d of %d.", error, restarts, most)
+        gc.collect()  # the error's traceback kept a rank in this process alive
+        release_gpu_memory()
         cold = plan.needs_cold_start and not Checkpoints(plan.folder).steps()
         plan = replace(plan, resumed=True, needs_cold_start=cold)

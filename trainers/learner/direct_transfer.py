@@ -114,4 +114,5 @@ def _nccl_settings(receivers: Sequence[Receiver]) -> Any:
     with socket.create_server((address, 0)) as probe:
         port = probe.getsockname()[1]
     size = 1 + sum(receiver.gpus for receiver in receivers)
-    return NCCLTrainerInitInfo(master_address=address, master_port=port, world_size=size, rank=rank_and_count()[0])
+    # With two buffers vLLM alternates between two streams, and would read a layer on one while the other gathers it.
+    return NCCLTrainerInitInfo(address, port, size, packed_num_buffers=1, rank=rank_and_count()[0])

@@ -23,7 +23,7 @@ class Learner:
     def __init__(self, ranks: Ranks, config: Config, start: str, origin: str, pads: bool = False) -> None:
         """Load the model at `start`. `origin` is the policy before RL, and `pads` rounds lengths up, as on a GPU."""
         self._ranks, self._config, self._pads = ranks, config, pads
-        self._lock = threading.Lock()  # a new server may need the weights while another thread updates them
+        self.steady = threading.RLock()  # no update runs while this is held. With overlap, one runs on its own thread
         ranks.start(RlRank, config, start, origin, pads)
 
     @property
@@ -51,10 +51,11 @@ class Learner:
         groups = pack(rows)
         groups = random.Random(seed).sample(groups, len(groups)) if steps > 1 else groups
         sums: Any = Counter()
-        for step in range(min(steps, len(groups))):
-            shares = self._micro_batches([row for group in groups[step::steps] for row in group])[1]
-            for result in self._call("update", [(share, normaliser) for share in shares]):
-                sums.update(result)
+        with self.steady:
+            for step in range(min(steps, len(groups))):
+                shares = self._micro_batches([row for group in groups[step::steps] for row in group])[1]
+                for result in self._call("update", [(share, normaliser) for share in shares]):
+                    sums.update(result)
         metrics = {"loss": sums["loss"] / steps, "grad_norm": sums["grad_norm"] / steps / self._ranks.count}
         per_token = [key for key in ("clipped", "kl") if key in sums]
         return metrics | {key: sums[key] / sums["tokens"] for key in per_token} | {"tokens": sums["tokens"]}
@@ -88,7 +89,7 @@ class Learner:
         return self._call(method, [arguments] * self._ranks.count)[0]
 
     def _call(self, method: str, shares: Sequence[tuple[Any, ...]]) -> list[Any]:
-        with self._lock:
+        with self.steady:
             return self._ranks.call(method, shares)
 
     def _micro_batches(self, rows: Sequence[Row]) -> tuple[list[list[list[int]]], list[list[list[Row]]]]:

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from kernelgym.errors import InfraError, UserError
-from trainers.cluster.site import LOOPBACK, Site
+from trainers.cluster.site import Site
 from trainers.learner.ranks import Listener, RanksLostError
 from trainers.run.signals import StopRequest
 
@@ -44,7 +44,7 @@ class RankActor:
 
     def __init__(self, site: Site, rank: int, count: int, per_machine: int, log: Path) -> None:
         site.enter()
-        self._site, self._rank, self._count, self._local_rank, self._log = site, rank, count, rank % per_machine, log
+        self._site, self._rank, self._count, self._per_machine, self._log = site, rank, count, per_machine, log
         self._stop, self._reports, self._passes = StopRequest(), deque[tuple[Any, ...]](), 0
         self._worker: Any = None
         for number in signal.SIGTERM, signal.SIGUSR1:  # a scheduler signals a whole job, and a save needs the ranks
@@ -53,14 +53,6 @@ class RankActor:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
         os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // per_machine, 1)))
-        # Left alone, gloo goes by the host's name, which often leads to loopback.
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(one.address == site.address for one in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-                if site.address != LOOPBACK:
-                    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
-        places = {"RANK": rank, "LOCAL_RANK": self._local_rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": per_machine}
-        os.environ.update({name: str(value) for name, value in places.items()})
 
     def call(self, method: str, arguments: tuple[Any, ...], listens: bool) -> Any:
         """Call a method of the rank's object, or else one of `_OWN`. Returns its result, or a `Failure`."""
@@ -85,16 +77,24 @@ class RankActor:
         with socket.create_server((self._site.address, 0)) as probe:
             return int(probe.getsockname()[1])
 
-    def join_group(self, rendezvous: str, first_address: str) -> None:
-        import torch.distributed
+    def import_libraries(self) -> None:
+        import torch
 
         from trainers.hf import silence_logs
 
         silence_logs()
-        os.environ["MASTER_ADDR"] = first_address  # accelerate and DeepSpeed want it, though the group exists
         torch.nn.modules.module.register_module_forward_pre_hook(self._count_pass)
+
+    def join_group(self, rendezvous: str, first_address: str) -> None:
+        import torch.distributed
+
+        local_rank = self._rank % self._per_machine
+        places = {"RANK": self._rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": self._count}
+        places |= {"LOCAL_WORLD_SIZE": self._per_machine}
+        # accelerate and DeepSpeed read these, though the group exists by then.
+        os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR=first_address)
         if on_gpu := bool(self._site.gpus):
-            torch.cuda.set_device(self._local_rank)
+            torch.cuda.set_device(local_rank)
         backend = "cuda:nccl,cpu:gloo" if on_gpu else "gloo"
         torch.distributed.init_process_group(backend, rendezvous, COLLECTIVE_TIMEOUT, self._count, self._rank)
 
@@ -115,4 +115,4 @@ class RankActor:
         return RanksLostError(message) if may_pass else InfraError(message)
 
 
-_OWN = ("free_port", "join_group", "make_worker")
+_OWN = ("import_libraries", "free_port", "join_group", "make_worker")

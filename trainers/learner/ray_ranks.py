@@ -42,13 +42,15 @@ class RayRanks:
         sites = asyncio.run(machines.trainer_sites(config.folder))
         ranks = cls(sites, machines.gpus.processes, config.folder, config.train.hang_seconds)
         try:
-            ranks.join_group()
+            ranks.call("import_libraries", [()] * ranks.count)
+            if ranks.count > 1 or config.train.parallel != "ddp":  # DDP would keep a lone rank's gradient for nothing
+                ranks._join_group()
         except BaseException:
             ranks.close()
             raise
         return ranks
 
-    def join_group(self) -> None:
+    def _join_group(self) -> None:
         first, rendezvous = self._sites[0].address, f"file://{self._folder}/store"  # on one machine, it opens no port
         if first != LOOPBACK:
             rendezvous = f"tcp://{first}:{self.call('free_port', [()] * self.count)[0]}"

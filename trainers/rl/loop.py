@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -74,7 +74,9 @@ class RlLoop:
                 asyncio.run(self._run_steps(stop))
             except KeyboardInterrupt:  # a second Ctrl-C, which does not wait for a save
                 raise
-            except (RanksLostError, NoDirectTransferError):  # nothing can be saved, and the run may start again
+            except (RanksLostError, NoDirectTransferError):  # the run may start again
+                with suppress(InfraError):  # after a failed transfer, the ranks may still be able to save
+                    self._save_if_behind()
                 stop.check()
                 raise
             except BaseException:
@@ -210,12 +212,15 @@ class RlLoop:
         InfraErrorLimit(config.train.max_infra_share).count(episodes)
         return prefixed("eval", episode_metrics(episodes, config.reward))
 
-    def _save_before_exit(self) -> None:
+    def _save_if_behind(self) -> None:
         if self._can_save and self.progress.step > self.checkpoints.last_step():
-            try:
-                self._save()
-            except InfraError as error:
-                log.warning("Step %d could not be saved. %s", self.progress.step, error)
+            self._save()
+
+    def _save_before_exit(self) -> None:
+        try:
+            self._save_if_behind()
+        except InfraError as error:
+            log.warning("Step %d could not be saved. %s", self.progress.step, error)
         step = self.checkpoints.last_step()
         self.monitor.say(f"Stopped. With --resume, the run in {self.plan.folder} goes on after step {step}.")
 

@@ -63,7 +63,7 @@ class VllmSync:
         self.engine, self._kind = VllmEngine(chat, config, machines), machines.gpus.sync
         sleep = self.engine.sleep if machines.gpus.sampler_shares_with_grader else None
         self.policy = VllmPolicy(self.engine, chat, config.policy.max_reply_tokens, sleep)
-        self._learner, self._chat, self._config = learner, chat, config.policy
+        self._learner, self._chat, self._config, self._machines = learner, chat, config.policy, machines
         self._folder = config.folder.resolve() / "vllm-weights"
         self._transfer = TRANSFERS[self._kind](self._kind, learner, chat.tokenizer, self._folder)
 
@@ -76,11 +76,13 @@ class VllmSync:
             await fleet.start(self._transfer)
         try:
             await self._send(starting)
-            return {"sync/logprob_gap": await self.verify()}
+            gap = await self.verify()
         except InfraError as error:
-            if starting and self._kind in DIRECT and not self._config.vllm.sync:
+            if self._kind in DIRECT and not (self._config.vllm.sync or self._machines.has_sent_weights):
                 raise NoDirectTransferError(f"The first transfer by {self._kind} failed. {error}") from None
             raise
+        self._machines.has_sent_weights = True
+        return {"sync/logprob_gap": gap}
 
     async def _send(self, just_started: bool) -> None:
         engine = self.engine

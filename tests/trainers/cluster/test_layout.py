@@ -80,6 +80,14 @@ def test_an_offloaded_optimiser_leaves_more_to_vllm():
     assert (resting.memory.update, resting.gpus.vllm_memory > kept.gpus.vllm_memory) == (kept.memory.update, True)
 
 
+def test_a_server_on_a_small_card_leaves_room_to_take_a_broadcast():
+    apart = "train.gpus=[0]", "policy.vllm.gpus=[1]"
+    layouts = (
+        lay_out(load_config(Config, "drkernel-8b", [*apart, f"grader.gpu={gpu}"]), 8) for gpu in ("h100", "rtx4090")
+    )
+    assert [layout.gpus.vllm_alone for layout in layouts] == [0.9, 0.76]
+
+
 def test_nodes_that_differ_or_share_a_gpu_are_named():
     card, grader = Card("GPU-1", "H100", 80), {name: versions()[name] for name in ("KernelGym's source", "triton")}
     sound = [Node("a", versions() | {"absent here": "1"}, (card,)), Node("b", grader)]

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import psutil
@@ -25,6 +26,8 @@ REQUESTS = [Request([1], 1, seed, episode=seed) for seed in range(12)]
 
 
 class StandInLearner:
+    steady = nullcontext()
+
     def __init__(self, folder):
         self._calls, self.fault = folder / "calls", None
 
@@ -32,13 +35,14 @@ class StandInLearner:
         with self._calls.open("a") as calls:
             print(0, words, file=calls)
 
-    def export(self, _):
+    def export(self, folder):
+        folder.mkdir()
         self._note("export")
 
     def send(self, kind, receivers):
         self._note(f"{kind}:{sum(receiver.gpus for receiver in receivers)}")
         if self.fault:
-            raise self.fault
+            self.fault()
 
     def score(self, rows):
         return [Scored([-1.0], 0.0) for _ in rows]
@@ -71,7 +75,8 @@ def serve(tmp_path, monkeypatch):
             assert [one.ids for one in runner.run(syncs[-1].engine.generate(REQUESTS))] == [[n] for n in range(12)]
             return sorted({int(pid) for pid, _ in calls()} - {0})
 
-        return SimpleNamespace(push=lambda: runner.run(syncs[-1].push()), pids=pids, calls=calls, learner=learner)
+        push, sleep = (lambda work=work: runner.run(work()) for work in (syncs[-1].push, syncs[-1].engine.sleep))
+        return SimpleNamespace(push=push, sleep=sleep, pids=pids, calls=calls, learner=learner)
 
     with asyncio.Runner() as runner:
         yield serve
@@ -139,6 +144,20 @@ def test_only_a_first_transfer_that_nobody_asked_for_falls_back_to_the_disk(serv
     run = serve(2, f"policy.vllm.sync={chosen}", sync="nccl")
     for _ in range(pushes):
         run.push()
-    run.learner.fault = InfraError("no route")
-    with pytest.raises(error, match="no route"):
+    run.learner.fault = lambda: 1 / 0
+    with pytest.raises(error, match="division by zero"):
         run.push()
+
+
+def test_a_first_transfer_must_give_the_weights_that_came_from_disk(serve, tmp_path):
+    run = serve(1, sync="nccl")
+    run.learner.fault = (tmp_path / "garbled").touch
+    with pytest.raises(NoDirectTransferError, match="layer is not the same by nccl as from disk"):
+        run.push()
+
+
+def test_a_server_that_freezes_on_a_shared_gpu_has_gone_before_others_use_that(serve):
+    (run := serve(1, "train.hang_seconds=0.5", vllm_memory=0.5)).push()
+    os.kill(frozen := run.pids()[0], signal.SIGSTOP)
+    run.sleep()
+    assert not psutil.pid_exists(frozen)

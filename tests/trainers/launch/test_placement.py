@@ -13,7 +13,7 @@ from trainers.config import Config
 from trainers.inference.vllm_server import server_arguments
 from trainers.launch.hardware import lay_out
 from trainers.launch.memory import model_shape
-from trainers.launch.placement import divide_gpus
+from trainers.launch.placement import GpuPlan, divide_gpus
 from trainers.launch.step_time import DEVICE_SECONDS_PER_VERDICT
 
 
@@ -42,7 +42,7 @@ def test_gpus_are_divided(count, overrides, train, serve, grade):
     plan = lay_out(settings(*overrides), count).gpus
     assert (plan.train, plan.serve, plan.grade) == (train, serve, grade)
     assert plan.sampler_shares_with_grader == (count == 1)
-    arguments = server_arguments("m", 8, settings().policy, 1, plan.vllm_memory)
+    arguments = server_arguments("m", 8, settings().policy, plan)
     assert ("--enable-sleep-mode" in arguments) == (bool(serve) and serve[0][0] in train)
 
 
@@ -124,7 +124,7 @@ def test_the_grading_load_is_stated_with_a_quicker_split(dry_run):
 
 def test_a_server_gets_its_share_of_a_gpu_and_whole_prompts_on_a_cpu():
     for gpus, share, expected in (1, None, ["0.9"]), (1, 0.4, ["0.4"]), (0, None, []):
-        arguments = server_arguments("m", 8, settings().policy, gpus, share)
+        arguments = server_arguments("m", 8, settings().policy, GpuPlan(serve=((0,),) * gpus, vllm_memory=share))
         assert [one.partition("=")[2] for one in arguments if "gpu-memory" in one] == expected
         assert ("--no-enable-chunked-prefill" in arguments) == (not gpus)
 
