@@ -128,7 +128,7 @@ def with_faults(cluster: Cluster) -> Iterator[Check]:
 
 def contacts(cluster: Cluster) -> Iterator[Check]:
     outside = sorted(cluster.network.contacted())
-    yield "Nothing tried to reach another host", not outside, ", ".join(outside)
+    yield "No other host was tried, but for name lookups", not outside, ", ".join(outside)
 
 
 def _outcome(run: Path) -> dict[str, Any]:

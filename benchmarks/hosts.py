@@ -46,11 +46,15 @@ class Network:
         return ["strace", "-DDfqq", "--seccomp-bpf", "-e", "trace=connect", "-e", "signal=none", "-o", str(calls)]
 
     def contacted(self) -> set[str]:
-        """Return each address and port outside this network that a program tried."""
+        """Return each address and port outside this network that a program tried.
+
+        The machine's own name servers are left out. PyTorch asks them for the names of its peers.
+        """
+        known = {f"{ip}:53" for ip in re.findall(r"^nameserver\s+(\S+)", Path("/etc/resolv.conf").read_text(), re.M)}
         calls = "".join(file.read_text(errors="replace") for file in self.folder.glob("*.calls"))
         tried = re.findall(r'_port=htons\((\d+)\).*?"(?:::ffff:)?([^"]+)"', calls)
         assert tried
-        return {f"{ip}:{port}" for port, ip in tried if not ip.startswith(("10.77.0.", "127.", "::"))}
+        return {f"{ip}:{port}" for port, ip in tried if not ip.startswith(("10.77.0.", "127.", "::"))} - known
 
     def add(self) -> "Host":
         self.hosts.append(Host(self, len(self.hosts) + 1))
