@@ -37,7 +37,7 @@ class Cluster:
         self.head = self.network.add()
         self.head.start("token", Path(sys.executable).with_name("ray"), "get-auth-token", "--generate").finish()
         self._address = f"{self.head.address}:6379"
-        self._start_node(self.head, 1, "--head").wait_until("Ray runtime started")
+        self._start_node(self.head, 1, "--head").wait_until("This node is running")
         self.trainer = self.join(cores=1)
         self.policy = policy or folder / "cold-start" / "checkpoints" / "step-0"
         self.settings = [f"pool.address={self._address}", "train.nodes=2", "train.parallel=fsdp"]

@@ -5,7 +5,7 @@ commands:
   kernelgym doctor: [--train]
   kernelgym serve: [--host, --no-token, --port]
   kernelgym mcp: []
-  kernelgym node: [--address, --head, --node-ip-address]
+  kernelgym node: [--address, --head, --node-ip-address, --port]
   kernelgym capture: [--meta, --min-share, --out]
   kernelgym verify: [--compile]
   kernelgym package: [--out]

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Four nodes with eight GPUs each. From an environment that has KernelGym with its vllm extra, on a shared file system:
-#   sbatch multi-node.sbatch cluster/drkernel-14b-32gpus run.dir=/shared/runs/drkernel-14b
-# The job comes back by itself after its time limit, a preemption or a dead node, and goes on from its last checkpoint.
+#   sbatch configs/cluster/multi-node.sbatch cluster/drkernel-14b-32gpus run.dir=/shared/runs/drkernel-14b
+# Before its time limit the job saves, and is requeued. After a preemption or a dead machine there is no time to save, so
+# it goes on from its last checkpoint. All traffic uses the network of HEAD_IP: set that if there are several.
 #SBATCH --job-name=kernelgym
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
@@ -11,30 +12,37 @@
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# An update that is under way must end before the run can save, so leave time for both.
+# An update that is under way must end before the run can save, so leave time for both. Keep this well below --time.
 #SBATCH --signal=B:USR1@3600
 set -u
+export RAY_TMPDIR=/tmp  # Ray's sockets need a short path on each machine's own disk
 
 # Ray runs whatever it is sent, so it needs a token. The nodes read it from the home folder that they share.
 ray get-auth-token --generate >/dev/null || exit
 
-# This script runs on the first node, which becomes the head.
-mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-nodes=()
-for host in "${hosts[@]}"; do
-    read -r ip _ < <(getent ahostsv4 "$host")
-    if [ "$host" = "${hosts[0]}" ]; then address="$ip:6379" place=--head; else place="--address=$address"; fi
-    srun --nodes=1 --ntasks=1 --nodelist="$host" --cpus-per-task="$SLURM_CPUS_ON_NODE" \
-        kernelgym node "$place" --node-ip-address="$ip" &
-    nodes+=($!)
-    until ray health-check --address "$address" 2>/dev/null; do
-        kill -0 "${nodes[0]}" || exit
-        sleep 2
+# Runs a node on a host, and starts it again, up to three times, if it ends.
+keep_node() {
+    trap 'kill $!; exit' TERM
+    for _ in 1 2 3 4; do
+        srun --nodes=1 --ntasks=1 --nodelist="$1" --cpus-per-task="$SLURM_CPUS_ON_NODE" \
+            --gpus-per-node="$SLURM_GPUS_PER_NODE" kernelgym node "${@:2}" &
+        wait $!
     done
+}
+
+# This script runs on the first host, which becomes the head. The other nodes and the driver wait for it.
+read -r head_ip _ <<< "${HEAD_IP:-$(hostname -I)}"
+port=$((6379 + SLURM_JOB_ID % 1000))
+mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+keep_node "${hosts[0]}" --head --node-ip-address="$head_ip" --port="$port" &
+nodes=($!)
+for host in "${hosts[@]:1}"; do
+    keep_node "$host" --address="$head_ip:$port" &
+    nodes+=($!)
 done
 trap 'kill "${nodes[@]}"' EXIT
 
-kernelgym train "$@" "pool.address=$address" --resume &
+kernelgym train "$@" "pool.address=$head_ip:$port" --resume &
 trainer=$!
 out_of_time=false
 trap 'out_of_time=true; kill -TERM "$trainer"' USR1

@@ -11,7 +11,7 @@
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# An update that is under way must end before the run can save, so leave time for both.
+# An update that is under way must end before the run can save, so leave time for both. Keep this well below --time.
 #SBATCH --signal=B:USR1@3600
 set -u
 

@@ -157,14 +157,15 @@ def node(
         str | None, typer.Option(metavar="HEAD:PORT", help="Join the cluster that has this head.")
     ] = None,
     node_ip_address: Annotated[str | None, typer.Option(help="This machine's address, if it has several.")] = None,
+    port: Annotated[int, typer.Option(min=1024, max=65535, help="The head's port.")] = 6379,
 ) -> None:
     """Run one node of a Ray cluster until it is stopped. Unlike `ray start`, it contacts no outside host."""
-    if head == bool(address) or (address and not re.fullmatch(r".+:\d+", address)):
+    if head == bool(address):
         raise UserError("Give --head on the first machine, and --address HEAD:6379 on each of the others.")
 
     from kernelgym.pool.ray_start import run_node
 
-    run_node(address, node_ip_address, options or ())
+    run_node(address, node_ip_address, port, options or ())
 
 
 for _command in (models.capture, models.verify, models.package):

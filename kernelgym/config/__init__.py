@@ -174,7 +174,7 @@ class PoolConfig(Section):
     gpus: tuple[int, ...] | None = None
     """Indices of the GPUs that grade. Null is [those left](gpus.md#the-gpu-plan)."""
     address: str | None = None
-    """Join this Ray cluster (`HOST:PORT` or `auto`) and start none."""
+    """Join this Ray cluster (`HOST:PORT` or `auto`) and start none. If `train.nodes` is over 1, null is `auto`."""
     join_seconds: float = Field(900, ge=0)
     """How long to wait for that cluster's nodes, at the start and after one is lost."""
     url: str | None = None

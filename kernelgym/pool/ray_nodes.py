@@ -96,7 +96,7 @@ def versions() -> dict[str, str]:
 def faults_of(nodes: list[Node]) -> Iterator[str]:
     """Name each node whose versions differ from this process's, and each GPU that two nodes offer.
 
-    A library that only one side has is no difference, since a node that only grades needs no vLLM.
+    A library that is missing on one side is not compared, since a node that only grades needs no vLLM.
     """
     ours, owners = versions(), dict[str, Node]()
     for node in nodes:

@@ -22,13 +22,15 @@ from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
 
 from kernelgym.errors import UserError
+from kernelgym.pool.start import wait_for_head
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 # Declaring no TPUs keeps Ray from asking a metadata server about them.
 NODE: dict[str, Any] = {"resources": {"TPU": 0}, "include_dashboard": False, "object_store_memory": 2**27}
 TRAINING_STORE = 2**30  # for a step's rows on their way to the ranks. Ray puts any more on the disk
-_TOKEN_HELP = "Every node needs the same token: run `ray get-auth-token --generate` once, and share ~/.ray/auth_token."
+_TOKEN_HELP = "Copy the head's ~/.ray/auth_token to this machine."
+HEAD_SECONDS = 900  # that a node waits for its head
 _KILLER = """
 import contextlib, signal, sys
 sys.stdin.read()
@@ -94,17 +96,28 @@ def start_local_ray(gpus: list[int], trains: bool = False) -> None:
     _end_agents_with_us()
 
 
-def run_node(head: str | None, ip: str | None, options: Sequence[str]) -> None:
+def run_node(head: str | None, ip: str | None, port: int, options: Sequence[str]) -> None:
     """Run one node of a cluster until it is stopped. With no `head` it is the head. `options` are `ray start`'s."""
-    from ray.scripts.scripts import start
+    from ray.scripts.scripts import cli_logger, start  # type: ignore[attr-defined]
 
+    def announce(words: str, *_: object) -> None:
+        if "started" in words:
+            print(f"This node is running at {ip}. Others join with: kernelgym node --address {head or f'{ip}:{port}'}")
+
+    if head:
+        wait_for_head(head, f"--address {head}", HEAD_SECONDS)
     ip = ip or (_own_address_toward(head) if head else _only_address())
-    role = [f"--address={head}"] if head else ["--head", "--disable-usage-stats", "--include-dashboard=false"]
+    role = (
+        [f"--address={head}"]
+        if head
+        else ["--head", f"--port={port}", "--disable-usage-stats", "--include-dashboard=false"]
+    )
     try:
         with (
             _contacting_no_other_host(),
             # Ray finds its own address by the route to a public name server: here, and in its agents unless told this.
             patch.object(services, _FINDS_ADDRESS, lambda *_: ip),
+            patch.multiple(cli_logger, print=lambda *_, **__: None, success=announce),  # it would advise `ray start`
             patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
         ):
             ours = ["--block", f"--node-ip-address={ip}", '--resources={"TPU": 0}', *role]
@@ -157,7 +170,8 @@ def join_ray(address: str) -> None:
     except AuthenticationError:
         raise UserError(f"The Ray cluster at pool.address={address} needs its token. {_TOKEN_HELP}") from None
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot join the Ray cluster at pool.address={address}: {error}") from None
+        cause = "this machine runs no node. Start one with `kernelgym node`." if address == "auto" else error
+        raise UserError(f"Cannot join the Ray cluster at pool.address={address}: {cause}") from None
 
 
 def bind_to_node(actor: Any) -> "ray.ObjectRef[str]":

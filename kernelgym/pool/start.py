@@ -1,26 +1,40 @@
 """Opens the kind of pool that a config asks for."""
 
+import logging
 import socket
+import time
+from itertools import count
 from urllib.parse import urlsplit
 
 from kernelgym.config import GraderConfig, PoolConfig
 from kernelgym.errors import UserError
 from kernelgym.pool.base import BasePool
 
+log = logging.getLogger(__name__)
 CONNECT_SECONDS = 10
 
 
-def check_address(config: PoolConfig) -> None:
-    """Refuse a `pool.address` where nothing listens. Ray itself would keep trying it for many minutes."""
-    if not config.address or config.address == "auto":
-        return
-    try:
-        parts = urlsplit(config.address if "//" in config.address else f"//{config.address}")
-        if not (parts.hostname and parts.port):
-            raise ValueError("expected HOST:PORT or 'auto'")
-        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
-    except (OSError, ValueError) as error:
-        raise UserError(f"No Ray cluster answers at pool.address={config.address}: {error}") from None
+def check_address(config: PoolConfig, seconds: float = 0) -> None:
+    """Refuse a `pool.address` where nothing listens within `seconds`. Ray itself would keep trying, and not say why."""
+    if config.address and config.address != "auto":
+        wait_for_head(config.address, f"pool.address={config.address}", seconds)
+
+
+def wait_for_head(address: str, name: str, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for tries in count():
+        try:
+            parts = urlsplit(address if "//" in address else f"//{address}")
+            if not (parts.hostname and parts.port):
+                raise ValueError("expected HOST:PORT, such as 10.0.0.1:6379")
+            socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+            return
+        except (OSError, ValueError) as error:
+            if isinstance(error, ValueError) or time.monotonic() >= deadline:
+                raise UserError(f"No Ray cluster answers at {name}: {error}") from None
+            if not tries:
+                log.warning("Waiting up to %g seconds for a head at %s: %s", seconds, name, error)
+        time.sleep(1)
 
 
 def open_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int = 16) -> BasePool:

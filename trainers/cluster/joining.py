@@ -16,7 +16,7 @@ def join(config: Config) -> None:
     """Connect to the config's cluster, unless this process has a Ray already."""
     if not ray.is_initialized():
         pool = changed(config, "pool", address=config.cluster or config.pool.address).pool
-        check_address(pool)
+        check_address(pool, pool.join_seconds if config.cluster else 0)
         join_ray(pool.address or "auto")
         exit_on_sigterm()  # in place of Ray's handler
 
@@ -32,7 +32,11 @@ def join_cluster(config: Config) -> tuple[bool, Card | None]:
 
     wanted = f"{count} node{'s' * (count > 1)}{' with GPUs' * for_gpus} (train.nodes)"
     if not wait_for_nodes(lambda: joined() >= count, wanted, config.pool.join_seconds):
-        raise UserError(f"The Ray cluster needs {wanted}, and has {joined()} after pool.join_seconds.")
+        seen = ", ".join(node["NodeManagerAddress"] for node in alive_nodes())
+        raise UserError(
+            f"The Ray cluster needs {wanted}, and has {joined()} after pool.join_seconds. Its nodes are {seen}. Add "
+            f"one with: kernelgym node --address {ray.get_runtime_context().gcs_address}"
+        )
     refuse_faults(nodes := survey())
     cards = (card for node in nodes for card in node.cards)
     return "GPU" in ray.cluster_resources(), min(cards, key=lambda card: card.memory_gb, default=None)

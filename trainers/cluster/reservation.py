@@ -119,7 +119,8 @@ class Reservation(Machines):
         except OSError as error:
             raise UserError(f"Cannot create the run folder {run}: {error.strerror}.") from None
         with probe:
-            wanted = f"{role} ({', '.join(f'{count:g} {kind}' for kind, count in resources.items())} on one node)"
+            where = f"each of {group.bundle_count} nodes" if group.bundle_count > 1 else "one node"
+            wanted = f"{role} ({', '.join(f'{count:g} {kind}' for kind, count in resources.items())} on {where})"
             address, gpus, is_shared = await self._wait(task.remote(probe.name), group, wanted)
         if not is_shared:
             raise UserError(
@@ -137,7 +138,10 @@ class Reservation(Machines):
                 # Until Ray has noticed that a node is lost, a group there still counts as placed.
                 is_placed = placement_group_table(group)["state"] == "CREATED"
                 if time.monotonic() - started > seconds + is_placed * SURVEY_SECONDS:
-                    raise NoRoomError(f"The Ray cluster has no room for {wanted} after pool.join_seconds.")
+                    raise NoRoomError(
+                        f"The Ray cluster has no room for {wanted} after pool.join_seconds. Add a node, and go on with "
+                        "--resume."
+                    )
                 if not (is_placed or wanted in self._awaited):
                     self._awaited.add(wanted)
                     log.warning("Waiting up to %g seconds for the Ray cluster to have room for %s.", seconds, wanted)

@@ -48,7 +48,6 @@ def _lay_out_cluster(config: Config) -> Layout:
     """Join the cluster, and plan for its smallest card."""
     from trainers.cluster.joining import join_cluster
 
-    divide_cluster(config, on_gpu=config.policy.engine == "vllm" and config.grader.device == "cuda")  # before the wait
     on_gpu, card = join_cluster(config)
     if not card:
         return lay_out(config, on_gpu)
@@ -68,6 +67,11 @@ def _fit(config: Config, gpus: GpuPlan, card: str, card_gb: float) -> Layout:
     elif memory and gpus.sync == "nccl":
         gpus = replace(gpus, vllm_alone=max(share, 0.05))
     problems = _problems(config, gpus, memory, card_gb, share * card_gb) if memory and gpus.train else []
+    if shape and gpus.serve and shape.heads % len(gpus.serve[0]):
+        problems.append(
+            f"vLLM cannot split {shape.heads} attention heads over {len(gpus.serve[0])} GPUs. "
+            "Change policy.vllm.tensor_parallel."
+        )
     return Layout(gpus, card, card_gb, shape, memory, problems)
 
 

@@ -23,6 +23,7 @@ class ModelShape:
     adapted: int  # the inputs and outputs of all linear layers: an adapter has its rank times as many parameters
     head: int
     layers: int
+    heads: int
     hidden: int
     intermediate: int
     cached: int  # keys and values of one token in one layer
@@ -58,6 +59,7 @@ def model_shape(name: str) -> ModelShape | None:
         adapted=sum(layer.in_features + layer.out_features for layer in linear),
         head=head.weight.numel(),
         layers=text.num_hidden_layers,
+        heads=heads,
         hidden=text.hidden_size,
         intermediate=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
         cached=2 * width * (getattr(text, "num_key_value_heads", None) or heads),

@@ -100,7 +100,7 @@ def divide_cluster(config: Config, on_gpu: bool) -> GpuPlan:
     if config.pool.kind == "local" and not config.pool.url:
         raise UserError("With train.nodes the cluster grades, so set pool.kind=ray.")
     if processes % nodes:
-        raise UserError(f"train.processes is {processes}, which train.nodes={nodes} does not divide.")
+        raise UserError(f"train.processes is {processes}, which train.nodes={nodes} does not divide. Use a multiple.")
     if not on_gpu:
         return _completed(GpuPlan(processes, nodes=nodes), config)
     train, own = tuple(range(processes)), (vllm.servers or 0) * size * config.policy.starts_vllm
@@ -151,8 +151,8 @@ def _check_sharing(plan: GpuPlan, config: Config, sync: str) -> None:
     own = "policy.vllm.servers" if plan.nodes else "train.gpus, policy.vllm.gpus and pool.gpus"
     if config.train.overlap and (shared := set(plan.train) & (serving | set(plan.grade))):
         raise UserError(
-            f"With train.overlap the trainer works while kernels are sampled and timed, so it cannot share GPU "
-            f"{min(shared)}. Give each its own, with {own}."
+            f"With train.overlap the trainer works while kernels are sampled and timed, so it cannot share "
+            f"{'a GPU' if plan.nodes else f'GPU {min(shared)}'}. Give each its own, with {own}."
         )
     if config.policy.engine != "vllm":
         return

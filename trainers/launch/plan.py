@@ -27,7 +27,7 @@ from rewards.scores import check_score
 from trainers.chat import read_template
 from trainers.config import DEMONSTRATIONS, TINY, Config, PolicyConfig, changed
 from trainers.inference.endpoint import read_key
-from trainers.launch.placement import gpus_needed
+from trainers.launch.placement import divide_cluster, gpus_needed
 from trainers.model_files import ADAPTER_CONFIG, adapter_settings
 from trainers.rl.envs import probe_env
 from trainers.run.checkpoints import COLD_START, Checkpoints, cold_start_saves
@@ -69,6 +69,8 @@ class Plan(BasePlan):
 def make_plan(config: Config, stem: str, job: Job, resumed: bool = False) -> Plan:
     """Check all that can be checked quickly, and load the tasks and the cold-start data. `stem` names a new folder."""
     _check_job(config, job)
+    if config.cluster and job in (Job.TRAIN, Job.DRY_RUN):
+        divide_cluster(config, on_gpu=config.policy.engine == "vllm" and config.grader.device == "cuda")  # to refuse it
     folder = run_folder(config, stem)
     if not resumed:
         check_unused(folder)
@@ -181,7 +183,8 @@ def _local_gpus() -> int:
 
 
 def check_grader(config: Config) -> None:
-    check_address(config.pool)
+    if not config.cluster:  # a run waits for the head of a cluster that trains
+        check_address(config.pool)
     if not config.pool.url:
         CustomRules.load(config.grader.rules)
     if config.pool.url:

@@ -1,6 +1,7 @@
 """Ranks as Ray actors, as the driver sees them: it calls them together, and finds those that are lost or hung."""
 
 import asyncio
+import logging
 import math
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 
 from kernelgym.pool.ray_start import call_aside
 from trainers.cluster.machines import Machines
@@ -19,6 +20,7 @@ from trainers.config import Config
 from trainers.learner.rank_actor import Failure, Pulse, RankActor
 from trainers.learner.ranks import Listener, RanksLostError
 
+log = logging.getLogger(__name__)
 POLL_SECONDS, REPORT_SECONDS, PULSE_SECONDS = 1.0, 0.05, 10.0
 GRACE_SECONDS = 10  # for the other ranks after one has failed, since they may wait for it for ever
 
@@ -40,6 +42,9 @@ class RayRanks:
     def at(cls, config: Config, machines: Machines) -> Self:
         """Start the plan's ranks, and join them in one process group."""
         sites = asyncio.run(machines.trainer_sites(config.folder))
+        if machines.gpus.nodes:
+            hosts = ", ".join(site.address for site in sites)
+            log.warning("The ranks start on the %s of %s.", "GPUs" if machines.gpus.train else "CPUs", hosts)
         ranks = cls(sites, machines.gpus.processes, config.folder, config.train.hang_seconds)
         try:
             ranks.call("import_libraries", [()] * ranks.count)
@@ -97,8 +102,12 @@ class RayRanks:
         try:
             return ray.get(answer, timeout=self._hang_seconds)
         except RayError as error:
-            cause = str(error).strip().splitlines()[-1]
-            raise RanksLostError(f"{self._names([rank])} was lost. Its log is {self._logs[rank]}. {cause}") from None
+            ended = (
+                "was lost: its process or its node has ended"
+                if isinstance(error, RayActorError)
+                else f"failed: {error}"
+            )
+            raise RanksLostError(f"{self._names([rank])} {ended}. Its output is in {self._logs[rank]}.") from None
 
     def _names(self, ranks: Sequence[int]) -> str:
         if len(ranks) == self.count > 1:

@@ -21,7 +21,7 @@ def busy_shares(metrics: Mapping[str, float], sampler_seconds: float) -> dict[st
 def advise(history: Sequence[Mapping[str, float]], gpus: GpuPlan, config: Config) -> tuple[str, str] | None:
     """Return what the latest steps show and what to change, or None if the split is sound or nothing can move."""
     latest = [line for line in history[-STEPS:] if "time/busy_grade" in line]
-    if len(latest) < STEPS or not (gpus.nodes or len({*gpus.train, *gpus.sample, *gpus.grade}) > 1):
+    if len(latest) < STEPS or not (gpus.train and (gpus.nodes or len({*gpus.train, *gpus.sample, *gpus.grade}) > 1)):
         return None
     train, serve, grade = (fmean(line[f"time/busy_{role}"] for line in latest) for role in ("train", "serve", "grade"))
     seen = f"Busy in the last {STEPS} steps: training {train:.0%}, sampling {serve:.0%}, grading {grade:.0%}."

@@ -130,30 +130,37 @@ def test_the_slurm_script_starts_a_node_on_each_host_and_saves_before_it_stops_t
     stand_ins = {
         "kernelgym": saves,
         "scontrol": 'if [ $1 = show ]; then printf "1\\n2\\n"; else echo $@; fi',
-        "getent": "echo 10.0.0.$2 STREAM",
-        "srun": "shift 4; trap 'echo stopped $@; exit' TERM\nwhile :; do sleep 0.05; done",
+        "srun": "shift 5; trap 'echo stopped $@; exit' TERM\nwhile :; do sleep 0.05; done",
         "ray": "",
     }
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "[1-2]", "SLURM_CPUS_ON_NODE": "8"}
+    slurm = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NODELIST": "[1-2]",
+        "SLURM_CPUS_ON_NODE": "8",
+        "SLURM_GPUS_PER_NODE": "8",
+        "HEAD_IP": "10.0.0.1",
+    }
     command, path = ["bash", CONFIGS / "cluster" / "multi-node.sbatch", "mine"], f"{tmp_path}:{os.environ['PATH']}"
     result = subprocess.run(command, env={"PATH": path} | slurm, capture_output=True, text=True, timeout=60)
     saved, requeued, *stopped = result.stdout.splitlines()
     assert (result.returncode, saved, requeued) == (
         143,
-        "saved train mine pool.address=10.0.0.1:6379 --resume",
+        "saved train mine pool.address=10.0.0.1:6386 --resume",
         "requeue 7",
     )
     assert sorted(stopped) == [
-        "stopped kernelgym node --address=10.0.0.1:6379 --node-ip-address=10.0.0.2",
-        "stopped kernelgym node --head --node-ip-address=10.0.0.1",
+        "stopped kernelgym node --address=10.0.0.1:6386",
+        "stopped kernelgym node --head --node-ip-address=10.0.0.1 --port=6386",
     ]
 
 
 def test_the_kuberay_example_has_the_gpus_that_its_config_needs():
-    (workers,) = yaml.safe_load((ROOT / "examples" / "kuberay.yaml").read_text())["spec"]["workerGroupSpecs"]
+    (workers,) = yaml.safe_load((ROOT / "examples" / "kuberay.yaml").read_text())["spec"]["rayClusterSpec"][
+        "workerGroupSpecs"
+    ]
     each = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     plan = divide_cluster(load_config(Config, "cluster/drkernel-14b-32gpus"), on_gpu=True)
     assert (plan.processes / plan.nodes, len({*plan.train, *plan.sample, *plan.grade})) == (

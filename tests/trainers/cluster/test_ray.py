@@ -46,7 +46,7 @@ with loopback_only():
         with pytest.raises(UserError, match="1 GPU for grading"):
             pools.get(config, gpus)
         assert sorted(gpus_of(pools.machines(config, gpus), config.folder)[1]) == [("2",), ("3",)]
-        with pytest.raises(NoRoomError, match="ranks .3 GPU"):
+        with pytest.raises(NoRoomError, match="ranks .3 GPU on each of 2"):
             pools.get(*planned("train.processes=6"))
         versions()["triton"] = "0.1"
         with pytest.raises(UserError, match="triton is .* there and 0.1 here"):

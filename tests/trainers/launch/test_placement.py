@@ -103,6 +103,7 @@ def test_every_shipped_config_passes_a_dry_run_whose_output_is_a_config(name, dr
         ("drkernel-14b train.parallel=ddp", "train.parallel=fsdp"),
         ("drkernel-8b policy.gradient_checkpointing=false", "policy.gradient_checkpointing=true"),
         ("drkernel-14b train.gpus=[0,1,2,3] policy.vllm.tensor_parallel=1", "Sampling needs"),
+        ("drkernel-14b policy.vllm.tensor_parallel=3", "40 attention heads over 3"),
         ("drkernel-8b grader.gpu=rtx4090", "they have 24"),
     ],
 )
