@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -93,8 +94,9 @@ class Fleet:
         await self._wait_until(lambda: not self._starting)
 
     def close(self) -> None:
-        while self._handles:
-            self._handles.pop().close()
+        handles, self._handles = self._handles, []
+        with ThreadPoolExecutor(len(handles) or 1) as threads:  # each takes seconds to stop
+            list(threads.map(ServerHandle.close, handles))
 
     async def _launch(self, number: int, site: Site) -> ServerHandle:
         policy, gpus, model = self._config.policy, self._machines.gpus, await self._weights.model_folder()

@@ -57,6 +57,48 @@ with loopback_only():
 """)
 
 
+@pytest.mark.gpu
+def test_a_rank_runs_on_the_gpu_that_ray_reserved_and_a_listed_one_is_refused(tmp_path):
+    pytest.importorskip("ray")
+    in_private_network(f"""
+import pytest, torch
+from contextlib import closing
+from benchmarks.soak import Cluster, NODE, loopback_only
+from kernelgym import UserError
+from kernelgym.config import load_config
+from kernelgym.pool.ray_nodes import survey, unreserved, visible_cards
+from trainers.cluster.machines import open_machines
+from trainers.config import Config
+from trainers.launch.hardware import plan_gpus
+from trainers.learner.ranks import open_ranks
+
+class Rank:
+    def card(self):
+        return str(torch.cuda.get_device_properties(torch.ones(1).cuda().device).uuid), torch.cuda.device_count()
+
+def planned(*overrides):
+    ours = "policy.model=tiny", "grader.device=cuda", "pool.address=auto", "run.dir={tmp_path}"
+    config = load_config(Config, "smollm2-vllm", [*ours, *overrides])
+    return config, open_machines(config, plan_gpus(config))
+
+cards = visible_cards()
+with loopback_only():
+    cluster = Cluster(initialize_head=True, connect=True, head_node_args={{"num_gpus": len(cards), **NODE}})
+    try:
+        assert [node.cards for node in survey()] == [cards]
+        with pytest.raises(UserError, match="also offers it to the graders"):
+            planned("train.gpus=[0]")
+        config, machines = planned("train.nodes=1")
+        with closing(open_ranks(config, machines)) as ranks:
+            ranks.start(Rank)
+            ((uuid, visible),) = ranks.call("card", [()])
+        assert (uuid in [card.uuid for card in cards], visible, unreserved().gpus) == (True, 1, len(cards) - 1)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+""")
+
+
 def test_an_actor_that_dies_freezes_or_is_stuck_is_found(tmp_path):
     in_private_network(f"""
 import pytest, signal
