@@ -1,9 +1,13 @@
 """The kernel languages. The rest of KernelGym learns about a language here, without importing torch."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
+from kernelgym.errors import UserError
 from kernelgym.files import DATA
+
+MAX_CONFIGS = 8  # that autotuning tries for one Helion or TileLang kernel
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,19 @@ class BackendSpec:
     for_amd: bool = False  # its example and its compiler work for AMD's GPUs too
     system_tools: tuple[str, ...] = ()  # the compilers that it needs and pip does not install
     build_file: str = ".cubin"  # the build cache gets one file with this ending for each build
+    module: str = ""  # what a solution in this language imports
+    extra: bool = False  # that module comes with this project's extra of the backend's name
+
+    @property
+    def is_installed(self) -> bool:
+        return not self.extra or find_spec(self.module) is not None
+
+    def check_installed(self) -> None:
+        if not self.is_installed:
+            raise UserError(
+                f"The backend {self.name} needs {self.language}, which is not installed. "
+                f"Install this project's '{self.name}' extra: pip install -e '.[{self.name}]'"
+            )
 
     @property
     def example(self) -> str:
@@ -31,9 +48,43 @@ _EXTENSION = (
     "ATen's operators count as PyTorch's work inside your extension too, and it may not call {libraries}."
 )
 _SPECS = (
-    BackendSpec("triton", "Triton", _TRITON, interpretable=True, for_amd=True),
+    BackendSpec("triton", "Triton", _TRITON, interpretable=True, for_amd=True, module="triton"),
     BackendSpec(
-        "gluon", "Gluon", _TRITON, "Gluon is `triton.experimental.gluon`, in which every block has an explicit layout."
+        "gluon",
+        "Gluon",
+        _TRITON,
+        "Gluon is `triton.experimental.gluon`, in which every block has an explicit layout.",
+        module="triton.experimental.gluon",
+    ),
+    BackendSpec(
+        "helion",
+        "Helion",
+        "kernelgym.backends.dsl.helion:HelionBackend",
+        "Only code inside an `hl.tile` or `hl.grid` loop becomes a kernel, and the rest is PyTorch's work. "
+        f"Helion will not search for a config: give one, or up to {MAX_CONFIGS} in `configs`, or it uses its default.",
+        interpretable=True,
+        module="helion",
+        extra=True,
+    ),
+    BackendSpec(
+        "tilelang",
+        "TileLang",
+        "kernelgym.backends.dsl.tilelang:TileLangBackend",
+        "Compile each kernel once for each size, and give it contiguous tensors of exactly the types that it declares. "
+        f"Autotuning tries only the first {MAX_CONFIGS} configs.",
+        system_tools=("c++", "nvcc"),
+        module="tilelang",
+        extra=True,
+    ),
+    BackendSpec(
+        "cute",
+        "CuTe DSL",
+        "kernelgym.backends.dsl.cute:CuteBackend",
+        "CuTe DSL is the Python package `cutlass.cute`. Keep what `cute.compile` returns, since it compiles at every "
+        "call, and detach a parameter before you give it to `from_dlpack`.",
+        build_file=".mlirbc",
+        module="cutlass",
+        extra=True,
     ),
     BackendSpec(
         "cuda",
@@ -42,6 +93,7 @@ _SPECS = (
         _EXTENSION.format(flags="", libraries="cuBLAS or cuDNN"),
         system_tools=("c++", "nvcc"),
         build_file="outcome.json",
+        module="torch.utils.cpp_extension",
     ),
     BackendSpec(
         "cpp",
@@ -51,6 +103,7 @@ _SPECS = (
         devices=("cpu",),
         system_tools=("c++",),
         build_file="outcome.json",
+        module="torch.utils.cpp_extension",
     ),
 )
 BACKENDS = {spec.name: spec for spec in _SPECS}

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch._guards import TracingContext
 from torch._library import triton as library_triton
+from torch._subclasses import fake_tensor
 from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, enable_reentrant_dispatch
 from torch.utils import _device
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "CastingLayer",
     "HostWatch",
     "OperatorWatch",
+    "allow_fake_cuda_tensors",
     "default_device",
     "gradients",
     "in_function_mode",
@@ -30,6 +32,7 @@ __all__ = [
     "tree_map_only",
     "unobserved",
     "watch_new_threads",
+    "without_modes",
 ]
 
 _TO_HOST = {"numpy", "tolist", "__array__"}
@@ -40,6 +43,25 @@ def unobserved() -> Iterator[None]:
     """A context for the grader's own tensor work, which no mode may see or redirect."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """A context outside all of this thread's modes. Unlike in `unobserved`, code may enter modes of its own there."""
+    left = [torch._C._pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(left):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def allow_fake_cuda_tensors() -> None:
+    """From now on, a compiler's fake tensors may be on a GPU that `torch.cuda` only pretends to have."""
+    vars(fake_tensor).update(init_gpu_context=lambda _device: None)
+    mode: Any = fake_tensor.FakeTensorMode
+    mode.avoid_device_init = True
 
 
 class OperatorWatch(TorchDispatchMode):

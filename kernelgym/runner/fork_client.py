@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from kernelgym.backends.registry import BACKENDS
 from kernelgym.errors import InfraError
 from kernelgym.runner.client import START_SECONDS, Runner, RunnerSource
 from kernelgym.runner.scratch import Artefacts, SourceBundle, remove
@@ -38,6 +39,7 @@ class ForkServer(RunnerSource):
     """
 
     def __init__(self, backend: str) -> None:
+        BACKENDS[backend].check_installed()
         self._backend = backend
         self._start()
 

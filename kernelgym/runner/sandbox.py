@@ -149,7 +149,7 @@ def probe(folder: Path, tools: tuple[Path, ...] = ()) -> Sandbox:
         landlock = int(get_abi_version())
     except (LandlockError, OSError):
         landlock = 0
-    (root := folder / "root").mkdir()
+    (root := folder / "private-root").mkdir()  # a library may make a folder named after the user
     (scratch := folder / "probe").mkdir()
     full = Sandbox(namespaces=True, root=root, landlock=landlock, readable=_readable(tools), notes=folder)
     weaker = (replace(full, root=None), replace(full, root=None, namespaces=False))

@@ -75,6 +75,8 @@ class CompileOnlyExecutor(SimExecutor):
         language = self.config.backend_spec.language
         if kernels := feedback.kernels_of(reply.binary):
             reason = "\n".join((f"It compiles for {self.device.gpu.name}.", *map(str, kernels)))
+            if reply.dry_run_error:
+                reason += f"\nA call without values then failed: {reply.dry_run_error.message}"
         elif reply.dry_run_error:
             reason = f"Before it built a {language} kernel: {reply.dry_run_error.message}"
         else:

@@ -1,0 +1,1 @@
+"""The kernel languages that come as extras: Helion, TileLang and CuTe DSL. Each module adapts one library."""

@@ -1,0 +1,191 @@
+"""The TileLang backend. TileLang's private API is used here and nowhere else."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import tilelang
+import torch
+from tilelang import tvm
+from tilelang.autotuner import AutoTuner
+from tilelang.backend.module import BackendModule
+from tilelang.contrib import nvcc
+from tilelang.jit import JITKernel
+from tilelang.jit.adapter import TVMFFIKernelAdapter
+
+from kernelgym.backends.base import BuildFailure, Mode, Observer
+from kernelgym.backends.dsl.errors import lacks_gpu, passed_through, shortened
+from kernelgym.backends.dsl.native import NativeBackend, cached_build, kernels_in
+from kernelgym.backends.extension import diagnostics
+from kernelgym.backends.registry import MAX_CONFIGS
+from kernelgym.backends.triton.target import MAX_THREADS
+from kernelgym.devices.gpus import Gpu
+from kernelgym.errors import CompilerError, InfraError
+
+_PACKAGE = Path(tilelang.__file__).parent
+_COMPILER = tuple(_PACKAGE / name for name in ("language", "jit/__init__.py", "cache", "engine", "autotuner"))
+_PLACE = re.compile(r"\s*--> .*solution\.py:(\d+)(?s:.*)")
+_NVCC_OUTPUT = re.compile(r"(?s)\nCompilation error:\n(.*)\nCommand: ")
+_stock_build, _stock_nvcc = JITKernel._compile_and_create_adapter, nvcc.compile_cuda
+_stock_tune, _stock_runtime = AutoTuner.run, BackendModule.resolve_execution_backend
+
+
+class TileLangBackend(NativeBackend):
+    """The backend for TileLang, which writes CUDA and gives it to nvcc."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._built: dict[str, Any] = {}  # what nvcc has made, by kernel
+        self._last_error: Exception | None = None
+
+    def warm(self) -> None:
+        """Importing this module has loaded the compiler."""
+
+    def readable(self) -> tuple[Path, ...]:
+        return (Path(home),) if (home := tilelang.env.CUDA_HOME) else ()
+
+    def install(
+        self, mode: Mode, gpu: Gpu, observer: Observer, building: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        super().install(mode, gpu, observer, building)
+        if not (tilelang.env.CUDA_HOME and Path(nvcc.get_nvcc_compiler()).exists()):
+            raise InfraError("TileLang needs nvcc. Install the CUDA toolkit, and set CUDA_HOME to its folder.")
+        os.environ.update(TILELANG_DISABLE_CACHE="1", TILELANG_AUTO_TUNING_CPU_COUNTS="1")
+        BackendModule.resolve_execution_backend = _default_runtime
+        nvcc.compile_cuda = self._run_nvcc
+        JITKernel._compile_and_create_adapter = lambda *args: self._compile(*args)
+        TVMFFIKernelAdapter._convert_torch_func = lambda adapter: self._callable(adapter)
+        AutoTuner.run = lambda *args, **kwargs: self._tune(*args, **kwargs)
+        if not self._runs:
+            AutoTuner._benchmark_target = lambda *_, **__: (1.0, None)
+
+    def build_failure(self, error: BaseException, source: str) -> BuildFailure | None:
+        if not (isinstance(error, CompilerError) or passed_through(error, *_COMPILER)):
+            return None
+        if lacks_gpu(error) or isinstance(error, _CallError) or passed_through(error, Path(__file__).parent / "native.py"):
+            return None
+        text = str(error) if isinstance(error, CompilerError) else f"{type(error).__name__}: {error}"
+        place = _PLACE.search(text)
+        return BuildFailure(shortened(_PLACE.sub("", text)), int(place[1]) if place else None)
+
+    def _compile(self, kernel: Any, function: Any, outputs: Any) -> Any:
+        if kernel.target.kind.name != "cuda" or kernel.execution_backend != "tvm_ffi":
+            raise CompilerError('This grader takes GPU kernels. Leave `target` out, or make it "cuda".')
+        with self._building():
+            try:
+                adapter = _stock_build(kernel, function, outputs)
+                for name, compiled in kernel.artifact.device_mod.functions.items():
+                    self._record(name.name_hint, compiled.attrs)
+            except Exception as error:
+                self._last_error = error
+                raise
+            if self._runs:
+                adapter._get_executable().jit()  # the host's part, which the first call would build on its own time
+        return adapter
+
+    def _run_nvcc(self, code: str, target_format: str = "ptx", arch: Any = None, options: Any = None, **kw: Any) -> Any:
+        def build() -> bytes:
+            try:
+                return bytes(_stock_nvcc(code, target_format, arch, options, **kw))
+            except RuntimeError as error:
+                output = _NVCC_OUTPUT.search(str(error))
+                raise CompilerError(f"nvcc: {diagnostics.errors(output[1] if output else str(error), {})}") from None
+
+        # The folders of headers are left out, since they may differ between a compiler's machine and a GPU's.
+        flags = [option for option in options or () if not option.startswith("-I")]
+        binary = cached_build(repr((code, arch, flags, tilelang.__version__)), f"kernel.{target_format}", build)
+        self._built |= {kernel.name: kernel for kernel in kernels_in(binary)}
+        return bytearray(binary)
+
+    def _record(self, name: str, attributes: Any) -> None:
+        """Note a kernel's resources, and apply the limits that a GPU applies only at the launch."""
+        threads = 1
+        for axis, size in attributes.get("thread_extent", {}).items():
+            threads *= _fixed(size) if axis.startswith("threadIdx") else 1
+        shared, limit = _fixed(attributes.get("dyn_shared_memory_buf", 0)), self._gpu.shared_memory_kb * 1024
+        if shared > limit:
+            raise CompilerError(f"{name} needs {shared} bytes of shared memory, and {self._gpu.name} has {limit}.")
+        if threads > MAX_THREADS:
+            raise CompilerError(f"{name} has {threads} threads in a block, and the limit is {MAX_THREADS}.")
+        if built := self._built.get(name):
+            self._kernels[name] = replace(built, shared_bytes=built.shared_bytes + shared)
+
+    def _tune(self, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        """Tune among the first few configs. With no GPU, each is compiled and the first that compiles wins."""
+        configs = tuner.configs
+        tuner.configs = (
+            (lambda *a, **k: list(configs(*a, **k))[:MAX_CONFIGS]) if callable(configs) else list(configs)[:MAX_CONFIGS]
+        )
+        self._last_error, kernels = None, dict(self._kernels)
+        with self._building(), self._observer.tuning():
+            try:
+                return _stock_tune(tuner, *args, **kwargs)
+            except RuntimeError as error:
+                if self._last_error and self._kernels == kernels:  # the tuner says only that no config worked
+                    raise self._last_error from error
+                raise
+
+    def _callable(self, adapter: Any) -> Callable[..., Any]:
+        """Make the function that calls a kernel. PyTorch allocates the outputs, so they have guard zones."""
+        function, outputs = adapter.prim_func, adapter.result_idx
+        name, count = str(function.attrs["global_symbol"]), len(adapter.params) - len(outputs)
+        files = frozenset([Path(function.span.source_name.name)] if function.span else [])
+        layouts = _output_layouts(adapter)
+
+        def call(*inputs: Any) -> Any:
+            if len(inputs) != count:
+                raise _CallError(f"{name} takes {count} inputs, but was given {len(inputs)}")
+            given = iter(inputs)
+            values = [None if at in outputs else next(given) for at in range(len(adapter.params))]
+            for at, (shape, dtype) in zip(outputs, layouts(values), strict=True):
+                values[at] = torch.empty(shape, dtype=dtype, device="cuda")
+            tensors = (value for value in values if isinstance(value, torch.Tensor))
+            self._launch(name, files, tensors, lambda: adapter._get_executable()(*values))
+            return values[outputs[0]] if len(outputs) == 1 else [values[at] for at in outputs]
+
+        return call
+
+
+class _CallError(ValueError):
+    """A compiled kernel was called wrongly."""
+
+
+def _default_runtime(module: Any, _requested: str | None, target: Any) -> Any:
+    """Launch every kernel through TVM's FFI. The other ways need a driver to build, and run the same device code."""
+    runtime = _stock_runtime(module, "auto", target)
+    object.__setattr__(runtime, "supports_callee_allocated_outputs", False)  # the module accepts no copy of it
+    return runtime
+
+
+def _fixed(size: Any) -> int:
+    """A size that is known at compile time, or else 1."""
+    return int(size) if isinstance(size, int | tvm.tirx.IntImm) else 1
+
+
+def _output_layouts(adapter: Any) -> Callable[[Sequence[Any]], list[tuple[list[int], torch.dtype]]]:
+    """Make a function from a call's arguments to the shape and the type of each output."""
+    symbols = {var: place for var, place in adapter.dynamic_symbolic_map.items() if place[1] not in adapter.result_idx}
+    symbols = {var: place for var, place in symbols.items() if "int" in str(var.dtype)}
+    outputs, places = [adapter.params[at] for at in adapter.result_idx], list(symbols.values())
+
+    @lru_cache
+    def at_sizes(sizes: tuple[int, ...]) -> list[tuple[list[int], torch.dtype]]:
+        known = {var: tvm.tirx.IntImm(var.dtype, size) for var, size in zip(symbols, sizes, strict=True)}
+        simplify, substitute, layouts = tvm.arith.Analyzer().simplify, tvm.tirx.stmt_functor.substitute, []
+        for output in outputs:
+            shape = [n if isinstance(n, int) else int(simplify(substitute(n, known))) for n in output.shape]
+            dtype = output.torch_dtype()
+            if output.dtype.bits < 8:  # several values share a byte
+                shape[-1] = shape[-1] * output.dtype.bits * output.dtype.lanes // (8 * dtype.itemsize)
+            layouts.append((shape, dtype))
+        return layouts
+
+    def size(values: Sequence[Any], kind: int, at: int, axis: int, scale: int) -> int:
+        return int(values[at] if kind == 2 else values[at].stride(axis) * scale if kind else values[at].shape[axis])
+
+    return lambda values: at_sizes(tuple(size(values, *place) for place in places) if outputs else (0,) * len(places))
