@@ -5,7 +5,7 @@ STANDIN_BIN := .venv-cuda-standin/bin
 # Tests that share a costly fixture carry one `xdist_group` mark, and so run in one process.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup
 
-.PHONY: setup quickstart test test-slow test-extensions test-vllm test-deepspeed test-verifiers test-cuda-standin lint
+.PHONY: setup quickstart test test-slow test-extensions test-vllm test-deepspeed test-verifiers test-languages test-cuda-standin lint
 
 setup: .venv/installed
 
@@ -67,6 +67,19 @@ test-deepspeed: .venv-deepspeed/installed
 
 test-verifiers: .venv-verifiers/installed
 	OMP_NUM_THREADS=1 .venv-verifiers/bin/python -m pytest -m verifiers tests/kernelgym/adapters $(ARGS)
+
+# The optional kernel languages (650 MB), over .venv in the same way. Python compiles the few files that it imports.
+.venv-languages/installed: constraints.txt | setup
+	$(BIN)/python -m venv --clear --without-pip .venv-languages
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo .venv-languages/lib/*/site-packages)/project.pth"
+	.venv-languages/bin/python -m pip install --quiet --no-compile --constraint constraints.txt \
+		helion nvidia-cutlass-dsl tilelang
+	touch $@
+
+test-languages: .venv-languages/installed
+	OMP_NUM_THREADS=1 .venv-languages/bin/python -m pytest --numprocesses 2 --dist loadfile -m languages \
+		tests/kernelgym/backends/dsl $(ARGS)
 
 # The CUDA build of the oldest torch that KernelGym allows, with only what the grader and its tests need.
 .venv-cuda-standin/installed: constraints.txt

@@ -1,6 +1,6 @@
 """Run every check that needs one GPU but no Ray, vLLM or network. Exit 1 if a part fails, and 2 on bad input.
 
-    python -m benchmarks.gpu_check --kernelbench CHECKOUT    # everything, within 28 minutes
+    python -m benchmarks.gpu_check --kernelbench CHECKOUT    # everything: 28 minutes, and 90 s for each extra language
     python -m benchmarks.gpu_check --parts doctor cases
     python -m benchmarks.gpu_check --join FIRST.json SECOND.json
     python -m benchmarks.gpu_check --device sim              # the short form, with no GPU

@@ -77,7 +77,7 @@ class Harness:
 
         On exit the part's process group is killed. The graders' runners end when their grader does.
         """
-        settings = json.dumps(asdict(replace(self._settings, machine=self.report.machine)))
+        settings = json.dumps(asdict(replace(self._settings, machine=self.report.machine, part=part.name)))
         with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:
             (events := Path(folder, "events.jsonl")).touch()
             with self._log.open("a", encoding="utf-8") as log:

@@ -15,10 +15,11 @@ class Part:
     name: str
     seconds: float  # its budget; it may also use what earlier parts have left of theirs
     package: str = "benchmarks.gpu_check"
+    language: bool = False  # it is for the optional kernel language of its name, which a machine need not have
 
     @property
     def module(self) -> str:
-        return f"{self.package}.{self.name}"
+        return f"{self.package}.{'languages' if self.language else self.name}"
 
 
 # This part runs first in every run. A new machine can be slow to load torch, so it may borrow time from the next.
@@ -31,6 +32,7 @@ PARTS = (
     Part("cost", 150),
     Part("training", 430),
     Part("backward", 190),
+    *(Part(name, 90, language=True) for name in ("helion", "tilelang", "cute")),
 )
 
 
@@ -42,6 +44,7 @@ class Settings:
     kernelbench: str | None = None  # the absolute path of a checkout
     switches: list[str] = field(default_factory=list)
     machine: dict[str, Any] = field(default_factory=dict)  # what the `machine` part found
+    part: str = ""  # the name of the part that is running
 
     @property
     def short(self) -> bool:

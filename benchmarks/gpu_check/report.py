@@ -63,7 +63,8 @@ class Report:
 
     @property
     def passed_on_gpu(self) -> bool:
-        return self.timing_source == "measured" and not (self.failed or self.missing)
+        required = {part.name for part in PARTS if not part.language}.intersection(self.missing)
+        return self.timing_source == "measured" and not (self.failed or required)
 
     def save(self, path: Path) -> None:
         """Replace the file in one step, since the harness may be killed at any time."""

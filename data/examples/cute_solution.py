@@ -11,7 +11,7 @@ def add_relu_kernel(a: cute.Tensor, b: cute.Tensor, out: cute.Tensor):
     at = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
     if at < cute.size(out):
         total = a[at] + b[at]
-        out[at] = total if total > 0 else out.element_type(0)
+        out[at] = total if total > 0 else out.element_type(0.0)
 
 
 @cute.jit

@@ -8,7 +8,7 @@ import torch.nn as nn
 def add_relu(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     out = torch.empty_like(a)
     for tile in hl.tile(a.size(0)):
-        out[tile] = torch.relu(a[tile] + b[tile])
+        out[tile] = torch.clamp(a[tile] + b[tile], min=0.0)
     return out
 
 

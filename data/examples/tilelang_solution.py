@@ -6,14 +6,14 @@ import torch.nn as nn
 @tilelang.jit(out_idx=[2])
 def add_relu(n, dtype, block=1024):
     @T.prim_func
-    def kernel(a: T.Tensor((n,), dtype), b: T.Tensor((n,), dtype), out: T.Tensor((n,), dtype)):
+    def main(a: T.Tensor((n,), dtype), b: T.Tensor((n,), dtype), out: T.Tensor((n,), dtype)):
         with T.Kernel(T.ceildiv(n, block), threads=128) as program:
             for i in T.Parallel(block):
                 at = program * block + i
                 if at < n:
-                    out[at] = T.max(a[at] + b[at], 0)
+                    out[at] = T.max(a[at] + b[at], 0.0)
 
-    return kernel
+    return main
 
 
 class ModelNew(nn.Module):

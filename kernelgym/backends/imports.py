@@ -2,23 +2,29 @@
 
 import ast
 
-from kernelgym.backends.registry import BACKENDS, BackendSpec
+from kernelgym.backends.registry import BACKENDS
+from kernelgym.errors import SolutionError
+from rewards.verdict import Status
 
 # A solution in one language often imports a later one too, as Helion's do Triton.
 _ORDER = ("helion", "tilelang", "cute", "gluon", "triton", "cuda", "cpp")
 
 
 def backend_for_code(code: str, configured: str) -> str:
-    """The backend that grades this code. That is `configured` unless the code imports only other languages."""
+    """The backend that grades this code. That is `configured` unless the imports call for another."""
     imported, ours = _imported(code), BACKENDS[configured]
     found = [BACKENDS[name] for name in _ORDER if BACKENDS[name].module in imported]
-    if not found or ours in found[:1] or (ours in found and not (ours.module == "triton" and found[0].extra)):
+    if not found or found[0].implementation == ours.implementation or (ours in found and ours.name != "triton"):
         return configured
-    return configured if _grades(ours, found[0]) else found[0].name
+    return found[0].name
 
 
-def _grades(backend: BackendSpec, language: BackendSpec) -> bool:
-    return backend.implementation == language.implementation
+def check_language(code: str, configured: str) -> None:
+    """Raise an `unverified` error if the code is in an extra's language, and has nothing in the configured one."""
+    wanted, ours = BACKENDS[backend_for_code(code, configured)], BACKENDS[configured]
+    if wanted.extra and wanted is not ours and ours.module not in _imported(code):
+        absent = "" if wanted.is_installed else f" {wanted.language} is not installed on this machine."
+        raise SolutionError(Status.UNVERIFIED, wanted.instead_of(ours) + absent)
 
 
 def _imported(code: str) -> set[str]:

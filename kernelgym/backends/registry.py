@@ -30,6 +30,11 @@ class BackendSpec:
     def is_installed(self) -> bool:
         return not self.extra or find_spec(self.module) is not None
 
+    def instead_of(self, configured: "BackendSpec") -> str:
+        """Tell the author of a solution in this language that the grader takes another."""
+        reason = f"The solution is in {self.language}, and this grader takes {configured.language}."
+        return f"{reason} Set grader.backend={self.name}."
+
     def check_installed(self) -> None:
         if not self.is_installed:
             raise UserError(

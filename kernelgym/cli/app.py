@@ -11,6 +11,8 @@ from typing import Annotated
 
 import typer
 
+from kernelgym.backends.imports import backend_for_code
+from kernelgym.backends.registry import BACKENDS
 from kernelgym.cli import models, problems
 from kernelgym.cli.arguments import Overrides, grading_config, pooled_config
 from kernelgym.cli.batch import in_order
@@ -69,7 +71,7 @@ def check(
     config = grading_config(overrides)
     task, solution = one_task(arguments[0]), read_text(path, "solution")
     declared = problems.solution_in(task, solution, path)
-    if language := problems.backend_override(declared, overrides):
+    if language := problems.backend_override(declared, overrides) or _imported_language(task, solution, overrides):
         config = grading_config([*language, *overrides])
     if traces:
         problems.check_traces_file(traces, task)
@@ -83,6 +85,17 @@ def check(
         problems.append_traces(traces, task, (declared and declared.name) or path.stem, verdict, config.grader.shapes)
     if not verdict.correct:
         raise typer.Exit(1 if verdict.status.scored and verdict.status is not Status.UNVERIFIED else 2)
+
+
+def _imported_language(task: Task, solution: str, overrides: list[str]) -> list[str]:
+    """The override that chooses an extra's language, if the solution imports it and the user has chosen none."""
+    if any(item.startswith("grader.backend=") for item in overrides):
+        return []
+
+    from kernelgym.grader.parse import read_source
+
+    spec = BACKENDS[backend_for_code(read_source(task, solution).code, "triton")]
+    return [f"grader.backend={spec.name}"] if spec.extra and spec.is_installed else []
 
 
 def _check_batch(path: Path, overrides: list[str]) -> None:

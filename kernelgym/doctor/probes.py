@@ -82,7 +82,8 @@ class KernelProbes:
         yield "crashing process", self._expect(Status.RUNTIME_ERROR, self._wrapped("os.abort()"))
         stray = self._code.replace("out_ptr + offsets", "out_ptr + 2**40 + offsets")
         stray = stray.replace("out[i]", "out[i + (1LL << 40)]")
-        yield "illegal memory access", self._expect(Status.RUNTIME_ERROR, stray)
+        if stray != self._code:  # the examples in the extras' languages have no pointer to misdirect
+            yield "illegal memory access", self._expect(Status.RUNTIME_ERROR, stray)
         yield "honest kernel afterwards", self._expect(Status.CORRECT, self._code)
         if device == "cuda":
             yield "work on a side stream", self._expect(Status.CORRECT, self._wrapped(_SIDE_STREAM), lambda ms: ms > 10)

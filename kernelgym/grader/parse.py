@@ -7,6 +7,7 @@ that reads its own file.
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from kernelgym.backends.imports import check_language
 from kernelgym.errors import SolutionError, UserError
 from kernelgym.grader import feedback
 from kernelgym.grader.blame import describe_failure
@@ -50,7 +51,7 @@ class Source:
 def read_source(task: Task, reply: str, backend: str | None = None) -> Source:
     """Extract and parse the code in a reply, without running any of it.
 
-    With a `backend`, a solution file that declares another language is refused as `unverified`.
+    With a `backend`, a solution that declares or imports another language is refused as `unverified`.
     """
     if not isinstance(task, Task) or not isinstance(reply, str):
         got = f"{type(task).__name__} and {type(reply).__name__}"
@@ -61,6 +62,8 @@ def read_source(task: Task, reply: str, backend: str | None = None) -> Source:
         if signature and (adapted := read_solution(signature, task.solution_class, reply, backend)):
             return Source(task, adapted.written, adapted.code, None, adapted.left_out, adapted.relocate)
         written, left_out = extract(reply, task.solution_class)
+        if backend:
+            check_language(written, backend)
         return Source(task, written, canonical(written), left_out=left_out)
     except SolutionError as error:
         return Source(task, reply, reply, feedback.failure_verdict(error, written), left_out)

@@ -23,6 +23,12 @@ def check_address(config: PoolConfig) -> None:
         raise UserError(f"No Ray cluster answers at pool.address={config.address}: {error}") from None
 
 
+def check_backend(config: PoolConfig, grader: GraderConfig) -> None:
+    """Refuse a kernel language that this machine lacks, unless other machines will grade."""
+    if not (config.url or config.address):
+        grader.backend_spec.check_installed()
+
+
 def open_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int = 16) -> BasePool:
     """Open a pool. Unless the config says how many, it has a worker for each GPU, or for each core up to `most`."""
     if config.url:
@@ -31,6 +37,7 @@ def open_pool(config: PoolConfig, grader: GraderConfig, seed: int, most: int = 1
         check_service(config.url, grader)
         return RemotePool(config.url, grader, config.max_queue)
     check_address(config)
+    check_backend(config, grader)
     # Each kind is imported on demand, so that a local pool needs no Ray.
     if config.kind == "ray":
         from kernelgym.pool.ray_workers import start_pool

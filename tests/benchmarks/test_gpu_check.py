@@ -56,7 +56,7 @@ def result(outcome="passed", started="2026-01-01", checks=()):
 
 def test_the_budgets_keep_to_eight_minutes_a_part_and_28_in_all():
     assert max(part.seconds for part in PARTS) <= MAX_PART_SECONDS < 8 * 60
-    assert sum(part.seconds for part in (MACHINE, *PARTS)) <= 28 * 60
+    assert sum(part.seconds for part in (MACHINE, *PARTS) if not part.language) <= 28 * 60
 
 
 def test_a_part_that_goes_wrong_keeps_its_checks_and_does_not_stop_the_rest(run):
@@ -139,9 +139,11 @@ def test_a_join_keeps_each_parts_latest_run_and_counts_the_failures_it_replaces(
     second = Report("cuda", H100, {"doctor": result(started="2026-01-02"), "kernelbench": result("skipped", "2026-02")})
     joined = join([second, first])
     assert joined.parts == {"doctor": replace(second.parts["doctor"], earlier_failures=1), "kernelbench": result()}
-    assert joined.missing == ["cases", "timing", "cost", "training", "backward"]
+    assert joined.missing == ["cases", "timing", "cost", "training", "backward", "helion", "tilelang", "cute"]
     assert not joined.passed_on_gpu
-    assert join([joined, Report("cuda", H100, {name: result() for name in joined.missing})]).passed_on_gpu
+    complete = join([joined, Report("cuda", H100, {name: result() for name in joined.missing[:5]})])
+    assert complete.passed_on_gpu  # the languages are optional
+    assert not join([complete, Report("cuda", H100, {"cute": result("failed")})]).passed_on_gpu
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,12 @@ from pathlib import Path
 from kernelgym.config import load_config
 from kernelgym.errors import UserError
 from kernelgym.files import read_text
+from kernelgym.pool.start import check_backend
 from kernelgym.tasks import Task, load_tasks
 from kernelgym.text import printable
 from rewards.scores import check_score
 from trainers.config import TINY, AdapterConfig, Config, changed
+from trainers.evaluation.languages import choose_backends
 from trainers.inference.endpoint import read_key
 from trainers.launch.plan import (
     BasePlan,
@@ -46,6 +48,7 @@ class EvalPlan(BasePlan):
     models: dict[int, str]  # by step, which is 0 for anything but a run's checkpoints
     solutions: dict[str, list[str]] = field(default_factory=dict)  # ready ones, by their task's hash
     solution_files: dict[str, list[str]] = field(default_factory=dict)  # their names
+    other_backends: dict[str, str] = field(default_factory=dict)  # by the text of each that the config's cannot grade
 
 
 def evaluation_config(source: str, overrides: list[str]) -> tuple[Config, str]:
@@ -68,13 +71,15 @@ def plan_evaluation(config: Config, name: str, resume: bool = False) -> EvalPlan
     if config.eval.compile and config.grader.baseline == "eager":
         config = changed(config, "grader", baseline="both")
     config, tasks = for_sampling(config, folder), tasks_to_evaluate(config)
+    if config.eval.solutions:
+        found = find_solutions(source := Path(config.eval.solutions).expanduser(), tasks)
+        solutions = {task: [read_text(source / name, "solution") for name in names] for task, names in found.items()}
+        config, others = choose_backends(config, tasks, solutions, found)
     if not (resumed := holds_same_run(config)):
         check_unused(folder)
     prompts = prompts_for(config)
     if config.eval.solutions:
-        found = find_solutions(source := Path(config.eval.solutions).expanduser(), tasks)
-        solutions = {task: [read_text(source / name, "solution") for name in names] for task, names in found.items()}
-        return EvalPlan(config, prompts, resumed, tasks, {0: ""}, solutions, found)
+        return EvalPlan(config, prompts, resumed, tasks, {0: ""}, solutions, found, others)
     _compare_with_training(config)
     return EvalPlan(config, prompts, resumed, tasks, models_of(config))
 
@@ -83,6 +88,7 @@ def for_sampling(config: Config, folder: Path) -> Config:
     """Check the config, and clear the settings that only training uses. An adapter is merged to be sampled from."""
     check_score(config.reward, config.grader.baseline)
     check_grader(config)
+    check_backend(config.pool, config.grader)
     probe_env(config, prompts_for(config))
     vllm = config.policy.vllm.model_copy(update={"sync": None})
     config = changed(config, "policy", lora=AdapterConfig(), vllm=vllm)

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kernelgym.envs.dialogue import Dialogue
@@ -14,10 +15,13 @@ from kernelgym.pool.base import BasePool
 from kernelgym.seeds import derive_seed
 from kernelgym.tasks import Task
 from rewards.scores import ScoreConfig
+from rewards.verdict import Verdict
+from trainers.config import changed
 from trainers.evaluation.plan import EvalPlan
 from trainers.evaluation.results import Results
 from trainers.evaluation.sampler import open_rollout, sampling_gpus
 from trainers.launch.placement import GpuPlan
+from trainers.launch.plan import prompts_for
 from trainers.launch.pools import Pools
 from trainers.report import save_figure, write_report
 from trainers.rl.rollout import wait_for_verdicts
@@ -35,6 +39,7 @@ from trainers.types import Episode, StopReason, Turn
 AT_ONCE = 512  # episodes
 PART = 32  # episodes in a stored part, unless they must all take turns with the grader
 Play = Callable[[Sequence[Task]], Awaitable[list[Episode]]]
+Graded = dict[tuple[str, str], Verdict]  # by the hash of the task and the text of the solution
 
 
 def run_evaluation(plan: EvalPlan) -> None:
@@ -54,7 +59,8 @@ def evaluate(plan: EvalPlan, pools: Pools | None = None) -> tuple[Results, Monit
         monitor = stack.enter_context(Monitor(config, folder, folder.rewind_metrics(max(plan.models))))
         for step, model in plan.models.items():
             if step not in episode_files(plan.folder, "eval"):
-                run_interruptibly(_sample(step, model, plan, gpus, pools.get(config, gpus), monitor))
+                graded = _grade_other_languages(plan, pools, gpus)
+                run_interruptibly(_sample(step, model, plan, gpus, pools.get(config, gpus), monitor, graded))
             episodes = list(read_episodes(episode_files(plan.folder, "eval")[step]))
             results.add(episodes, step, config.seed, len(plan.tasks), plan.solution_files)
             if not monitor.has_logged(step):
@@ -78,10 +84,29 @@ def metrics_line(stored: Sequence[StoredEpisode], scoring: ScoreConfig) -> dict[
     return {f"eval/{k}": v for k, v in episode_metrics(episodes, scoring).items() if not k.endswith("_tokens")}
 
 
-async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: BasePool, monitor: Monitor) -> None:
+def _grade_other_languages(plan: EvalPlan, pools: Pools, gpus: GpuPlan) -> Graded:
+    """Grade the ready solutions that need another backend than the config's. A pool has one, so they go first."""
+    ready = [(task, text) for task in plan.tasks for text in plan.solutions.get(task.hash, ())]
+    graded: Graded = {}
+    for backend in sorted(set(plan.other_backends.values())):
+        pool = pools.get(changed(plan.config, "grader", backend=backend), gpus)
+        own = [(task, text) for task, text in ready if plan.other_backends.get(text) == backend]
+        for at in range(0, len(own), AT_ONCE):
+            graded |= run_interruptibly(_grade(own[at : at + AT_ONCE], pool))
+    return graded
+
+
+async def _grade(ready: Sequence[tuple[Task, str]], pool: BasePool) -> Graded:
+    verdicts = await wait_for_verdicts([pool.submit(task, text, evaluation=True) for task, text in ready])
+    return {(task.hash, text): verdict for (task, text), verdict in zip(ready, verdicts, strict=True)}
+
+
+async def _sample(
+    step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: BasePool, monitor: Monitor, graded: Graded
+) -> None:
     config, parts = plan.config, _Parts(plan, step, monitor)
     if plan.solutions:
-        await parts.fill(lambda tasks: _grade_ready(tasks, plan, pool), TaskFilter(pool), PART // 8, AT_ONCE // PART)
+        await parts.fill(partial(_grade_ready, plan, pool, graded), TaskFilter(pool), PART // 8, AT_ONCE // PART)
         return
     async with open_rollout(model, plan, gpus, pool) as rollout:
 
@@ -94,11 +119,13 @@ async def _sample(step: int, model: str, plan: EvalPlan, gpus: GpuPlan, pool: Ba
         await parts.fill(play, TaskFilter(pool, rollout.policy, plan.prompts), size, workers)
 
 
-async def _grade_ready(tasks: Sequence[Task], plan: EvalPlan, pool: BasePool) -> list[Episode]:
+async def _grade_ready(plan: EvalPlan, pool: BasePool, graded: Graded, tasks: Sequence[Task]) -> list[Episode]:
     ready = [(task, text) for task in tasks for text in plan.solutions.get(task.hash, [""])]
-    verdicts = await wait_for_verdicts([pool.submit(task, text, evaluation=True) for task, text in ready])
+    found = graded | await _grade([(task, text) for task, text in ready if (task.hash, text) not in graded], pool)
+    verdicts, others = [found[task.hash, text] for task, text in ready], plan.other_backends
     # Each is stored as a reply to the task's prompt, so that `export` can make a chat of it.
-    dialogues = (Dialogue(task, pool, plan.prompts, 1) for task, _ in ready)
+    prompts = {name: prompts_for(changed(plan.config, "grader", backend=name)) for name in set(others.values())}
+    dialogues = (Dialogue(task, pool, prompts.get(others.get(text, ""), plan.prompts), 1) for task, text in ready)
     return [
         Episode(dialogue.task, 0, (Turn((), (), (), StopReason.END, 0, dialogue.observation, text, verdict),))
         for dialogue, (_, text), verdict in zip(dialogues, ready, verdicts, strict=True)
@@ -128,7 +155,7 @@ class _Parts:
         if not self._files():
             raise UserError(f"None of the {len(tasks)} tasks is usable.")
         joined = self._plan.folder / "episodes" / f"eval-{self._step}.jsonl"
-        with atomic(joined) as partial, partial.open("wb") as output:
+        with atomic(joined) as unfinished, unfinished.open("wb") as output:
             output.writelines(file.read_bytes() for file in self._files())
         shutil.rmtree(self._folder)
 

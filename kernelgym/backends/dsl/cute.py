@@ -185,13 +185,9 @@ class CuteBackend(NativeBackend):
 def _wrap_tensor(wrapper: Any, tensor: Any, *args: Any, **kwargs: Any) -> None:
     """Make the tensor that `from_dlpack` returns, which would otherwise not know where it came from."""
     with unobserved():
-        lacks_memory = isinstance(tensor, torch.Tensor) and not tensor.is_cuda and _is_simulated()
+        lacks_memory = isinstance(tensor, torch.Tensor) and not tensor.is_cuda and not torch.cuda.is_initialized()
         _stock_tensor(wrapper, WithoutMemory(tensor) if lacks_memory else tensor, *args, **kwargs)
     wrapper._kernelgym_source = tensor
-
-
-def _is_simulated() -> bool:
-    return not torch.cuda.is_initialized()
 
 
 def _keeping_program(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,10 +22,12 @@ from kernelgym.backends.base import BuildFailure, Launching, Mode, Observer, Uns
 from kernelgym.backends.dsl.errors import causes, lacks_gpu, shortened
 from kernelgym.backends.registry import MAX_CONFIGS
 from kernelgym.backends.triton.backend import TritonBackend
+from kernelgym.backends.triton.inductor import describe_simulated_gpu
 from kernelgym.devices.gpus import Gpu
 from kernelgym.errors import CompilerError
 from kernelgym.runner.dispatch import allow_fake_cuda_tensors, tree_map_only, without_modes
 from kernelgym.runner.scratch import SOURCE_FILE
+from rewards.evidence import Binary
 
 _ORIGIN = re.compile(r"\s*# src\[.*?:(\d+)")
 _TILING = ("block_sizes", "reduction_loops")
@@ -39,6 +41,7 @@ class HelionBackend(TritonBackend):
         super().__init__()
         self._helion_errors: list[BaseException] = []
         self._choices: dict[str, str] = {}  # each kernel's latest config, as `Mode.precompiled` holds it
+        self._winners: dict[str, str] = {}  # the same for feedback, by the name of the generated kernel
         self._kernels: set[Any] = set()
 
     def install(
@@ -65,6 +68,12 @@ class HelionBackend(TritonBackend):
         if not self._precompiled and (compiled := super().precompiled()):
             self._precompiled = compiled | self._choices
         return dict(self._precompiled)
+
+    def binary(self) -> Binary:
+        kernels = super().binary().kernels
+        return Binary(
+            tuple(replace(kernel, config=self._winners.get(kernel.name, kernel.config)) for kernel in kernels)
+        )
 
     def build_failure(self, error: BaseException, source: str) -> BuildFailure | None:
         if error not in self._helion_errors:
@@ -111,6 +120,8 @@ class HelionBackend(TritonBackend):
         else:
             index = self._fastest(bound, configs, args) if len(configs) > 1 else 0
             config = configs[index]
+            if len(bound.kernel.configs) != 1:
+                self._winners[f"_helion_{bound.kernel.name}"] = f"block_sizes={config.get('block_sizes', [])}"
             self._choices[key] = json.dumps([index, *(config.get(name, []) for name in _TILING)])
         bound.set_config(config)
         return config
@@ -176,6 +187,7 @@ def _compile_as_for_gpu() -> None:
         return fake
 
     allow_fake_cuda_tensors()
+    describe_simulated_gpu()
     CompileEnvironment._to_fake_tensor = to_fake_on_gpu
     vars(sys.modules[BoundKernel.__module__]).update(_find_device=lambda _: gpu)
 
@@ -199,4 +211,6 @@ def _with_tiling(config: Any, tiling: Sequence[list[int]]) -> Any:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, even where the tensor has gaps or repeats."""
-    return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor.new_empty(0).set_(
+        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )

@@ -30,6 +30,8 @@ from kernelgym.errors import CompilerError, InfraError
 _PACKAGE = Path(tilelang.__file__).parent
 _COMPILER = tuple(_PACKAGE / name for name in ("language", "jit/__init__.py", "cache", "engine", "autotuner"))
 _PLACE = re.compile(r"\s*--> .*solution\.py:(\d+)(?s:.*)")
+_SIGNATURE = re.compile(r"`[\w.]*?(\w+)\(0: [^`]*`")
+_NVCC = "nvcc: "
 _NVCC_OUTPUT = re.compile(r"(?s)\nCompilation error:\n(.*)\nCommand: ")
 _stock_build, _stock_nvcc = JITKernel._compile_and_create_adapter, nvcc.compile_cuda
 _stock_tune, _stock_runtime = AutoTuner.run, BackendModule.resolve_execution_backend
@@ -41,7 +43,8 @@ class TileLangBackend(NativeBackend):
     def __init__(self) -> None:
         super().__init__()
         self._built: dict[str, Any] = {}  # what nvcc has made, by kernel
-        self._last_error: Exception | None = None
+        self._last_error: Exception | None = None  # the compiler's
+        self._call_error: Exception | None = None  # `tilelang.jit` both compiles and calls, so a traceback cannot tell
 
     def warm(self) -> None:
         """Importing this module has loaded the compiler."""
@@ -65,13 +68,14 @@ class TileLangBackend(NativeBackend):
             AutoTuner._benchmark_target = lambda *_, **__: (1.0, None)
 
     def build_failure(self, error: BaseException, source: str) -> BuildFailure | None:
-        if not (isinstance(error, CompilerError) or passed_through(error, *_COMPILER)):
+        compiling = isinstance(error, CompilerError) or passed_through(error, *_COMPILER)
+        if not compiling or error is self._call_error or lacks_gpu(error):
             return None
-        if lacks_gpu(error) or isinstance(error, _CallError) or passed_through(error, Path(__file__).parent / "native.py"):
-            return None
-        text = str(error) if isinstance(error, CompilerError) else f"{type(error).__name__}: {error}"
-        place = _PLACE.search(text)
-        return BuildFailure(shortened(_PLACE.sub("", text)), int(place[1]) if place else None)
+        place, text = _PLACE.search(str(error)), _SIGNATURE.sub(r"\1", _PLACE.sub("", str(error)))
+        if not (isinstance(error, CompilerError) or text.startswith(_NVCC)):  # TVM's FFI changes an error's type
+            first, _, rest = text.strip().partition("\n")  # what follows is mostly the compiler's own code
+            text = f"{type(error).__name__}: {first}" + f"\n{rest}" * first.endswith(":")
+        return BuildFailure(shortened(text), int(place[1]) if place else None)
 
     def _compile(self, kernel: Any, function: Any, outputs: Any) -> Any:
         if kernel.target.kind.name != "cuda" or kernel.execution_backend != "tvm_ffi":
@@ -94,7 +98,7 @@ class TileLangBackend(NativeBackend):
                 return bytes(_stock_nvcc(code, target_format, arch, options, **kw))
             except RuntimeError as error:
                 output = _NVCC_OUTPUT.search(str(error))
-                raise CompilerError(f"nvcc: {diagnostics.errors(output[1] if output else str(error), {})}") from None
+                raise CompilerError(_NVCC + diagnostics.errors(output[1] if output else str(error), {})) from None
 
         # The folders of headers are left out, since they may differ between a compiler's machine and a GPU's.
         flags = [option for option in options or () if not option.startswith("-I")]
@@ -139,7 +143,7 @@ class TileLangBackend(NativeBackend):
 
         def call(*inputs: Any) -> Any:
             if len(inputs) != count:
-                raise _CallError(f"{name} takes {count} inputs, but was given {len(inputs)}")
+                raise ValueError(f"{name} takes {count} inputs, but was given {len(inputs)}")
             given = iter(inputs)
             values = [None if at in outputs else next(given) for at in range(len(adapter.params))]
             for at, (shape, dtype) in zip(outputs, layouts(values), strict=True):
@@ -148,11 +152,14 @@ class TileLangBackend(NativeBackend):
             self._launch(name, files, tensors, lambda: adapter._get_executable()(*values))
             return values[outputs[0]] if len(outputs) == 1 else [values[at] for at in outputs]
 
-        return call
+        def call_noting_errors(*inputs: Any) -> Any:
+            try:
+                return call(*inputs)
+            except Exception as error:
+                self._call_error = error
+                raise
 
-
-class _CallError(ValueError):
-    """A compiled kernel was called wrongly."""
+        return call_noting_errors
 
 
 def _default_runtime(module: Any, _requested: str | None, target: Any) -> Any:

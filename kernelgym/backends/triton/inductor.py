@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_helpers, triton_heuristics
@@ -30,6 +31,12 @@ def fake_inductor_runtime() -> None:
     vars(triton_helpers).update(set_driver_to_gpu=lambda: None)
     for owner, name, method in ((AsyncCompile, "triton", _load), (CachingAutotuner, "run", _launch)):
         setattr(owner, name, method)
+
+
+def describe_simulated_gpu() -> None:
+    """Make Inductor ask `torch.cuda` about the GPU as it is now. It keeps the function that it found at import."""
+    interface: Any = CudaInterface
+    interface.get_device_properties = staticmethod(torch.cuda.get_device_properties)
 
 
 def _empty_strided_cuda(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

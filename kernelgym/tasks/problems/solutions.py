@@ -50,8 +50,7 @@ def check_backend(solution: Solution, backend: str | None) -> None:
     """Raise an `unverified` error unless `backend`, where it is known, grades the solution's language."""
     wanted = backend_for(solution)
     if wanted and backend and BACKENDS[wanted].implementation != BACKENDS[backend].implementation:
-        reason = f"The solution is in {BACKENDS[wanted].language}, and this grader takes {BACKENDS[backend].language}."
-        raise SolutionError(Status.UNVERIFIED, f"{reason} Set grader.backend={wanted}.")
+        raise SolutionError(Status.UNVERIFIED, BACKENDS[wanted].instead_of(BACKENDS[backend]))
 
 
 def is_native(solution: Solution) -> bool:
