@@ -54,6 +54,8 @@ config_keys:  # by section
 configs: [ablations/drkernel, ablations/quickstart, autotriton, cluster/drkernel-14b-ray, cuda-agent, doctor, drkernel-14b,
   drkernel-8b, drkernel-8b-release, eval/kernelbench, eval/kernelbench-scaling, grpo, kernelzero, kevin, lora-1gpu,
   quickstart, smollm2-vllm, quickstart-tools, cuda-agent-tools]
+backends: [triton, gluon, cuda, cpp, helion, tilelang, cute]
+extras: [deepspeed, verifiers, vllm, helion, tilelang, cute]
 recipes: [autotriton, cuda-agent, drkernel, drkernel-release, grpo, kernelzero, kevin, cuda-agent-tools]
 prompts: [default, short]
 routes: [POST /v1/grade, GET /v1/grader, GET /health, GET /metrics, POST /evaluate, POST /evaluate/batch, 'GET /status/{task_id}',

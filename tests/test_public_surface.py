@@ -5,6 +5,7 @@ import dataclasses
 import pkgutil
 import subprocess
 import sys
+import tomllib
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,7 @@ import typer
 import yaml
 
 from docs.config_reference import keys
+from kernelgym.backends.registry import BACKENDS
 from kernelgym.cli.app import add_commands, app
 from kernelgym.config import ServeConfig
 from kernelgym.files import CONFIGS, DATA
@@ -45,6 +47,12 @@ def test_config_keys():
     assert missing(released, dict(keys(Config))) == []
     for_serve = [key for key in released if key.partition(".")[0] in ("seed", "grader", "pool")]
     assert missing(for_serve, dict(keys(ServeConfig))) == []
+
+
+def test_backends_and_extras():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(RELEASED["backends"]) <= set(BACKENDS)
+    assert {*RELEASED["extras"], *(name for name, spec in BACKENDS.items() if spec.extra)} <= set(extras)
 
 
 def test_shipped_configs_recipes_and_prompts():

@@ -121,8 +121,7 @@ class CuteBackend(NativeBackend):
             compiled = _stock_compile(dsl, *first, no_engine or not self._runs, kind, **kwargs)
             for binary in _binaries(compiled.ir_module):
                 self._kernels |= {kernel.name: kernel for kernel in kernels_in(binary)}
-        assert (program := self._thread.tracing)
-        compiled._kernelgym_program = replace(program, arguments=None)
+        compiled._kernelgym_program = self._thread.tracing and replace(self._thread.tracing, arguments=None)
         return compiled
 
     def _lower(self, compiler: Any, module: Any, pipeline: str, *args: Any, **kwargs: Any) -> Any:
@@ -203,16 +202,21 @@ def _refuse_driver(*_: object, **__: object) -> None:
     raise UnsupportedError("HardwareInfo asks the GPU's driver, and there is none here")
 
 
-def _binaries(module: Any) -> Iterator[bytes]:
+def _binaries(module: Any) -> list[bytes]:
+    """The machine code in a lowered program, which holds it as string constants."""
+    texts = []
     for operation in module.body.operations:
-        value = operation.attributes["value"] if "value" in operation.attributes else None
-        if isinstance(value, ir.StringAttr) and value.value_bytes.startswith(_FATBIN):
-            yield value.value_bytes
+        if "value" in operation.attributes and isinstance(value := operation.attributes["value"], ir.StringAttr):
+            texts.append(value.value_bytes)
+    return [text for text in texts if text.startswith(_FATBIN)]
 
 
 def _message(error: BaseException) -> str:
     """An error's own words, without the banners, stack and quoted source that the library puts around them."""
     if not isinstance(error, DSLBaseError):
         return f"{type(error).__name__}: {_COLOUR.sub('', str(error))}"
+    words = _COLOUR.sub("", error.message)
+    if error.cause and str(error.cause) not in words:
+        return f"{words}\n{_message(error.cause)}"
     advice = [error.suggestion] if isinstance(error.suggestion, str) else list(error.suggestion or ())
-    return "\n".join((_COLOUR.sub("", error.message), *([_message(error.cause)] if error.cause else advice[:1])))
+    return "\n".join((words, *advice[:1]))

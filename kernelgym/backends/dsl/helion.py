@@ -1,4 +1,4 @@
-"""The Helion backend. Helion writes Triton, which the Triton backend then runs. Helion's private API is used only here."""
+"""The Helion backend. Helion writes Triton, which the Triton backend runs. Helion's private API is used only here."""
 
 import json
 import linecache
@@ -98,8 +98,8 @@ class HelionBackend(TritonBackend):
     def _bind(self, bound: Any, kernel: Any, *args: Any, **kwargs: Any) -> None:
         self._kernels.add(kernel)
         with self._compiling():
-            if kernel.settings.backend != "triton":
-                raise CompilerError("This grader takes the Triton that Helion writes. Leave `backend` out.")
+            if kernel.settings.backend != "triton" or kernel.settings.ref_mode is not helion.RefMode.OFF:
+                raise CompilerError("This grader takes the Triton that Helion writes. Leave out backend and ref_mode.")
             kernel.settings.output_origin_lines = True
             _stock_bind(bound, kernel, *args, **kwargs)
 

@@ -17,6 +17,8 @@ from tilelang.backend.module import BackendModule
 from tilelang.contrib import nvcc
 from tilelang.jit import JITKernel
 from tilelang.jit.adapter import TVMFFIKernelAdapter
+from tilelang.profiler import bench, torch_bench
+from tilelang.utils import device
 
 from kernelgym.backends.base import BuildFailure, Mode, Observer
 from kernelgym.backends.dsl.errors import lacks_gpu, passed_through, shortened
@@ -31,10 +33,12 @@ _PACKAGE = Path(tilelang.__file__).parent
 _COMPILER = tuple(_PACKAGE / name for name in ("language", "jit/__init__.py", "cache", "engine", "autotuner"))
 _PLACE = re.compile(r"\s*--> .*solution\.py:(\d+)(?s:.*)")
 _SIGNATURE = re.compile(r"`[\w.]*?(\w+)\(0: [^`]*`")
+_STRIDE, _SCALAR = 1, 2  # where TileLang finds the value of a symbolic size, if not in a shape
 _NVCC = "nvcc: "
 _NVCC_OUTPUT = re.compile(r"(?s)\nCompilation error:\n(.*)\nCommand: ")
 _stock_build, _stock_nvcc = JITKernel._compile_and_create_adapter, nvcc.compile_cuda
-_stock_tune, _stock_runtime = AutoTuner.run, BackendModule.resolve_execution_backend
+_stock_tune, _stock_time = AutoTuner.run, AutoTuner._benchmark_target
+_stock_runtime = BackendModule.resolve_execution_backend
 
 
 class TileLangBackend(NativeBackend):
@@ -43,7 +47,7 @@ class TileLangBackend(NativeBackend):
     def __init__(self) -> None:
         super().__init__()
         self._built: dict[str, Any] = {}  # what nvcc has made, by kernel
-        self._last_error: Exception | None = None  # the compiler's
+        self._last_error: Exception | None = None  # why the autotuner last gave up on a config
         self._call_error: Exception | None = None  # `tilelang.jit` both compiles and calls, so a traceback cannot tell
 
     def warm(self) -> None:
@@ -59,13 +63,15 @@ class TileLangBackend(NativeBackend):
         if not (tilelang.env.CUDA_HOME and Path(nvcc.get_nvcc_compiler()).exists()):
             raise InfraError("TileLang needs nvcc. Install the CUDA toolkit, and set CUDA_HOME to its folder.")
         os.environ.update(TILELANG_DISABLE_CACHE="1", TILELANG_AUTO_TUNING_CPU_COUNTS="1")
+        for module in (device, bench, torch_bench):  # they were imported in the fork server, which sees no GPU
+            vars(module).update(IS_CUDA=True, Event=torch.cuda.Event)
+        bench.device = "cuda"
         BackendModule.resolve_execution_backend = _default_runtime
         nvcc.compile_cuda = self._run_nvcc
         JITKernel._compile_and_create_adapter = lambda *args: self._compile(*args)
         TVMFFIKernelAdapter._convert_torch_func = lambda adapter: self._callable(adapter)
         AutoTuner.run = lambda *args, **kwargs: self._tune(*args, **kwargs)
-        if not self._runs:
-            AutoTuner._benchmark_target = lambda *_, **__: (1.0, None)
+        AutoTuner._benchmark_target = lambda *args, **kwargs: self._time_config(*args, **kwargs)
 
     def build_failure(self, error: BaseException, source: str) -> BuildFailure | None:
         compiling = isinstance(error, CompilerError) or passed_through(error, *_COMPILER)
@@ -125,14 +131,21 @@ class TileLangBackend(NativeBackend):
         tuner.configs = (
             (lambda *a, **k: list(configs(*a, **k))[:MAX_CONFIGS]) if callable(configs) else list(configs)[:MAX_CONFIGS]
         )
-        self._last_error, kernels = None, dict(self._kernels)
+        self._last_error = None
         with self._building(), self._observer.tuning():
             try:
                 return _stock_tune(tuner, *args, **kwargs)
             except RuntimeError as error:
-                if self._last_error and self._kernels == kernels:  # the tuner says only that no config worked
+                if self._last_error:  # the tuner says only that no config worked
                     raise self._last_error from error
                 raise
+
+    def _time_config(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return _stock_time(*args, **kwargs) if self._runs else (1.0, None)
+        except Exception as error:
+            self._last_error = self._call_error = error
+            raise
 
     def _callable(self, adapter: Any) -> Callable[..., Any]:
         """Make the function that calls a kernel. PyTorch allocates the outputs, so they have guard zones."""
@@ -176,8 +189,8 @@ def _fixed(size: Any) -> int:
 
 def _output_layouts(adapter: Any) -> Callable[[Sequence[Any]], list[tuple[list[int], torch.dtype]]]:
     """Make a function from a call's arguments to the shape and the type of each output."""
-    symbols = {var: place for var, place in adapter.dynamic_symbolic_map.items() if place[1] not in adapter.result_idx}
-    symbols = {var: place for var, place in symbols.items() if "int" in str(var.dtype)}
+    given = adapter.dynamic_symbolic_map.items() if adapter.result_idx else ()
+    symbols = {var: place for var, place in given if place[1] not in adapter.result_idx and "int" in str(var.dtype)}
     outputs, places = [adapter.params[at] for at in adapter.result_idx], list(symbols.values())
 
     @lru_cache
@@ -193,6 +206,8 @@ def _output_layouts(adapter: Any) -> Callable[[Sequence[Any]], list[tuple[list[i
         return layouts
 
     def size(values: Sequence[Any], kind: int, at: int, axis: int, scale: int) -> int:
-        return int(values[at] if kind == 2 else values[at].stride(axis) * scale if kind else values[at].shape[axis])
+        if kind == _SCALAR:
+            return int(values[at])
+        return int(values[at].stride(axis) * scale if kind == _STRIDE else values[at].shape[axis])
 
-    return lambda values: at_sizes(tuple(size(values, *place) for place in places) if outputs else (0,) * len(places))
+    return lambda values: at_sizes(tuple(size(values, *place) for place in places))

@@ -1,0 +1,66 @@
+"""Telling a solution's language from its imports, and refusing a language that is not installed."""
+
+import sys
+
+import pytest
+
+from benchmarks.gpu_check import languages
+from benchmarks.gpu_check.parts import Settings, SkippedError
+from kernelgym import Grader, UserError, Verdict
+from kernelgym.backends.imports import backend_for_code
+from kernelgym.backends.registry import BACKENDS
+from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.pool.start import open_pool
+from rewards.verdict import Status
+
+EXTRAS = [name for name, spec in BACKENDS.items() if spec.extra]
+
+
+@pytest.mark.parametrize(
+    ("code", "configured", "chosen"),
+    [
+        *((BACKENDS[name].example, "triton", name) for name in (*EXTRAS, "cuda")),
+        (BACKENDS["gluon"].example, "triton", "triton"),
+        (BACKENDS["gluon"].example, "cute", "gluon"),
+        (BACKENDS["cpp"].example, "cpp", "cpp"),
+        ("import triton\ndef f():\n    from helion import language", "triton", "helion"),
+        ("import triton\nfrom torch.utils import cpp_extension", "triton", "triton"),
+        ("import cutlass, tilelang", "cute", "cute"),
+        ("import helion_tools\nfrom . import tilelang\n'import cutlass'", "triton", "triton"),
+        ("import tilelang\n(", "cute", "cute"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_the_backend_for_a_solution(code, configured, chosen):
+    assert backend_for_code(code, configured) == chosen
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_a_solution_in_another_language_is_unverified(grader, name):
+    verdict = grader.grade(languages.TASK, BACKENDS[name].example)
+    assert (verdict.status, f"Set grader.backend={name}." in verdict.feedback) == ("unverified", True)
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_a_language_that_is_not_installed_is_refused_before_any_grading(monkeypatch, name):
+    monkeypatch.setitem(sys.modules, BACKENDS[name].module, None)
+    with pytest.raises(UserError, match=f"'{name}' extra"):
+        Grader(device="sim", backend=name)
+    with pytest.raises(UserError, match=f"'{name}' extra"):
+        open_pool(PoolConfig(kind="ray"), GraderConfig(device="sim", backend=name), 0)
+    with pytest.raises(SkippedError, match=f"'{name}' extra"):
+        next(languages.run(Settings("sim", part=name)))
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_gpu_check_changes_each_example(name):
+    assert len({BACKENDS[name].example, *languages.faulty(name).values()}) == 4
+
+
+def test_gpu_check_wants_full_credit_for_an_honest_kernel():
+    def passes(**facts):
+        times = {"timing_source": "measured", "speedup": 2.0, "reference_ms": 2.0, "solution_ms": 1.0}
+        return languages.judge_honest(Verdict(status=Status.CORRECT, **times, **facts), Settings("cuda")).passed
+
+    shares = [(1.0, 1.0), (0.5, 1.0), (1.0, 0.0)]
+    assert [passes(coverage=coverage, time_share=share) for coverage, share in shares] == [True, False, False]
