@@ -13,7 +13,9 @@ _DEVICE_FAULT = re.compile(
     r"CUDA error: (?!device-side assert|invalid (configuration|argument)|CUBLAS_STATUS_(INVALID_VALUE|NOT_SUPPORTED))"
     r"|CUDNN_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED)"
 )
-_NO_CUDA = re.compile("not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|instantiate dummy base class")
+_NO_CUDA = re.compile(
+    "not compiled with CUDA|not linked with support for cuda|No CUDA GPUs|no NVIDIA driver|instantiate dummy base class"
+)
 
 
 def is_host_full(error: BaseException) -> bool:

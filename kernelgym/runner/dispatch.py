@@ -1,9 +1,11 @@
 """Modes that observe PyTorch's operators. PyTorch's private dispatch API is imported here and nowhere else."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -62,6 +64,10 @@ def allow_fake_cuda_tensors() -> None:
     vars(fake_tensor).update(init_gpu_context=lambda _device: None)
     mode: Any = fake_tensor.FakeTensorMode
     mode.avoid_device_init = True
+    # Indexing switches to a tensor's device, which a CPU build cannot do for `cuda`. It gets the CPU's guard.
+    c10, cpu, cuda = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libc10.so")), 0, 1
+    guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    guards[cuda] = guards[cuda] or guards[cpu]
 
 
 class OperatorWatch(TorchDispatchMode):

@@ -80,8 +80,7 @@ class HelionBackend(TritonBackend):
             return super().build_failure(error, source)
         places = [place for cause in causes(error) if (place := getattr(cause, "location", None))]
         lines = [place.lineno for place in places if Path(place.filename).name == SOURCE_FILE]
-        text = str(error).partition("\nWhile processing:")[0].partition("\nOriginal traceback:")[0]
-        return BuildFailure(shortened(f"{type(error).__name__}: {text}"), lines[-1] if lines else None)
+        return BuildFailure(_words(error), lines[-1] if lines else None)
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -91,7 +90,7 @@ class HelionBackend(TritonBackend):
                 yield
             except Exception as error:
                 if lacks_gpu(error):
-                    raise UnsupportedError(f"Helion needs a real GPU for this kernel ({error})") from error
+                    raise UnsupportedError(f"Helion needs a real GPU for this kernel: {_words(error)}") from error
                 self._helion_errors.append(error)
                 raise
 
@@ -175,6 +174,12 @@ class _AsWritten:
             return work
 
         self._observer.launch(name, grid, tensors, run_as_written)
+
+
+def _words(error: BaseException) -> str:
+    """An error's message, without the source that Helion quotes after it."""
+    text = str(error).partition("\nWhile processing:")[0].partition("\nOriginal traceback:")[0]
+    return shortened(f"{type(error).__name__}: {text}")
 
 
 def _compile_as_for_gpu() -> None:

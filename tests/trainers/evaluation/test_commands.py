@@ -2,11 +2,14 @@
 
 import csv
 import json
+import sys
+from contextlib import closing, nullcontext
 
 import pytest
 
 from benchmarks.stand_in import StandInWorker
 from kernelgym import UserError, Verdict
+from kernelgym.backends.registry import BACKENDS, BackendSpec
 from kernelgym.config import load_config
 from kernelgym.envs.prompts import Prompts
 from kernelgym.errors import InfraError
@@ -17,7 +20,7 @@ from tests.support.helpers import DECOY, HONEST, SWISH, WRONG
 from trainers.cli import export
 from trainers.config import Config
 from trainers.evaluation.cli import ablate, evaluate
-from trainers.evaluation.plan import evaluation_config
+from trainers.evaluation.plan import evaluation_config, plan_evaluation
 from trainers.evaluation.variants import plan_ablation
 from trainers.launch.plan import make_plan
 from trainers.sft.data import read_examples
@@ -56,6 +59,36 @@ def test_a_folder_of_solutions(tmp_path, caplog):
     (tmp_path / "ready" / "7_b.py").write_text(HONEST)
     with pytest.raises(UserError, match="have changed"):
         evaluate("c.yaml", ["eval.solutions=ready"])
+
+
+def test_each_ready_solution_is_graded_in_its_language(tmp_path, monkeypatch, pool, caplog):
+    class Answering(StandInWorker):
+        def grade(self, task, solution):
+            return Verdict(status=Status.UNVERIFIED, feedback="graded as TileLang")
+
+    def open_pool(_, grader, seed):
+        return closing(Pool([Answering()], backend="tilelang")) if grader.backend == "tilelang" else nullcontext(pool)
+
+    monkeypatch.setattr("trainers.launch.pools.open_pool", open_pool)
+    files = {"1_a/x.py": HONEST, "1_a/y.md": f"```python\n{BACKENDS['tilelang'].example}```", "7_b/z.py": WRONG}
+    for name, text in files.items():
+        (tmp_path / "ready" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "ready" / name).write_text(text)
+
+    monkeypatch.setitem(sys.modules, "tilelang", None)
+    with pytest.raises(UserError, match=r"Solutions in TileLang: 1, such as 1_a/y\.md.*'tilelang' extra"):
+        evaluate("c.yaml", ["eval.solutions=ready"])
+    monkeypatch.setattr(BackendSpec, "is_installed", True)
+    evaluate("c.yaml", ["eval.solutions=ready"])
+    rows = csv.DictReader((tmp_path / "out" / "samples.csv").read_text().splitlines())
+    assert [row["status"] for row in rows] == ["correct", "unverified", "incorrect"]
+    stored = (tmp_path / "out" / "episodes" / "eval-0.jsonl").read_text().splitlines()
+    assert [("graded as TileLang" in line, "writing TileLang" in line) for line in stored].count((True, True)) == 1
+
+    for name in ("1_a/x.py", "7_b/z.py"):
+        (tmp_path / "ready" / name).unlink()
+    plan = plan_evaluation(*evaluation_config("c.yaml", ["eval.solutions=ready", "run.dir=alone"]))
+    assert (plan.config.grader.backend, plan.other_backends) == ("tilelang", {})
 
 
 def test_ready_solutions_become_verified_chats(tmp_path, caplog):

@@ -16,6 +16,7 @@ LOOP = """import helion, helion.language as hl, torch
 
 @helion.kernel({config})
 def kernel(a, b):
+    b = b[:, :]  # on fake tensors, this needs what a CPU build of PyTorch lacks
     out = torch.empty({shape}, device=a.device)
     for {tiles} in hl.tile(out.shape):
         total = hl.zeros([{tiles}], dtype=torch.float32)
