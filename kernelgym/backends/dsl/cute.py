@@ -26,7 +26,7 @@ from cutlass.utils import HardwareInfo
 
 from kernelgym.backends.base import BuildFailure, Mode, Observer, UnsupportedError
 from kernelgym.backends.dsl.dlpack import WithoutMemory
-from kernelgym.backends.dsl.errors import causes, lacks_gpu, passed_through, shortened
+from kernelgym.backends.dsl.errors import causes, is_missing_from, lacks_gpu, passed_through, shortened
 from kernelgym.backends.dsl.native import NativeBackend, cached_build, kernels_in
 from kernelgym.devices.gpus import Gpu
 from kernelgym.runner.dispatch import unobserved
@@ -96,7 +96,7 @@ class CuteBackend(NativeBackend):
         chain = causes(error)
         at_launch = passed_through(error, _PACKAGE / "base_dsl/jit_executor.py")
         needs_gpu = lacks_gpu(error) or any(isinstance(e, UnsupportedError | DSLCudaRuntimeError) for e in chain)
-        if at_launch or needs_gpu or not passed_through(error, *_COMPILER):
+        if at_launch or needs_gpu or not (passed_through(error, *_COMPILER) or is_missing_from(error, "cutlass")):
             return None
         own = [e.line for e in chain if isinstance(e, DSLBaseError) and Path(e.filename or "").name == SOURCE_FILE]
         return BuildFailure(shortened(_message(error)), own[-1] if own else None)

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 from kernelgym.devices.cuda_shim import needs_real_gpu
 
@@ -20,6 +21,12 @@ def causes(error: BaseException) -> list[BaseException]:
 def passed_through(error: BaseException, *places: Path) -> bool:
     """Whether an error, or one that caused it, came through any of these files or folders."""
     return any(file.is_relative_to(place) for file in _files(error) for place in places)
+
+
+def is_missing_from(error: BaseException, package: str) -> bool:
+    """Whether an error is about a name that one of a package's modules does not have."""
+    module = error.obj if isinstance(error, AttributeError) else None
+    return isinstance(module, ModuleType) and module.__name__.partition(".")[0] == package
 
 
 def lacks_gpu(error: BaseException) -> bool:

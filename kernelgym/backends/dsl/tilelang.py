@@ -21,7 +21,7 @@ from tilelang.profiler import bench, torch_bench
 from tilelang.utils import device
 
 from kernelgym.backends.base import BuildFailure, Mode, Observer
-from kernelgym.backends.dsl.errors import lacks_gpu, passed_through, shortened
+from kernelgym.backends.dsl.errors import is_missing_from, lacks_gpu, passed_through, shortened
 from kernelgym.backends.dsl.native import NativeBackend, cached_build, kernels_in
 from kernelgym.backends.extension import diagnostics
 from kernelgym.backends.registry import MAX_CONFIGS
@@ -75,7 +75,7 @@ class TileLangBackend(NativeBackend):
 
     def build_failure(self, error: BaseException, source: str) -> BuildFailure | None:
         compiling = isinstance(error, CompilerError) or passed_through(error, *_COMPILER)
-        if not compiling or error is self._call_error or lacks_gpu(error):
+        if not (compiling or is_missing_from(error, "tilelang")) or error is self._call_error or lacks_gpu(error):
             return None
         place, text = _PLACE.search(str(error)), _SIGNATURE.sub(r"\1", _PLACE.sub("", str(error)))
         if not (isinstance(error, CompilerError) or text.startswith(_NVCC)):  # TVM's FFI changes an error's type

@@ -51,8 +51,9 @@ def test_a_kernel_that_compiles_is_unverified(cute, code):
         (faulty("cute")[Status.COMPILE_ERROR], "Compile error at line 14: out[at]", "'nought' is not defined"),
         (edited(EXAMPLE, "total = a[at] + b[at]", "return"), "Compile error at line 13: return", "Early exit"),
         (edited(EXAMPLE, "x.detach().contiguous().view(-1)", "nn.Parameter(x)"), "Compile error at line 29", "detach"),
+        (edited(EXAMPLE, "cute.compile", "cute.build"), "Compile error at line 32", "no attribute 'build'"),
     ],
-    ids=["name", "early return", "parameter"],
+    ids=["name", "early return", "parameter", "attribute"],
 )
 def test_an_error_is_short_and_names_its_line(cute, code, start, words):
     feedback = cute.grade(TASK, code).feedback
