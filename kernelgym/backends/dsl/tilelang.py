@@ -83,6 +83,9 @@ class TileLangBackend(NativeBackend):
             text = f"{type(error).__name__}: {first}" + f"\n{rest}" * first.endswith(":")
         return BuildFailure(shortened(text), int(place[1]) if place else None)
 
+    def hint(self, message: str) -> str | None:
+        return "T.Kernel takes at most three grid sizes." if "grid_size.size() <= 3" in message else None
+
     def _compile(self, kernel: Any, function: Any, outputs: Any) -> Any:
         if kernel.target.kind.name != "cuda" or kernel.execution_backend != "tvm_ffi":
             raise CompilerError('This grader takes GPU kernels. Leave `target` out, or make it "cuda".')

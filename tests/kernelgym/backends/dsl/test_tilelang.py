@@ -41,8 +41,9 @@ def test_a_kernel_that_compiles_is_unverified(tilelang):
         (edited(EXAMPLE, "0.0", 'T.call_extern("float32", "absent")'), 'nvcc: identifier "absent" is undefined'),
         (edited(EXAMPLE, "as program:\n", LARGE_TILE), "163840 bytes of shared memory, and l40s has"),
         (edited(EXAMPLE, "out_idx=[2]", 'out_idx=[2], target="c"'), "takes GPU kernels"),
+        (edited(EXAMPLE, "T.Kernel(", "T.Kernel(1, 1, 1, "), "at most three grid sizes"),
     ],
-    ids=["name", "nvcc", "shared memory", "host"],
+    ids=["name", "nvcc", "shared memory", "host", "grid"],
 )
 def test_an_error_is_short(tilelang, code, words):
     verdict = tilelang.grade(TASK, code)
