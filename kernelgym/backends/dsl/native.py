@@ -83,4 +83,5 @@ def kernels_in(binary: bytes) -> list[KernelResources]:
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(binary)
         listing = subprocess.run([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], capture_output=True, text=True)
-    return [KernelResources(name, *map(int, figures)) for name, *figures in _USAGE.findall(listing.stdout)]
+    found = _USAGE.findall(listing.stdout)
+    return [KernelResources(name, int(registers), int(stack), int(shared)) for name, registers, stack, shared in found]

@@ -74,12 +74,16 @@ def test_a_matrix_product_with_no_config_gets_the_default(helion):
     assert verdict.hardware.kernels[0].config.startswith("block_sizes=[")
 
 
-def test_the_best_of_the_first_configs_wins(helion):
-    invalid, slow, fast, ninth = 3, 32, 256, 1024
-    sizes = [invalid, *[slow] * 6, fast, ninth]
-    verdict = helion.grade(TASK, edited(EXAMPLE, CONFIG, f"configs=[helion.Config(block_sizes=[n]) for n in {sizes}]"))
+def test_the_best_of_the_first_eight_configs_wins(helion):
+    def grade(*sizes):
+        configs = f"configs=[helion.Config(block_sizes=[n]) for n in {sizes}]"
+        return helion.grade(TASK, edited(EXAMPLE, CONFIG, configs))
+
+    invalid, slow, fast = 3, 2, 256
+    verdict = grade(*[invalid] * 6, slow, fast)
     assert verdict.status == "correct", verdict.feedback
     assert verdict.hardware.kernels[0].config == f"block_sizes=[{fast}]"
+    assert grade(*[invalid] * 8, fast).status == "compile_error"
 
 
 @pytest.mark.parametrize(("kept", "status"), [("total + ", "correct"), ("", "incorrect")])
