@@ -2,10 +2,11 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,9 @@ import tilelang
 import torch
 from tilelang import tvm
 from tilelang.autotuner import AutoTuner
-from tilelang.backend.module import BackendModule
 from tilelang.contrib import nvcc
 from tilelang.jit import JITKernel
 from tilelang.jit.adapter import TVMFFIKernelAdapter
-from tilelang.profiler import bench, torch_bench
-from tilelang.utils import device
 
 from kernelgym.backends.base import BuildFailure, Mode, Observer
 from kernelgym.backends.dsl.errors import is_missing_from, lacks_gpu, passed_through, shortened
@@ -38,7 +36,6 @@ _NVCC = "nvcc: "
 _NVCC_OUTPUT = re.compile(r"(?s)\nCompilation error:\n(.*)\nCommand: ")
 _stock_build, _stock_nvcc = JITKernel._compile_and_create_adapter, nvcc.compile_cuda
 _stock_tune, _stock_time = AutoTuner.run, AutoTuner._benchmark_target
-_stock_runtime = BackendModule.resolve_execution_backend
 
 
 class TileLangBackend(NativeBackend):
@@ -63,10 +60,8 @@ class TileLangBackend(NativeBackend):
         if not (tilelang.env.CUDA_HOME and Path(nvcc.get_nvcc_compiler()).exists()):
             raise InfraError("TileLang needs nvcc. Install the CUDA toolkit, and set CUDA_HOME to its folder.")
         os.environ.update(TILELANG_DISABLE_CACHE="1", TILELANG_AUTO_TUNING_CPU_COUNTS="1")
-        for module in (device, bench, torch_bench):  # they were imported in the fork server, which sees no GPU
-            vars(module).update(IS_CUDA=True, Event=torch.cuda.Event)
-        bench.device = "cuda"
-        BackendModule.resolve_execution_backend = _default_runtime
+        _say_there_is_a_gpu()
+        _use_default_runtime()
         nvcc.compile_cuda = self._run_nvcc
         JITKernel._compile_and_create_adapter = lambda *args: self._compile(*args)
         TVMFFIKernelAdapter._convert_torch_func = lambda adapter: self._callable(adapter)
@@ -92,13 +87,14 @@ class TileLangBackend(NativeBackend):
         with self._building():
             try:
                 adapter = _stock_build(kernel, function, outputs)
+                adapter._kernelgym_files = _files_of(function)
                 for name, compiled in kernel.artifact.device_mod.functions.items():
                     self._record(name.name_hint, compiled.attrs)
             except Exception as error:
                 self._last_error = error
                 raise
             if self._runs:
-                adapter._get_executable().jit()  # the host's part, which the first call would build on its own time
+                _executable(adapter).jit()  # the host's part, which the first call would build on its own time
         return adapter
 
     def _run_nvcc(self, code: str, target_format: str = "ptx", arch: Any = None, options: Any = None, **kw: Any) -> Any:
@@ -154,8 +150,7 @@ class TileLangBackend(NativeBackend):
         """Make the function that calls a kernel. PyTorch allocates the outputs, so they have guard zones."""
         function, outputs = adapter.prim_func, adapter.result_idx
         name, count = str(function.attrs["global_symbol"]), len(adapter.params) - len(outputs)
-        files = frozenset([Path(function.span.source_name.name)] if function.span else [])
-        layouts = _output_layouts(adapter)
+        layouts, adapter._kernelgym_files = _output_layouts(adapter), _files_of(function)
 
         def call(*inputs: Any) -> Any:
             if len(inputs) != count:
@@ -165,7 +160,7 @@ class TileLangBackend(NativeBackend):
             for at, (shape, dtype) in zip(outputs, layouts(values), strict=True):
                 values[at] = torch.empty(shape, dtype=dtype, device="cuda")
             tensors = (value for value in values if isinstance(value, torch.Tensor))
-            self._launch(name, files, tensors, lambda: adapter._get_executable()(*values))
+            self._launch(name, adapter._kernelgym_files, tensors, lambda: _executable(adapter)(*values))
             return values[outputs[0]] if len(outputs) == 1 else [values[at] for at in outputs]
 
         def call_noting_errors(*inputs: Any) -> Any:
@@ -178,11 +173,42 @@ class TileLangBackend(NativeBackend):
         return call_noting_errors
 
 
-def _default_runtime(module: Any, _requested: str | None, target: Any) -> Any:
+def _say_there_is_a_gpu() -> None:
+    """Correct what the autotuner's modules noted when they were imported, in the fork server, which sees no GPU."""
+    for name in ("utils.device", "profiler.bench", "profiler.torch_bench"):
+        if module := sys.modules.get(f"tilelang.{name}"):
+            vars(module).update(IS_CUDA=True, Event=torch.cuda.Event)
+    vars(sys.modules["tilelang.profiler.bench"]).update(device="cuda")
+
+
+def _use_default_runtime() -> None:
     """Launch every kernel through TVM's FFI. The other ways need a driver to build, and run the same device code."""
-    runtime = _stock_runtime(module, "auto", target)
-    object.__setattr__(runtime, "supports_callee_allocated_outputs", False)  # the module accepts no copy of it
-    return runtime
+    if not (modules := sys.modules.get("tilelang.backend.module")):  # TileLang 0.1.12
+        choose = sys.modules["tilelang.backend.execution_backend"].resolve_execution_backend_spec
+        for name in ("tilelang.backend.execution_backend", "tilelang.jit.kernel"):
+            vars(sys.modules[name]).update(resolve_execution_backend_spec=lambda _, target: choose("auto", target))
+        return
+    stock = modules.BackendModule.resolve_execution_backend
+
+    def resolve(module: Any, _requested: str | None, target: Any) -> Any:
+        runtime = stock(module, "auto", target)
+        object.__setattr__(runtime, "supports_callee_allocated_outputs", False)  # the module accepts no copy of it
+        return runtime
+
+    modules.BackendModule.resolve_execution_backend = resolve
+
+
+@cache
+def _executable(adapter: Any) -> Any:
+    return adapter._make_executable()
+
+
+def _files_of(function: Any) -> frozenset[Path]:
+    """The file in which a kernel was written, if TileLang has kept that. Version 0.1.12 records no spans."""
+    if span := function.span:
+        return frozenset([Path(span.source_name.name)])
+    written = getattr(function, "orig_func", None)
+    return frozenset([Path(written.__code__.co_filename)] if written else [])
 
 
 def _fixed(size: Any) -> int:

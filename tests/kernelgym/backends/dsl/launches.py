@@ -40,7 +40,7 @@ def replace_tilelang_driver():
         add_relu(*(tensor.data_ptr() for tensor in tensors))
 
     executable.jit = lambda: None
-    TVMFFIKernelAdapter._get_executable = lambda _: executable
+    TVMFFIKernelAdapter._make_executable = lambda _: executable
 
 
 def replace_cute_driver():

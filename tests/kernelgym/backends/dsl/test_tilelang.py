@@ -54,7 +54,7 @@ def test_an_error_is_short(tilelang, code, words):
 def test_autotuning_stops_at_eight_configs_and_says_why_they_failed(tilelang):
     configs = '@tilelang.autotune(configs=[{"block": block} for block in range(1, 100)])\n@tilelang.jit'
     code = edited(EXAMPLE, "@tilelang.jit", configs)
-    code = edited(code, "    return main", "    if block > 8:\n        __import__('os').abort()\n    return main")
+    code = edited(code, "    return main", "    if 8 < block < 100:\n        __import__('os').abort()\n    return main")
     verdict = tilelang.grade(TASK, edited(code, "out_idx=[2]", 'out_idx=[2], compile_flags=["--absent"]'))
     assert (verdict.status, "--absent" in verdict.feedback) == ("compile_error", True), verdict.feedback
 
