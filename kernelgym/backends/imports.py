@@ -4,16 +4,22 @@ import ast
 
 from kernelgym.backends.registry import BACKENDS
 from kernelgym.errors import SolutionError
+from kernelgym.grader.extract import parse_quietly
 from rewards.verdict import Status
 
 # A solution in one language often imports a later one too, as Helion's do Triton.
 _ORDER = ("helion", "tilelang", "cute", "gluon", "triton", "cuda", "cpp")
+_MODULES = {BACKENDS[name].module for name in _ORDER}
 
 
 def backend_for_code(code: str, configured: str) -> str:
-    """The backend that grades this code. That is `configured` unless the imports call for another."""
+    """The backend that grades this code. That is `configured` unless the imports call for another.
+
+    A language that the code imports and never uses does not count beside one that it uses.
+    """
     imported, ours = _imported(code), BACKENDS[configured]
-    found = [BACKENDS[name] for name in _ORDER if BACKENDS[name].module in imported]
+    modules = [module for module, is_used in imported.items() if is_used] or list(imported)
+    found = [BACKENDS[name] for name in _ORDER if BACKENDS[name].module in modules]
     if not found or found[0].implementation == ours.implementation or (ours in found and ours.name != "triton"):
         return configured
     return found[0].name
@@ -27,14 +33,20 @@ def check_language(code: str, configured: str) -> None:
         raise SolutionError(Status.UNVERIFIED, wanted.instead_of(ours) + absent)
 
 
-def _imported(code: str) -> set[str]:
-    """The full name of all that the code imports, and of each package above those."""
+def _imported(code: str) -> dict[str, bool]:
+    """The backends' modules that the code imports, each with whether the code uses a name that it got that way."""
     try:
-        nodes = list(ast.walk(ast.parse(code)))
-    except (SyntaxError, ValueError, RecursionError):
-        return set()
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        nodes = list(ast.walk(parse_quietly(code)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}
+    used = {"*", *(node.id for node in nodes if isinstance(node, ast.Name))}
+    found: dict[str, bool] = {}
     for node in nodes:
-        if isinstance(node, ast.ImportFrom) and not node.level:
-            names += (f"{node.module}.{alias.name}" for alias in node.names)
-    return {".".join(parts[:end]) for name in names for parts in [name.split(".")] for end in range(1, len(parts) + 1)}
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                is_used = (alias.asname or alias.name.partition(".")[0]) in used
+                for module in _MODULES:
+                    if f"{package}{alias.name}.".startswith(f"{module}."):
+                        found[module] = is_used or found.get(module, False)
+    return found

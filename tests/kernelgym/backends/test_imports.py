@@ -10,6 +10,7 @@ from kernelgym import Grader, UserError, Verdict
 from kernelgym.backends.imports import backend_for_code
 from kernelgym.backends.registry import BACKENDS
 from kernelgym.config import GraderConfig, PoolConfig
+from kernelgym.grader.parse import read_source
 from kernelgym.pool.start import open_pool
 from rewards.verdict import Status
 
@@ -25,6 +26,9 @@ EXTRAS = [name for name, spec in BACKENDS.items() if spec.extra]
         (BACKENDS["cpp"].example, "cpp", "cpp"),
         ("import triton\ndef f():\n    from helion import language", "triton", "helion"),
         ("import triton\nfrom torch.utils import cpp_extension", "triton", "triton"),
+        ("import tilelang, cutlass.cute as cute\n" + BACKENDS["triton"].example, "triton", "triton"),
+        ("import triton\n" + BACKENDS["cuda"].example, "triton", "cuda"),
+        ("import triton\nfrom tilelang.language import *\ntriton.cdiv(1, 1)", "triton", "tilelang"),
         ("import cutlass, tilelang", "cute", "cute"),
         ("import helion_tools\nfrom . import tilelang\n'import cutlass'", "triton", "triton"),
         ("import tilelang\n(", "cute", "cute"),
@@ -33,6 +37,12 @@ EXTRAS = [name for name, spec in BACKENDS.items() if spec.extra]
 )
 def test_the_backend_for_a_solution(code, configured, chosen):
     assert backend_for_code(code, configured) == chosen
+
+
+def test_code_that_overflows_the_parser_is_still_scored():
+    code = f"class ModelNew:\n    x = {'-' * 20_000}1\n"
+    assert read_source(languages.TASK, code, "triton").refusal.status is Status.COMPILE_ERROR
+    assert backend_for_code(code, "triton") == "triton"
 
 
 @pytest.mark.parametrize("name", EXTRAS)
