@@ -110,7 +110,8 @@ class HelionBackend(TritonBackend):
 
     def _tune(self, bound: Any, args: Sequence[Any]) -> Any:
         """Choose among the first few configs that the kernel lists, or take Helion's default if it lists none."""
-        key, configs = f"{bound.kernel.name} config", bound.kernel.configs[:MAX_CONFIGS]
+        configs = bound.kernel.configs[:MAX_CONFIGS]
+        key = f"{bound.kernel.name} of {len(configs)} configs"  # two kernels may have one name
         with self._compiling():
             configs = configs or [bound.config_spec.default_config()]
         if key in self._precompiled:  # a shrunk task must be checked with the full size's tiles
@@ -193,6 +194,8 @@ def _compile_as_for_gpu() -> None:
 
     allow_fake_cuda_tensors()
     describe_simulated_gpu()
+    # A Helion function may ask for the number of multiprocessors. The compiler knows the answer by its class.
+    vars(torch.cuda).update(_CudaDeviceProperties=type(torch.cuda.get_device_properties(gpu)))
     CompileEnvironment._to_fake_tensor = to_fake_on_gpu
     vars(sys.modules[BoundKernel.__module__]).update(_find_device=lambda _: gpu)
 

@@ -37,8 +37,9 @@ def helion():
         yield grader
 
 
-def test_an_honest_kernel_is_correct(helion):
-    verdict = helion.grade(TASK, EXAMPLE)
+def test_an_honest_kernel_that_asks_about_the_gpu_is_correct(helion):
+    asking = "    count = torch.cuda.get_device_properties(a.device).multi_processor_count\n    for"
+    verdict = helion.grade(TASK, edited(edited(EXAMPLE, "    for", asking), "b[tile],", "b[tile] + count * 0,"))
     assert (verdict.status, verdict.coverage) == ("correct", 1), verdict.feedback
 
 
