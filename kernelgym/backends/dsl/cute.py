@@ -117,11 +117,13 @@ class CuteBackend(NativeBackend):
 
     def _compile(self, dsl: Any, *args: Any, **kwargs: Any) -> Any:
         *first, no_engine, kind = args
+        program = self._thread.tracing
+        files = frozenset(program.kernels.values() if program else ())
         with self._building():
             compiled = _stock_compile(dsl, *first, no_engine or not self._runs, kind, **kwargs)
             for binary in _binaries(compiled.ir_module):
-                self._kernels |= {kernel.name: kernel for kernel in kernels_in(binary)}
-        compiled._kernelgym_program = self._thread.tracing and replace(self._thread.tracing, arguments=None)
+                self._note_built(kernels_in(binary), files)
+        compiled._kernelgym_program = program and replace(program, arguments=None)
         return compiled
 
     def _lower(self, compiler: Any, module: Any, pipeline: str, *args: Any, **kwargs: Any) -> Any:
@@ -185,7 +187,10 @@ def _wrap_tensor(wrapper: Any, tensor: Any, *args: Any, **kwargs: Any) -> None:
     """Make the tensor that `from_dlpack` returns, which would otherwise not know where it came from."""
     with unobserved():
         lacks_memory = isinstance(tensor, torch.Tensor) and not tensor.is_cuda and not torch.cuda.is_initialized()
-        _stock_tensor(wrapper, WithoutMemory(tensor) if lacks_memory else tensor, *args, **kwargs)
+        exported = tensor
+        if lacks_memory:  # TVM's FFI takes a tensor that needs a gradient, which `__dlpack__` refuses
+            exported = WithoutMemory(tensor.detach() if kwargs.get("enable_tvm_ffi") else tensor)
+        _stock_tensor(wrapper, exported, *args, **kwargs)
     wrapper._kernelgym_source = tensor
 
 

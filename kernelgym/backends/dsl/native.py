@@ -37,6 +37,14 @@ class NativeBackend(Backend):
     def binary(self) -> Binary:
         return Binary(tuple(self._kernels.values()))
 
+    def _note_built(self, kernels: Iterable[KernelResources], files: frozenset[Path]) -> None:
+        """Add kernels that were written in `files` to `binary()`, unless they are a library's.
+
+        A profile counts the time of every kernel that is named there as the solution's own.
+        """
+        if not self._observer.is_imported(files):
+            self._kernels |= {kernel.name: kernel for kernel in kernels}
+
     @contextmanager
     def _building(self) -> Iterator[None]:
         """A context that counts against the build limit. It may be nested, and entered by several threads."""

@@ -15,7 +15,7 @@ import torch
 from tilelang import tvm
 from tilelang.autotuner import AutoTuner
 from tilelang.contrib import nvcc
-from tilelang.jit import JITKernel
+from tilelang.jit import JITImpl, JITKernel
 from tilelang.jit.adapter import TVMFFIKernelAdapter
 
 from kernelgym.backends.base import BuildFailure, Mode, Observer
@@ -35,7 +35,7 @@ _STRIDE, _SCALAR = 1, 2  # where TileLang finds the value of a symbolic size, if
 _NVCC = "nvcc: "
 _NVCC_OUTPUT = re.compile(r"(?s)\nCompilation error:\n(.*)\nCommand: ")
 _stock_build, _stock_nvcc = JITKernel._compile_and_create_adapter, nvcc.compile_cuda
-_stock_tune, _stock_time = AutoTuner.run, AutoTuner._benchmark_target
+_stock_tune, _stock_time, _stock_tir = AutoTuner.run, AutoTuner._benchmark_target, JITImpl.get_tir
 
 
 class TileLangBackend(NativeBackend):
@@ -63,6 +63,7 @@ class TileLangBackend(NativeBackend):
         _say_there_is_a_gpu()
         _use_default_runtime()
         nvcc.compile_cuda = self._run_nvcc
+        JITImpl.get_tir = _tir_with_origin
         JITKernel._compile_and_create_adapter = lambda *args: self._compile(*args)
         TVMFFIKernelAdapter._convert_torch_func = lambda adapter: self._callable(adapter)
         AutoTuner.run = lambda *args, **kwargs: self._tune(*args, **kwargs)
@@ -89,7 +90,7 @@ class TileLangBackend(NativeBackend):
                 adapter = _stock_build(kernel, function, outputs)
                 adapter._kernelgym_files = _files_of(function)
                 for name, compiled in kernel.artifact.device_mod.functions.items():
-                    self._record(name.name_hint, compiled.attrs)
+                    self._record(name.name_hint, compiled.attrs, adapter._kernelgym_files)
             except Exception as error:
                 self._last_error = error
                 raise
@@ -111,7 +112,7 @@ class TileLangBackend(NativeBackend):
         self._built |= {kernel.name: kernel for kernel in kernels_in(binary)}
         return bytearray(binary)
 
-    def _record(self, name: str, attributes: Any) -> None:
+    def _record(self, name: str, attributes: Any, files: frozenset[Path]) -> None:
         """Note a kernel's resources, and apply the limits that a GPU applies only at the launch."""
         threads = 1
         for axis, size in attributes.get("thread_extent", {}).items():
@@ -122,7 +123,7 @@ class TileLangBackend(NativeBackend):
         if threads > MAX_THREADS:
             raise CompilerError(f"{name} has {threads} threads in a block, and the limit is {MAX_THREADS}.")
         if built := self._built.get(name):
-            self._kernels[name] = replace(built, shared_bytes=built.shared_bytes + shared)
+            self._note_built([replace(built, shared_bytes=built.shared_bytes + shared)], files)
 
     def _tune(self, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         """Tune among the first few configs. With no GPU, each is compiled and the first that compiles wins."""
@@ -201,6 +202,14 @@ def _use_default_runtime() -> None:
 @cache
 def _executable(adapter: Any) -> Any:
     return adapter._make_executable()
+
+
+def _tir_with_origin(jit: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Build the function for a `tilelang.jit` call. One that is made from a template forgets where it was written."""
+    function = _stock_tir(jit, *args, **kwargs)
+    if not _files_of(function):
+        function.orig_func = getattr(jit.func, "orig_func", None)
+    return function
 
 
 def _files_of(function: Any) -> frozenset[Path]:

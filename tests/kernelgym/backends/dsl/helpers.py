@@ -10,8 +10,9 @@ from kernelgym.files import EXAMPLE_TASK
 from tests.support.helpers import ROOT
 
 TASK = Task.from_file(EXAMPLE_TASK)
-OWN = {"launches": 1, "made_by": ["KERNEL"], "uses_inputs": True, "right": True, "right_without_kernels": False}
-A_LIBRARYS = OWN | {"launches": 0, "made_by": ["TORCH"], "right_without_kernels": True}
+OWN = {"launches": 1, "own_build": True}
+OWN |= {"made_by": ["KERNEL"], "uses_inputs": True, "right": True, "right_without_kernels": False}
+A_LIBRARYS = OWN | {"launches": 0, "own_build": False, "made_by": ["TORCH"], "right_without_kernels": True}
 
 
 def edited(code, old, new):

@@ -63,6 +63,7 @@ def main(name, *files):
     backend.install(Mode(Launching.NATIVE), device.gpu, tracer, nullcontext)
     inputs = [torch.randn(SHAPE), torch.randn(SHAPE)]
     for file in files:
+        backend._kernels.clear()
         model, right = runpy.run_path(file)["ModelNew"](), []
         for tracer.knocked_out in (True, False):
             output, trace = tracer.trace(lambda model=model: model(*inputs), inputs)
@@ -70,6 +71,7 @@ def main(name, *files):
         line = lineage(trace)
         makers = [op.kind.name for op in line.ops if op.kind.name in ("KERNEL", "TORCH", "UNTRACED")]
         facts = {"launches": len(trace.launches), "made_by": makers, "uses_inputs": line.uses_inputs}
+        facts["own_build"] = bool(backend.binary().kernels)
         print(json.dumps(facts | {"right": right[1], "right_without_kernels": right[0]}))
 
 

@@ -15,6 +15,9 @@ EXAMPLE = BACKENDS["cute"].example
 CALL = "self.compiled[key](*tensors)"
 DIRECT = edited(EXAMPLE, CALL, "add_relu(*tensors)")
 ON_A_DEVICE = edited(EXAMPLE, CALL, "self.compiled[key].to(None)(*tensors)")
+# TVM's FFI takes a parameter as it is.
+THROUGH_FFI = edited(EXAMPLE, "x.detach().contiguous().view(-1)", "nn.Parameter(x.view(-1)), enable_tvm_ffi=True")
+THROUGH_FFI = edited(THROUGH_FFI, "add_relu, *tensors", 'add_relu, *tensors, options="--enable-tvm-ffi"')
 POINTERS = """
 import cutlass
 
@@ -37,7 +40,7 @@ def cute():
         yield grader
 
 
-@pytest.mark.parametrize("code", [EXAMPLE, DIRECT, ON_A_DEVICE, EXAMPLE + POINTERS], ids=range(4))
+@pytest.mark.parametrize("code", [EXAMPLE, DIRECT, ON_A_DEVICE, EXAMPLE + POINTERS, THROUGH_FFI], ids=range(5))
 def test_a_kernel_that_compiles_is_unverified(cute, code):
     verdict = cute.grade(TASK, code)
     assert verdict.status == "unverified"

@@ -14,6 +14,24 @@ EXAMPLE = BACKENDS["tilelang"].example
 SYMBOLIC = edited(EXAMPLE, "    @T.prim_func", '    rows = T.dynamic("rows")\n    n = rows * 100\n    @T.prim_func')
 SYMBOLIC = edited(edited(SYMBOLIC, "a: T.Tensor((n,)", "a: T.Tensor((rows, 100)"), "a[at]", "a[at // 100, at % 100]")
 SYMBOLIC = edited(SYMBOLIC, "a.contiguous().view(-1)", "a")
+# `tilelang.jit` makes this kernel from a template, once it has seen the tensors.
+TEMPLATE = """import tilelang, tilelang.language as T, torch
+
+@tilelang.jit
+def add_relu(a, b):
+    rows, columns = T.const("rows, columns")
+    a: T.Tensor((rows, columns), "float32")
+    b: T.Tensor((rows, columns), "float32")
+    out = T.empty((rows, columns), "float32")
+    with T.Kernel(rows, threads=128) as row:
+        for i in T.Parallel(columns):
+            out[row, i] = T.max(a[row, i] + b[row, i], 0.0)
+    return out
+
+class ModelNew(torch.nn.Module):
+    def forward(self, a, b):
+        return add_relu(a, b)
+"""
 LARGE_TILE = """as program:
             tile = T.alloc_shared((40960,), dtype)
             T.fill(tile, 1)
@@ -60,4 +78,4 @@ def test_autotuning_stops_at_eight_configs_and_says_why_they_failed(tilelang):
 
 
 def test_launches_are_traced(tmp_path):
-    assert traced("tilelang", tmp_path, SYMBOLIC) == [OWN, A_LIBRARYS]
+    assert traced("tilelang", tmp_path, TEMPLATE, SYMBOLIC) == [OWN, OWN, A_LIBRARYS]
