@@ -26,10 +26,16 @@ def backend_for_code(code: str, configured: str) -> str:
 
 
 def check_language(code: str, configured: str) -> None:
-    """Raise an `unverified` error if the code is in an extra's language, and has nothing in the configured one."""
-    wanted, ours = BACKENDS[backend_for_code(code, configured)], BACKENDS[configured]
-    if wanted.extra and wanted is not ours and ours.module not in _imported(code):
-        absent = "" if wanted.is_installed else f" {wanted.language} is not installed on this machine."
+    """Raise an `unverified` error if the code has nothing in the configured language, and either is an extra's."""
+    ours = BACKENDS[configured]
+    if not (ours.extra or any(spec.extra and spec.module in code for spec in BACKENDS.values())):
+        return  # without parsing, which a training step would pay for every reply
+    wanted = BACKENDS[backend_for_code(code, configured)]
+    is_foreign = wanted.extra or (
+        ours.extra and not (ours.interpretable and wanted.interpretable)
+    )  # Helion takes Triton
+    if is_foreign and wanted is not ours and ours.module not in _imported(code):
+        absent = "" if wanted.is_installed else f" First install it, with KernelGym's '{wanted.name}' extra."
         raise SolutionError(Status.UNVERIFIED, wanted.instead_of(ours) + absent)
 
 

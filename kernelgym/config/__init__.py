@@ -136,7 +136,7 @@ class GraderConfig(Section):
     def _gpu_fits(self) -> Self:
         spec = self.backend_spec
         if gpu_spec(self.gpu).is_amd and "sim" in spec.devices and not spec.for_amd:
-            remedy = "set grader.backend=triton, or name one of NVIDIA's in grader.gpu"
+            remedy = f"for {spec.language}, name one of NVIDIA's in grader.gpu. Only Triton is graded for AMD's"
             raise ValueError(f"the backend {self.backend} does not work for {self.gpu}, an AMD GPU: {remedy}")
         return self
 

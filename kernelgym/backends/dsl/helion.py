@@ -121,7 +121,8 @@ class HelionBackend(TritonBackend):
             index = self._fastest(bound, configs, args) if len(configs) > 1 else 0
             config = configs[index]
             if len(bound.kernel.configs) != 1:
-                self._winners[f"_helion_{bound.kernel.name}"] = f"block_sizes={config.get('block_sizes', [])}"
+                default = " by default, with no search: list `configs` to choose from" * (not bound.kernel.configs)
+                self._winners[f"_helion_{bound.kernel.name}"] = f"block_sizes={config.get('block_sizes', [])}{default}"
             self._choices[key] = json.dumps([index, *(config.get(name, []) for name in _TILING)])
         bound.set_config(config)
         return config

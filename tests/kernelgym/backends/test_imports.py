@@ -51,6 +51,11 @@ def test_a_solution_in_another_language_is_unverified(grader, name):
     assert (verdict.status, f"Set grader.backend={name}." in verdict.feedback) == ("unverified", True)
 
 
+def test_a_triton_solution_is_sent_to_its_own_backend_unless_helion_grades():
+    refusals = [read_source(languages.TASK, BACKENDS["triton"].example, name).refusal for name in EXTRAS]
+    assert [one and "Set grader.backend=triton." in one.feedback for one in refusals] == [None, True, True]
+
+
 @pytest.mark.parametrize("name", EXTRAS)
 def test_a_language_that_is_not_installed_is_refused_before_any_grading(monkeypatch, name):
     monkeypatch.setitem(sys.modules, BACKENDS[name].module, None)
