@@ -34,6 +34,21 @@ class Launch:
     ragged: bool = False  # a mask switched some lanes off
     serial_atomics: int = 0  # atomic operations on the one address that gets the most
     races: bool = False  # a program read or overwrote what another wrote, without having synchronised
+    float_instructions: int = 0  # a GPU's, summed over the threads, as is the next
+    other_instructions: int = 0  # for indices, masks, memory and exchanges between threads
+    cache_lines: int = 0  # that its loads and stores look up
+    scattered_stores: int = 0  # the lines that its stores touch, less the part of each that they fill
+    hidden_loads: int = 0  # the part of `loads` whose wait is hidden by pipelining
+    operand_waits: int = 0  # of matrix products for their loads, less the part that is hidden
+    effort: int = 0  # a sample's forecast of the interpreter's time for all of it, in steps
+    redefined: bool = False  # the kernel was defined again for this call, so Triton had to find and load it again
+
+
+# The fields of a launch that add up over its programs.
+LAUNCH_COUNTS = (
+    *("loads", "steps", "integer_ops", "float_instructions", "other_instructions"),
+    *("cache_lines", "scattered_stores", "hidden_loads", "operand_waits"),
+)
 
 
 @dataclass(frozen=True)

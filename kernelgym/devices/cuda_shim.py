@@ -1,9 +1,11 @@
 """Lets code written for CUDA run unchanged on CPU or meta tensors."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from types import SimpleNamespace
+from functools import lru_cache
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -24,6 +26,21 @@ _ANSWERS = {
     _TENSOR.device.__get__: torch.device("cuda", 0),
     _TENSOR.get_device: 0,
 }
+_ABOUT_PLACES = re.compile(r"to|cuda|cpu|pin_memory|_parse_to|numpy|tolist|type_as|type")
+_BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
+
+
+def passes_through(func: Callable[..., Any], types: Sequence[type], kwargs: dict[str, Any]) -> bool:
+    """Whether a call is one of PyTorch's own that has nothing to do with devices, so that no shim would change it."""
+    if "device" in kwargs or "pin_memory" in kwargs or any(kind is not _TENSOR for kind in types):
+        return False
+    return _ignores_devices(func) and not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"))
+
+
+@lru_cache(4096)
+def _ignores_devices(func: Callable[..., Any]) -> bool:
+    own = isinstance(func, _BUILT_IN) or getattr(func, "__module__", "") in ("torch.nn.functional", "torch.nn.init")
+    return own and not (func in _ANSWERS or is_factory(func) or _ABOUT_PLACES.fullmatch(func.__name__))
 
 
 class CudaShim(TorchFunctionMode):

@@ -1,7 +1,7 @@
 """Estimates the time of an operator or a kernel on a GPU. `benchmarks/calibrate.py` fits the efficiencies."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,11 +12,12 @@ from kernelgym.devices.roofline import takes_time, tensor_tflops, work_ms
 from kernelgym.files import DATA
 from rewards.evidence import Launch, Op, OpKind
 
-LAUNCH_MS = 0.005  # with the wait for one load and one store
-MAX_PROGRAMS = 32  # of a multiprocessor, as is the next
-STREAM_BYTES_PER_CYCLE = 64
+GAP_MS = 0.002  # from the end of one launch to the start of another that is already queued
+REDEFINITION_MS = 2.5  # for Triton to hash a kernel's source, and load its binary from the cache on disk
+MAX_PROGRAMS = 32  # of a multiprocessor
 ATOMIC_CYCLES = 1  # for each atomic on one address, which must take turns. This is a lower bound, and is not fitted
-SCALAR_SHARE = 0.4  # of the peak FLOP rate, which counts a multiply-add as two
+SECTOR_BYTES, LINE_BYTES = 32, 128
+OVERLAP = 3  # the power of the norm that combines a kernel's limits. The largest dominates, and the others still count
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Efficiencies:
     """The fitted constants of the estimate, from `data/efficiencies.yaml`."""
 
     operators: Mapping[str, Mapping[str, float]]  # by category, the shares of peak `memory` and `compute`
-    kernels: Mapping[str, float]
+    kernels: Mapping[str, float]  # `_kernel_ms` shows what each one prices
+    host_ms: float = 0.005  # for the host to make one launch
 
 
 @cache
@@ -33,19 +35,42 @@ def fitted() -> Efficiencies:
 
 
 def estimate_ms(op: Op, gpu: Gpu, efficiencies: Efficiencies | None = None) -> float:
-    if not takes_time(op):
-        return 0.0
-    if op.kind is OpKind.HOST:
-        return LAUNCH_MS + work_ms(op, gpu)
+    """The time of an operator or a kernel that runs alone."""
+    return total_ms([op], gpu, efficiencies)
+
+
+def total_ms(ops: Iterable[Op], gpu: Gpu, efficiencies: Efficiencies | None = None) -> float:
+    return sum(added_ms(ops, gpu, efficiencies))
+
+
+def added_ms(ops: Iterable[Op], gpu: Gpu, efficiencies: Efficiencies | None = None) -> Iterator[float]:
+    """Yield what each operator adds to a call's time. The host goes on launching while the GPU works.
+
+    Every launch costs the host the same, so that no time is won by putting a kernel in an operator's place.
+    """
     efficiencies = efficiencies or fitted()
+    host = end = 0.0
+    for op in ops:
+        before = end
+        if takes_time(op):
+            host += efficiencies.host_ms + REDEFINITION_MS * bool(op.launch and op.launch.redefined)
+            end = max(host, end + GAP_MS) + _device_ms(op, gpu, efficiencies)
+            if op.kind is OpKind.HOST:  # the host waits for the values
+                host = end
+        yield end - before
+
+
+def _device_ms(op: Op, gpu: Gpu, efficiencies: Efficiencies) -> float:
+    if op.kind is OpKind.HOST:
+        return work_ms(op, gpu)
     if op.launch:
-        return LAUNCH_MS + _kernel_ms(op, op.launch, gpu, efficiencies.kernels)
+        return _kernel_ms(op, op.launch, gpu, efficiencies.kernels)
     shares = efficiencies.operators
     share, extra = shares[op.category or "elementwise"], shares["broadcast"]
     traffic = op.bytes / share["memory"] + op.extra_bytes / extra["memory"]
     peak = tensor_tflops(op, gpu) if op.tensor_flops else gpu.fp32_tflops
     compute = (op.flops + op.tensor_flops + op.extra_flops) / peak
-    return LAUNCH_MS + traffic / gpu.bandwidth_gb_s / 1e6 + compute / 1e9 / share["compute"]
+    return traffic / gpu.bandwidth_gb_s / 1e6 + compute / 1e9 / share["compute"]
 
 
 def resident_programs(launch: Launch, gpu: Gpu) -> int:
@@ -61,18 +86,33 @@ def resident_programs(launch: Launch, gpu: Gpu) -> int:
 
 
 def _kernel_ms(op: Op, launch: Launch, gpu: Gpu, fit: Mapping[str, float]) -> float:
-    """Estimate a kernel's time. Memory and the multiprocessors work at once, so the slower of the two dominates."""
+    """Estimate a kernel's time from the cycles that each part of the GPU needs for it. The parts work at once."""
     programs, cycles_per_ms = max(launch.programs, 1), gpu.clock_ghz * 1e6
-    busiest = math.ceil(programs / gpu.multiprocessors) / programs  # one multiprocessor's share of the work
-    waves = math.ceil(programs / (gpu.multiprocessors * resident_programs(launch, gpu)))
-    # A spilled register goes through the cache at each use, and a small block leaves lanes idle.
-    spilled = fit["spill_cost"] * launch.spill_bytes * launch.threads * max(launch.loads, programs)
-    repeated = max(op.cache_bytes - op.bytes, 0) + spilled
-    lanes = op.flops / SCALAR_SHARE + fit["integer_cost"] * launch.integer_ops
-    lanes += fit["thread_cost"] * launch.steps * launch.threads
-    arithmetic = (lanes / gpu.fp32_tflops + op.tensor_flops / gpu.tf32_tflops / fit["tensor"]) / 1e9
-    moving = op.bytes / STREAM_BYTES_PER_CYCLE + repeated / fit["cache_bytes_per_cycle"]
-    waiting = max(waves * (launch.loads / programs + 1) - 2, 0) * fit["load_cycles"]
-    chip = busiest * (arithmetic * gpu.multiprocessors + moving / cycles_per_ms) + waiting / cycles_per_ms
-    overlapped = float((chip**3 + (op.bytes / gpu.bandwidth_gb_s / 1e6 / fit["memory"]) ** 3) ** (1 / 3))
-    return max(overlapped, launch.serial_atomics * ATOMIC_CYCLES / cycles_per_ms)
+    queue = math.ceil(programs / gpu.multiprocessors)  # the programs of the busiest multiprocessor
+    waves = math.ceil(queue / resident_programs(launch, gpu))
+    flops_per_cycle = 1e9 / cycles_per_ms / gpu.multiprocessors  # of a multiprocessor, for each TFLOP/s of the GPU
+
+    floats = max(launch.float_instructions, op.flops / 2)  # a multiply-add is two FLOPs
+    instructions = fit["float_cost"] * floats + fit["other_cost"] * launch.other_instructions
+    # A spilled register is stored and loaded at least once, and goes through the nearest cache at each use.
+    spills = launch.spill_bytes * launch.threads
+    sectors = (op.cache_bytes + 2 * spills * programs) / SECTOR_BYTES
+    throughputs = (
+        instructions / (gpu.fp32_tflops * flops_per_cycle / 2),
+        op.tensor_flops / (gpu.tf32_tflops * flops_per_cycle) / fit["tensor"],
+        fit["line_cycles"] * launch.cache_lines + fit["spill_cycles"] * spills * launch.loads / LINE_BYTES,
+        fit["sector_cycles"] * sectors + fit["scatter_cycles"] * launch.scattered_stores,
+    )
+    # A program's own instructions and waits follow one another, and only other programs can fill the gaps.
+    waits = max(launch.loads - launch.hidden_loads - programs, 0)
+    serial = fit["load_cycles"] * waits + fit["operand_cycles"] * launch.operand_waits
+    serial += fit["instruction_cycles"] * instructions / max(launch.threads, 1)
+    limits = (
+        *(cycles * queue / programs for cycles in throughputs),
+        # A launch's own cost covers one wave of short programs, as it does for an operator.
+        max(waves * serial / programs + (waves - 2) * fit["wave_cycles"], 0),
+        (queue - 1) * fit["program_cycles"],
+        op.bytes / gpu.bandwidth_gb_s / 1e6 / fit["memory"] * cycles_per_ms,
+    )
+    overlapped = float(sum(cycles**OVERLAP for cycles in limits) ** (1 / OVERLAP))
+    return max(overlapped, launch.serial_atomics * ATOMIC_CYCLES) / cycles_per_ms

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelgym.devices.cuda_shim import CudaShim
+from kernelgym.devices.cuda_shim import CudaShim, passes_through
+from kernelgym.devices.meta_shapes import META as META
+from kernelgym.devices.meta_shapes import run_on_meta
 from kernelgym.devices.sim import Sim
-from kernelgym.runner.dispatch import OperatorWatch, tree_map_only
+from kernelgym.runner.dispatch import OperatorWatch, tree_map_only, without_function_modes
 from kernelgym.runner.operators import name_of, tensors_in
 
-META = torch.device("meta")
 MAX_GUESSED_ELEMENTS = 2**20
 MAX_GUESSES = 500
 
@@ -38,7 +39,7 @@ class ValueGuesser(OperatorWatch):
             return guess
         if not all(tensor.is_meta or not tensor.dim() for tensor in tensors):  # made from NumPy, or at import
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(META), (args, kwargs))
-        return func(*args, **kwargs)
+        return run_on_meta(func, args, kwargs)
 
 
 def _guess(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -74,6 +75,9 @@ class Fused(TorchFunctionMode):
             args = (args[0].cpu(), *args[1:])
         if func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu) and isinstance(args[3], bool):
             return _recurrent(args[0], tensors_in(args[1]), args[2], directions=1 + args[7])
+        if passes_through(func, types, kwargs or {}):
+            with without_function_modes():  # each of the modes below would only pass it on, and take as long as it does
+                return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 

@@ -1,8 +1,6 @@
 """The roofline model: how long the work in a trace takes at a GPU's peak rates."""
 
 from collections import Counter
-from collections.abc import Iterator
-from itertools import groupby
 
 from kernelgym.devices.gpus import Gpu
 from rewards.evidence import Op, OpKind, Trace
@@ -38,26 +36,3 @@ def least_traffic(trace: Trace) -> int:
         stored.update(dict.fromkeys(op.writes, op.bytes))
     kept = [(buffer, stored[buffer]) for buffer in {*trace.outputs, *trace.inputs}]
     return sum(min(moved, trace.sizes[buffer]) for buffer, moved in (*loaded.items(), *kept))
-
-
-def fused(trace: Trace) -> Iterator[Op]:
-    """Fuse a trace as an ideal `torch.compile` would: everything between two matrix products becomes one launch."""
-    ops = [op for op in trace.ops if takes_time(op)]
-    done = 0
-    for (is_matmul, backward), run in groupby(ops, key=lambda op: (op.matmul_bits > 0, op.backward)):
-        group = list(run)
-        done += len(group)
-        if is_matmul:
-            yield from group
-            continue
-        loaded: set[int] = set()
-        made: set[int] = set()
-        for op in group:
-            loaded |= set(op.reads) - made
-            made |= set(op.writes)
-        stored = made & {*trace.outputs, *(buffer for op in ops[done:] for buffer in op.reads)}
-        traffic = trace.size_of((*loaded, *stored))
-        flops = sum(op.flops for op in group)
-        yield Op(
-            "fused", OpKind.TORCH, bytes=min(traffic, sum(op.bytes for op in group)), flops=flops, backward=backward
-        )

@@ -30,6 +30,7 @@ __all__ = [
     "tree_map_only",
     "unobserved",
     "watch_new_threads",
+    "without_function_modes",
 ]
 
 _TO_HOST = {"numpy", "tolist", "__array__"}
@@ -40,6 +41,11 @@ def unobserved() -> Iterator[None]:
     """A context for the grader's own tensor work, which no mode may see or redirect."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+def without_function_modes() -> AbstractContextManager[object]:
+    """A context in which no `TorchFunctionMode` is called. Operators are still observed."""
+    return torch._C.DisableTorchFunction()
 
 
 class OperatorWatch(TorchDispatchMode):

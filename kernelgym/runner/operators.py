@@ -29,7 +29,19 @@ _OTHER_PRODUCTS = re.compile(r"attention|rnn|transformer|conv(?!ert)|_mm|addmm|_
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+    """The dense tensors among a structure's leaves. The usual containers are walked here, which is quicker."""
+    found, waiting = [], [value]
+    while waiting:
+        item: Any = waiting.pop()
+        if (kind := type(item)) is tuple or kind is list:
+            waiting += item[::-1]
+        elif kind is dict:
+            waiting += reversed(item.values())
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
+        elif kind not in (int, float, bool, type(None)):
+            found += (leaf for leaf in tree_leaves(item) if isinstance(leaf, torch.Tensor))
+    return [tensor for tensor in found if tensor.layout == torch.strided]
 
 
 def name_of(func: Any) -> str:

@@ -3,9 +3,11 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ import triton.language as tl
 from torch.utils import cpp_extension
 from triton.compiler.errors import CompilationError
 from triton.runtime import Autotuner, JITFunction, OutOfResources, _allocation, driver
+from triton.runtime.errors import PTXASError
 
 from kernelgym.backends.base import (
     Backend,
@@ -28,15 +31,18 @@ from kernelgym.backends.base import (
 )
 from kernelgym.backends.triton.benchmarks import fake_benchmarks
 from kernelgym.backends.triton.counter import Grid, SamplingCounter, WorkCounter
+from kernelgym.backends.triton.drafts import DRAFT, allow_drafts, is_draft
 from kernelgym.backends.triton.inductor import fake_inductor_runtime, restore_grid
 from kernelgym.backends.triton.interpreter import Interpreter, tensors_behind
 from kernelgym.backends.triton.launcher import NEEDS_LAUNCHERS, build_launcher
 from kernelgym.backends.triton.memory import Memory, MetaMemory
 from kernelgym.backends.triton.names import nearest_name
 from kernelgym.backends.triton.origin import source_files
+from kernelgym.backends.triton.pipelining import stages_by_line
 from kernelgym.backends.triton.resources import resources
 from kernelgym.backends.triton.schedule import Order, Schedule
 from kernelgym.backends.triton.target import check_resources, checked_grid, target_without_gpu
+from kernelgym.backends.triton.tuning import Contender, fastest
 from kernelgym.devices.estimate import estimate_ms, fitted
 from kernelgym.devices.gpus import Gpu, gpu_spec
 from kernelgym.devices.host_tensors import is_on_host
@@ -46,6 +52,7 @@ from rewards.evidence import Binary, Launch
 from rewards.verdict import KernelResources
 
 _stock_run, _stock_bench, _stock_compile = JITFunction.run, Autotuner._bench, triton.compiler.compile
+_stock_prune = Autotuner.prune_configs
 
 
 def _warm_kernel(x_ptr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
@@ -64,7 +71,10 @@ class TritonBackend(Backend):
         self._compiled: set[str] = set()
         self._launched: dict[str, Any] = {}  # each kernel as it was last compiled for a launch
         self._tuners: dict[str, Any] = {}
-        self._tuning = False
+        self._definitions: dict[CodeType, dict[int, Any]] = {}
+        self._tuning = self._drafting = False
+        self._chosen: Any = None  # the config that has just won
+        self._finish: Callable[[], Any] | None = None  # compiles the whole of the last draft
         self._turns = Counter[tuple[str, int]]()  # how often each launch of the forward pass has been interpreted
         self._waiting: set[str] = set()  # kernels whose programs may wait for one another
 
@@ -97,11 +107,24 @@ class TritonBackend(Backend):
             return compiled
 
         def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+            if config is self._chosen:
+                self._chosen = None
+                return [0.0] * 3
             self._tuners[name := tuner.base_fn.__name__] = tuner
             if self._precompiled.get(name) not in (None, "", str(config)):
                 return [math.inf] * 3
             with observer.tuning():
                 return _stock_bench(tuner, *args, config=config, **kwargs)
+
+        def prune(tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
+            """Do the autotuner's work, and leave it only the winner."""
+            configs, self._chosen = _stock_prune(tuner, kwargs), None
+            if kwargs.get("warmup", True):  # nothing is to be launched
+                return list(configs)
+            run_once = partial(bench, tuner, *tuner.nargs.values(), **kwargs)
+            contenders = [self._contender(partial(run_once, config=config)) for config in configs]
+            self._chosen = configs[fastest(contenders)]
+            return [self._chosen]
 
         def compile_kernel(*args: Any, **kwargs: Any) -> Any:
             with building():
@@ -121,6 +144,8 @@ class TritonBackend(Backend):
             self._interpreter.imitate(gpu)
             fake_inductor_runtime()
             Autotuner.do_bench = property(lambda _: self._estimate_config)
+            if not (mode.for_gpu or gpu.is_amd) and allow_drafts():
+                Autotuner.prune_configs = prune
 
     def next_workload(self, mode: Mode) -> None:
         self._precompiled, self._interpreter_seconds = mode.precompiled, mode.interpreter_seconds
@@ -190,19 +215,28 @@ class TritonBackend(Backend):
             self._compiled.add(kernel.__name__)
         self._refuse_host_tensors(bound.arguments)
 
+        redefined = not self._tuning and self._is_redefined(kernel)
+
         def interpret() -> Work:
             may_fuse = bool(kwargs.get("enable_fp_fusion", True))
-            used = resources(compiled)
+            used, stages = replace(resources(compiled), redefined=redefined), stages_by_line(compiled)
             if compiled is not None:  # on a GPU, the first launch sets these. Triton counts spills in words
                 vars(compiled).setdefault("n_regs", used.registers)
                 vars(compiled).setdefault("n_spills", used.spill_bytes // 4)
-            self._last_work = self._interpret(kernel, bound.arguments, programs, used, may_fuse)
+            self._last_work = self._interpret(kernel, bound.arguments, programs, used, stages, may_fuse)
             return self._last_work
 
         sampled = self._launching is Launching.SAMPLE and (self._observer.recording or self._tuning)
         if sampled or self._launching is Launching.INTERPRET:
             self._observer.launch(kernel.__name__, programs, arguments, interpret)
         return compiled
+
+    def _is_redefined(self, kernel: Any) -> bool:
+        """Whether this is a new object for a kernel that has run before, as when `forward` holds its definition."""
+        known = self._definitions.setdefault(kernel.fn.__code__, {})
+        is_new = id(kernel) not in known
+        known[id(kernel)] = kernel
+        return is_new and len(known) > 1
 
     def _allocate_scratch(self, metadata: Any, grid: Grid) -> None:
         """Ask `triton.set_allocator`'s function for memory, as the launch of a kernel that makes descriptors does."""
@@ -216,7 +250,15 @@ class TritonBackend(Backend):
             if any(is_on_host(tensor) and tensor.numel() for tensor in tensors_behind(value)):
                 raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
 
-    def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: Grid, launch: Launch, may_fuse: bool) -> Work:
+    def _interpret(
+        self,
+        kernel: Any,
+        arguments: dict[str, Any],
+        grid: Grid,
+        launch: Launch,
+        stages: Mapping[int, int],
+        may_fuse: bool,
+    ) -> Work:
         if kernel.is_gluon():
             if self._launching is Launching.SAMPLE:
                 return Work()
@@ -226,17 +268,18 @@ class TritonBackend(Backend):
             f"{name}[{at}]" if len(found) > 1 else name: x for name, found in held.items() for at, x in enumerate(found)
         }
         started, checks_bounds = time.monotonic(), self._observer.checks_bounds
+        deadline = started + self._interpreter_seconds
         try:
             if self._launching is Launching.INTERPRET:
                 order = self._next_order(kernel.__name__)
-                counter = WorkCounter(grid, started + self._interpreter_seconds, order is Order.BACKWARD)
+                counter = WorkCounter(grid, deadline, order is Order.BACKWARD, launch.threads, stages)
                 memory = Memory(tensors, self._observer.storages, counter, checks_bounds)
                 schedule = Schedule(order, memory.locate if math.prod(grid) > 1 else None)
                 self._interpreter.run(kernel, arguments, counter, memory, schedule, may_fuse)
                 if schedule.may_wait:
                     self._waiting.add(kernel.__name__)
                 return counter.work(replace(launch, races=schedule.races))
-            counter = SamplingCounter(grid, started + self._interpreter_seconds, self._tuning, self._thorough)
+            counter = SamplingCounter(grid, deadline, self._tuning, self._thorough, launch.threads, stages)
             try:
                 self._interpreter.run(kernel, arguments, counter, MetaMemory(tensors, counter, checks_bounds))
             except (OutOfBoundsError, InterpreterLimitError):
@@ -255,9 +298,34 @@ class TritonBackend(Backend):
         return Order.TOGETHER if self._turns[key] % 2 else Order.BACKWARD
 
     def _compile(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        compiled = _stock_run(kernel, *args, grid=None, warmup=True, **kwargs)
+        if drafts := self._drafting and not kernel.is_gluon():
+            self._finish = partial(self._noting_errors, self._compile, kernel, args, kwargs)
+        compiled = _stock_run(kernel, *args, grid=None, warmup=True, **(kwargs | DRAFT if drafts else kwargs))
+        if is_draft(compiled) and not drafts:
+            raise ValueError("ptxas does not know these options")
         check_resources(compiled.metadata, self._gpu)
         return compiled
+
+    def _contender(self, run_once: Callable[[], list[float]]) -> Contender:
+        """Run an autotune config with only a draft of its kernel."""
+        self._drafting, self._finish = True, None
+        try:
+            ms = run_once()[0]
+        finally:
+            self._drafting = False
+        work, compile_whole, self._finish = self._last_work, self._finish, None
+
+        def finish() -> float:
+            try:
+                used = resources(compile_whole()) if compile_whole else None
+            except PTXASError:
+                return math.inf
+            if not (used and work.launch):
+                return ms
+            launch = replace(work.launch, registers=used.registers, spill_bytes=used.spill_bytes)
+            return estimate_ms(replace(work, launch=launch).as_op(""), self._gpu)
+
+        return Contender(ms, finish)
 
     def _noting_errors(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from numpy.typing import NDArray
 from triton.runtime import interpreter as stock
 
 from kernelgym.backends.base import UnsupportedError
+from kernelgym.backends.triton import instructions
 from kernelgym.backends.triton.assembly import run_assembly
 from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
@@ -29,8 +31,6 @@ from kernelgym.backends.triton.schedule import Schedule
 from kernelgym.devices.gpus import Gpu
 from kernelgym.runner.dispatch import unobserved
 
-SPECIAL_FUNCTION_FLOPS = 8  # exp, sin and the like run at an eighth of the rate of a multiplication
-DIVISION_OPS = 20  # a GPU has no instruction to divide integers
 _TF32_PRODUCTS = {"TF32": 1, "TF32x3": 3, "BF16x3": 1.5, "BF16x6": 3}  # one in bfloat16 costs half of one in TF32
 _TORCH_FLOAT8 = {
     "fp8e4nv": "float8_e4m3fn",
@@ -92,12 +92,17 @@ def _libdevice_function(symbol: str) -> Callable[..., Any]:
     raise UnsupportedError(f"the simulator has no libdevice function {symbol}")
 
 
-def _distinct_lanes(lhs: Any, rhs: Any) -> int:
-    """Count the lanes for which a GPU really does an integer operation.
+def is_volatile_load(cache_modifier: Any, is_volatile: Any) -> bool:
+    return bool(is_volatile) or getattr(cache_modifier, "name", "") == "CV"
 
-    A block's indices mostly vary along one axis each, and the compiler computes each index only once.
-    """
-    return int(lhs.size if lhs.ndim < 2 or (all(lhs.strides) and all(rhs.strides)) else sum(lhs.shape))
+
+def _division_by(divisor: Handle) -> int:
+    return instructions.DIVISION_BY_CONSTANT if "constant" in divisor.attr else instructions.INTEGER_DIVISION
+
+
+def splat_of(value: Handle, data: NDArray[Any]) -> Handle:
+    """A handle for a block that repeats a scalar. It is a constant if the scalar is."""
+    return stock.TensorHandle(data, value.dtype.scalar, {"constant": True} if "constant" in value.attr else {})
 
 
 def _typed(result: Any, dtype: Any) -> Handle:
@@ -117,24 +122,52 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     memory: Memory
     schedule: Schedule
     fuses: bool  # a float32 product goes into a sum unrounded
+    is_batched = False  # each array has a first axis for the programs
+
+    def lanes(self, data: NDArray[Any]) -> int:
+        """The size of one program's block."""
+        return data.size
+
+    def scalar(self, handle: Handle) -> Any:
+        """The value of a scalar on which the kernel's path depends."""
+        return handle.data.item()
+
+    def _distinct_lanes(self, lhs: NDArray[Any], rhs: NDArray[Any]) -> int:
+        """Count the lanes for which a GPU really does an integer operation.
+
+        A block's indices mostly vary along one axis each, and the compiler computes each index only once.
+        """
+        first = int(self.is_batched)
+        dense = lhs.ndim - first < 2 or (all(lhs.strides[first:]) and all(rhs.strides[first:]))
+        return self.lanes(lhs) if dense else sum(lhs.shape[first:])
 
     def _allowed(self, pointers: Handle, mask: Handle, *, store: bool) -> Handle:
         size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
         self.counter.follows_values |= not (store or pointers.get_element_ty().is_floating())
-        lanes = np.ones(pointers.data.shape, bool) if mask is None else mask.data
+        lanes = np.ones(pointers.data.shape, bool) if mask is None else np.asarray(mask.data)
         return stock.TensorHandle(self.memory.access(pointers.data, lanes, size, store=store), tl.int1)
 
     def create_masked_load(
         self, pointers: Handle, mask: Handle, other: Handle, cache_modifier: Any, eviction_policy: Any, is_volatile: Any
     ) -> Handle:
         allowed = self._allowed(pointers, mask, store=False)
-        values = super().create_masked_load(pointers, allowed, other, cache_modifier, eviction_policy, is_volatile)
-        if is_volatile or getattr(cache_modifier, "name", "") == "CV":
+        if self.memory.is_real:
+            values = super().create_masked_load(pointers, allowed, other, cache_modifier, eviction_policy, is_volatile)
+        else:
+            dtype = pointers.get_element_ty()
+            made_up = np.full(pointers.data.shape, 0 if other is None else other.data, stock._get_np_dtype(dtype))
+            values = stock.TensorHandle(made_up, dtype)
+        if is_volatile_load(cache_modifier, is_volatile):
             self.schedule.synchronise()
         self.schedule.loaded(pointers.data, allowed.data, values.data)
         return values
 
+    def create_make_block_ptr(self, *args: Any) -> Any:
+        self.counter.runs_singly = True
+        return super().create_make_block_ptr(*args)
+
     def create_descriptor_load(self, descriptor: Any, *args: Any, **kwargs: Any) -> Handle:
+        self.counter.runs_singly = True
         values = super().create_descriptor_load(descriptor, *args, **kwargs)
         rounds = getattr(descriptor, "rounds_to_tf32", False)
         return stock.TensorHandle(to_tf32(values.data, nearest=True), values.dtype) if rounds else values
@@ -142,10 +175,11 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_masked_store(self, pointers: Handle, value: Handle, mask: Handle, *args: Any) -> Handle:
         allowed = self._allowed(pointers, mask, store=True)
         self.schedule.storing(pointers.data, allowed.data, value.data)
-        return super().create_masked_store(pointers, value, allowed, *args)
+        return super().create_masked_store(pointers, value, allowed, *args) if self.memory.is_real else None
 
     def create_atomic_rmw(self, operation: Any, pointers: Handle, value: Handle, mask: Handle, *args: Any) -> Handle:
         allowed = self._allowed(pointers, self._allowed(pointers, mask, store=True), store=False)
+        self.counter.runs_singly = True
         self._contend(pointers, mask)
         self.schedule.synchronise()
         self.schedule.storing(pointers.data, allowed.data, value.data)
@@ -180,11 +214,14 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return super().create_atomic_cas(pointers, *args)
 
     def binary_op(self, lhs: Handle, rhs: Handle, op: Any) -> Handle:
-        dtype = lhs.dtype.scalar
+        dtype, lanes = lhs.dtype.scalar, self.lanes(lhs.data)
         if dtype.is_floating():
-            self.counter.step(lhs.data.size, flops=lhs.data.size)
+            self.counter.step(lanes, flops=lanes)
+            self.counter.issue(lanes, floats=instructions.FLOAT_DIVISION if op is np.divide else 1)
             return _typed(op(widen(lhs).data, widen(rhs).data), dtype)
-        self.counter.step(lhs.data.size, integer_ops=_distinct_lanes(lhs.data, rhs.data))
+        distinct = self._distinct_lanes(lhs.data, rhs.data)
+        self.counter.step(lanes, integer_ops=distinct)
+        self.counter.issue(distinct, others=_division_by(rhs) if op is np.fmod else 1)
         return _typed((_ON_ONE_BIT.get(op, op) if lhs.data.dtype == bool else op)(lhs.data, rhs.data), dtype)
 
     def create_fmul(self, lhs: Handle, rhs: Handle) -> Handle:
@@ -208,14 +245,42 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return self.binary_op(lhs, rhs, op)
 
     def unary_op(self, value: Handle, op: Any) -> Handle:
-        self.counter.step(value.data.size, flops=SPECIAL_FUNCTION_FLOPS * value.data.size)
+        self._count_special(value.data)
         return _typed(op(widen(value).data), value.dtype.scalar)
 
+    def _count_special(self, data: NDArray[Any]) -> None:
+        self.counter.step(lanes := self.lanes(data), flops=instructions.SPECIAL_FUNCTION * lanes)
+        self.counter.issue(lanes, floats=instructions.SPECIAL_FUNCTION)
+
+    def ternary_op(self, first: Handle, second: Handle, third: Handle, op: Any) -> Handle:
+        self.counter.issue(self.lanes(third.data), floats=1)
+        return super().ternary_op(first, second, third, op)
+
+    def create_rsqrt(self, value: Handle) -> Handle:
+        self.counter.issue(self.lanes(value.data), floats=instructions.SPECIAL_FUNCTION)
+        return super().create_rsqrt(value)
+
+    def create_addptr(self, pointers: Handle, offsets: Handle) -> Handle:
+        self.counter.issue(self._distinct_lanes(pointers.data, offsets.data), others=1)
+        size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+        distances = np.multiply(offsets.data, size, dtype=np.int64, casting="unsafe").view(np.uint64)
+        return stock.TensorHandle(pointers.data + distances, pointers.dtype)
+
+    def create_splat(self, block: Any, value: Handle) -> Handle:
+        data = np.empty(tuple(block.shape), stock._get_np_dtype(value.dtype))
+        data[:] = value.data
+        return splat_of(value, data)
+
+    def get_int32(self, value: int) -> Handle:
+        return stock.TensorHandle(np.array([value], np.int32), tl.int32, {"constant": True})
+
     def create_fma(self, x: Handle, y: Handle, z: Handle) -> Handle:
-        self.counter.step(z.data.size, flops=2 * z.data.size)
+        self.counter.step(lanes := self.lanes(z.data), flops=2 * lanes)
+        self.counter.issue(lanes, floats=1)
         return to_float(widen(x).data.astype(np.float64) * widen(y).data + widen(z).data, z.dtype.scalar)
 
     def create_clampf(self, value: Handle, low: Handle, high: Handle, propagate_nan: Any) -> Handle:
+        self.counter.issue(self.lanes(value.data), floats=2)
         at_least, at_most = (np.fmax, np.fmin) if propagate_nan.name == "NONE" else (np.maximum, np.minimum)
         return to_float(at_most(at_least(widen(value).data, widen(low).data), widen(high).data), value.dtype.scalar)
 
@@ -230,7 +295,8 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return _typed(np.bincount(counted.astype(np.int64) % padded, minlength=bins)[:bins], tl.int32)
 
     def create_idiv(self, lhs: Handle, rhs: Handle) -> Handle:
-        self.counter.step(lhs.data.size, integer_ops=DIVISION_OPS * lhs.data.size)
+        self.counter.step(lanes := self.lanes(lhs.data), integer_ops=instructions.INTEGER_DIVISION * lanes)
+        self.counter.issue(self._distinct_lanes(lhs.data, rhs.data), others=_division_by(rhs))
         return _typed((lhs.data - np.fmod(lhs.data, rhs.data)) // rhs.data, lhs.dtype.scalar)
 
     def create_maxnumf(self, lhs: Handle, rhs: Handle) -> Handle:
@@ -257,16 +323,19 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return to_float(widen(source).data, dtype.scalar, toward_zero=getattr(rounding, "name", "") == "RTZ")
 
     def create_dot(self, a: Handle, b: Handle, accumulator: Handle, precision: Any, *args: Any) -> Handle:
-        flops = 2 * a.data.size * b.data.shape[-1]
+        lanes = self.lanes(a.data)
+        flops = 2 * lanes * b.data.shape[-1]
+        self.counter.multiply()
         bits = a.dtype.scalar.primitive_bitwidth
         if self.gpu.is_amd and self.gpu.lacks(_TORCH_FLOAT8.get(a.dtype.scalar.name, "")):
             bits = 16  # the compiler converts the operands
         if bits < 32:
-            self.counter.step(a.data.size, tensor_flops=flops * bits // 32)
+            self.counter.step(lanes, tensor_flops=flops * bits // 32)
         elif bits == 32 and precision.name != "IEEE":
-            self.counter.step(a.data.size, tensor_flops=int(flops * _TF32_PRODUCTS[precision.name]))
+            self.counter.step(lanes, tensor_flops=int(flops * _TF32_PRODUCTS[precision.name]))
         else:
-            self.counter.step(a.data.size, flops=flops)
+            self.counter.step(lanes, flops=flops)
+            self.counter.issue(lanes, floats=b.data.shape[-1])
         if a.dtype.scalar.is_fp32():
             return stock.TensorHandle(float32_product(a.data, b.data, precision.name) + accumulator.data, tl.float32)
         return super().create_dot(widen(a), widen(b), accumulator, precision, *args)
@@ -292,6 +361,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         transposed = stock.TensorHandle(b.data.swapaxes(-1, -2), b.dtype)
         right = scaled_rows(transposed, b_scale, b_format.name == "E2M1", b_along_k).swapaxes(-1, -2)
         bits = max(x.dtype.scalar.primitive_bitwidth for x in (a, b))  # float4 is priced as float8
+        self.counter.multiply()
         self.counter.step(left.size, tensor_flops=2 * left.size * right.shape[-1] * bits // 32)
         return to_float(left @ right + accumulator.data, accumulator.dtype.scalar)
 
@@ -301,7 +371,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         # These tensors are the simulator's, not the solution's: no tracer may see them.
         with unobserved():
             result = _libdevice_function(symbol)(*(torch.from_numpy(np.array(arg.data)) for arg in args)).numpy()
-        self.counter.step(result.size, flops=SPECIAL_FUNCTION_FLOPS * result.size)
+        self._count_special(result)
         return stock.TensorHandle(result.astype(stock._get_np_dtype(dtype.scalar)), dtype.scalar)
 
     def create_inline_asm(
@@ -309,4 +379,5 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     ) -> Any:
         result = run_assembly(text, constraints, args, types, pack)
         self.counter.step(result.data.size, flops=result.data.size)
+        self.counter.issue(result.data.size, floats=1)
         return SimpleNamespace(get_result=lambda _: result)

@@ -4,6 +4,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -20,10 +21,12 @@ from triton.runtime import interpreter as stock
 
 from kernelgym.backends.base import OutOfBoundsError, UnsupportedError
 from kernelgym.backends.triton import reductions
+from kernelgym.backends.triton.batches import Batches
 from kernelgym.backends.triton.builder import Builder
 from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.backends.triton.memory import Memory
 from kernelgym.backends.triton.numerics import to_float
+from kernelgym.backends.triton.replay import Replays, is_recording
 from kernelgym.backends.triton.rewrite import rewrite, static_range, tensor_range
 from kernelgym.backends.triton.schedule import Schedule
 from kernelgym.backends.triton.shortcuts import shortcuts
@@ -41,16 +44,18 @@ class Interpreter:
     def __init__(self) -> None:
         self._builder = stock.interpreter_builder
         self._builder.__class__ = Builder  # the stock patches are bound to this one instance
+        self._replays = Replays()
         self.imitate(gpu_spec("h100"))
         self._functions: dict[int, tuple[Any, Callable[..., Any]]] = {}
         self._lock = threading.Lock()
-        self._patches = [*_stock_patches(), *_libdevice_patches(), *self._call_patches(), *shortcuts()]
+        language = _stock_patches()
+        self._patches = [*language, *self._replays.patches(language), *_libdevice_patches(), *self._call_patches()]
+        self._patches += [*shortcuts(), *_tensor_patches()]
         self._patches += [*_constexpr_patches(), (tl, "dot_scaled", _dot_scaled)]
         self._patches += [(tl, "range", tensor_range), (tl, "static_range", static_range)]
         for owner in (tl, tl.core):
             self._patches += [(owner, name, getattr(reductions, name)) for name in ("reduce", "associative_scan")]
-        # Triton 3.6's `__index__` fails under NumPy 2.4, in every loop whose bound is known only at run time.
-        self._patches.append((tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())))
+        self._patches = [(*place, new) for place, new in {patch[:2]: patch[2] for patch in self._patches}.items()]
         self._originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._patches]
         # For `from triton.language import load`, which no patch of a module can reach.
         self._replacements = {id(old): new for (*_, old), (*_, new) in zip(self._originals, self._patches, strict=True)}
@@ -59,6 +64,7 @@ class Interpreter:
         """Compute as `gpu` does. `tl.dot` uses TF32 by default wherever that is among the allowed precisions."""
         precisions = (CUDAOptions if gpu.has_tf32 else HIPOptions).allowed_dot_input_precisions
         self._builder.gpu = gpu
+        self._replays.clear()
         self._builder.options = dataclasses.replace(
             self._builder.options, sanitize_overflow=False, allowed_dot_input_precisions=precisions
         )
@@ -85,7 +91,8 @@ class Interpreter:
                 for parameter, value in zip(kernel.params, arguments.values(), strict=True)
             }
             self._builder.set_grid_dim(*counter.grid)
-            schedule.run(counter.programs(), self._builder.set_grid_idx, lambda: function(**values))
+            program = partial(function, **values)
+            schedule.run(counter.programs(), self._builder.set_grid_idx, program, Batches(self._builder, program).run)
 
     def _function(self, kernel: Any) -> Callable[..., Any]:
         if id(kernel) not in self._functions:  # hashing a kernel would parse it and all that it calls
@@ -151,6 +158,24 @@ def _stock_patches() -> list[tuple[Any, str, Any]]:
     _apply([(owner, name, old) for owner, name, _, old in changes])
     any_to_ir = tl.dtype, "to_ir", lambda dtype, builder: dtype if dtype.is_fp8() else to_ir(dtype, builder)
     return [*((owner, name, new) for owner, name, new, _ in changes), any_to_ir]
+
+
+def _tensor_patches() -> Iterator[tuple[Any, str, Any]]:
+    """Let the builder say what a tensor is worth to Python, since one array may hold the values of many programs."""
+    builder = stock.interpreter_builder
+
+    def is_true(tensor: Any) -> bool:
+        # The language itself asks only whether it was given a tensor, as it does in the compiler.
+        return is_recording() or tensor.numel.value > 1 or bool(builder.scalar(tensor.handle))
+
+    def transposed(tensor: Any) -> Any:
+        *others, rows, columns = tensor.type.shape
+        handle = stock.TensorHandle(tensor.handle.data.swapaxes(-1, -2), tensor.handle.dtype)
+        return tl.tensor(handle, tl.block_type(tensor.dtype, [*others, columns, rows]))
+
+    yield tl.tensor, "__bool__", is_true
+    yield tl.tensor, "__index__", lambda tensor: int(builder.scalar(tensor.handle))
+    yield tl.tensor, "T", property(transposed)
 
 
 def _constexpr_patches() -> Iterator[tuple[Any, str, Any]]:

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from kernelgym.backends.base import OutOfBoundsError, UnsupportedError
+from kernelgym.backends.triton import instructions
+from kernelgym.backends.triton.coalescing import footprint
 from kernelgym.backends.triton.counter import WorkCounter
 from kernelgym.devices.arena import ZONE
 
-SECTOR = 32  # the bytes that a GPU moves at a time
 FAR = 2**30  # an access this far from any tensor is taken to fault on a GPU; a near miss seldom does
 NULL = 0  # the address that PyTorch gives for an empty tensor
 Span = tuple[torch.UntypedStorage, int, int]
@@ -20,6 +22,7 @@ Span = tuple[torch.UntypedStorage, int, int]
 class Memory:
     """The memory that one interpreted launch may access."""
 
+    is_real = True
     _near: float = ZONE  # further off, the nearest tensor depends on the allocator, so errors name none
 
     def __init__(
@@ -42,31 +45,46 @@ class Memory:
             return NULL
         return self._span(tensor.untyped_storage())[1] + int(tensor.storage_offset()) * tensor.element_size()
 
+    @property
+    def is_disjoint(self) -> bool:
+        """Whether any two arguments have either the same memory or none in common."""
+        spans = sorted({span[1:] for span in self._spans.values()})
+        return all(end <= start for (_, end), (start, _) in pairwise(spans))
+
     def locate(self, address: int) -> tuple[int, int] | None:
         """The start and end of the argument that holds an address."""
-        return next(((start, end) for _, start, end in self._spans.values() if start <= address < end), None)
+        span = self.holder(address, address + 1)
+        return span and span[1:]
+
+    def holder(self, low: int, high: int) -> Span | None:
+        """The argument that holds all the bytes from `low` up to `high`."""
+        for span in self._spans.values():
+            if span[1] <= low and high <= span[2]:
+                return span
+        return None
 
     def access(
         self, addresses: NDArray[np.uint64], mask: NDArray[np.bool_], size: int, *, store: bool
     ) -> NDArray[np.bool_]:
         """Count an access of `size` bytes a lane, and return the mask of the lanes that may go ahead."""
-        mask = np.broadcast_to(mask, addresses.shape).astype(bool, copy=False)
-        active = addresses[mask]
-        self._counter.ragged |= active.size < mask.size
-        if 2 * active.size < mask.size:
-            self._counter.may_vary()
-        if not active.size:
-            self._counter.step(addresses.size)
+        if mask.shape != addresses.shape or mask.dtype != bool:
+            mask = np.broadcast_to(mask, addresses.shape).astype(bool, copy=False)
+        counter, lanes, count = self._counter, mask.size, int(np.count_nonzero(mask))
+        counter.issue(lanes, others=instructions.ACCESS)
+        counter.ragged |= count < lanes
+        if 2 * count < lanes:
+            counter.may_vary()
+        if not count:
+            counter.step(lanes)
             return mask
-        low, high = int(active.min()), int(active.max())
+        active = addresses if count == lanes else addresses[mask]
+        low, high = (active.item(),) * 2 if count == 1 else (int(active.min()), int(active.max()))
         reach = high + size - low
-        self._counter.access(
-            addresses.size, reach if reach <= active.size * size else _sector_bytes(addresses, mask), store
-        )
-        for storage, start, end in self._spans.values():
-            if start <= low and high + size <= end:
-                self._counter.touch(storage, min(active.size * size, reach), store)
-                return mask
+        counter.access(lanes, store)
+        counter.move(footprint(addresses, None if count == lanes else mask, count, reach, size), store)
+        if span := self.holder(low, high + size):
+            counter.touch(span[0], min(count * size, reach), store)
+            return mask
         # Lanes may point into several tensors, and through a table of pointers into ones that are no argument.
         stray = mask.copy()
         for storage, start, end in (*self._spans.values(), *map(self._span, self._other_storages())):
@@ -104,6 +122,7 @@ class Memory:
 class MetaMemory(Memory):
     """Memory for meta tensors, with made-up addresses. Accesses are counted and checked, but never performed."""
 
+    is_real = False
     _near = math.inf
 
     def __init__(self, tensors: dict[str, torch.Tensor], counter: WorkCounter, checks_bounds: bool) -> None:
@@ -113,7 +132,7 @@ class MetaMemory(Memory):
     def access(
         self, addresses: NDArray[np.uint64], mask: NDArray[np.bool_], size: int, *, store: bool
     ) -> NDArray[np.bool_]:
-        return np.zeros_like(super().access(addresses, mask, size, store=store))
+        return np.zeros(super().access(addresses, mask, size, store=store).shape, bool)
 
     def _on_stray(self, address: int, lanes: int, size: int, store: bool) -> None:
         if self._counter.follows_values:
@@ -129,13 +148,3 @@ class MetaMemory(Memory):
 
 def _distance(address: int, span: Span) -> int:
     return min(abs(address - span[1]), abs(address - span[2]))
-
-
-def _sector_bytes(addresses: NDArray[np.uint64], mask: NDArray[np.bool_]) -> int:
-    """The bytes of the sectors that an access touches.
-
-    Neighbouring lanes share sectors along whichever axis needs the fewest, as in the compiler's layouts.
-    """
-    sectors = addresses // SECTOR
-    orders = (sectors[mask], sectors.T[mask.T]) if sectors.ndim > 1 else (sectors[mask],)
-    return SECTOR * (1 + min(int(np.count_nonzero(order[1:] != order[:-1])) for order in orders))

@@ -3,6 +3,7 @@
 Triton's own would add up the raw bits of bfloat16, and call a kernel's combining function once for every element.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,17 +12,22 @@ import triton.language as tl
 from numpy.typing import NDArray
 from triton.runtime import interpreter as stock
 
+from kernelgym.backends.triton import instructions
 from kernelgym.backends.triton.numerics import is_kept_as_bits, to_float, widen
 from kernelgym.backends.triton.rewrite import BlockConditionError
 
-Arrays = list[NDArray[Any]]  # one for each operand, with the axis to combine along first
+Arrays = list[NDArray[Any]]  # one for each operand, with the axis to combine along first and the programs second
 Combine = Callable[[Arrays, Arrays], Arrays]
 _STANDARD = tl.standard
-_NUMPY_SCANS = (_STANDARD._sum_combine, _STANDARD._prod_combine)
-_NUMPY_REDUCTIONS = (
-    *(_STANDARD._sum_combine, _STANDARD._elementwise_max, _STANDARD._elementwise_min),
-    *(_STANDARD._argmax_combine_tie_break_left, _STANDARD._argmin_combine_tie_break_left),
-)
+_NUMPY_SCANS: dict[Any, Any] = {_STANDARD._sum_combine.fn: np.cumsum, _STANDARD._prod_combine.fn: np.cumprod}
+_NUMPY_REDUCTIONS: dict[Any, tuple[Any, ...]] = {
+    _STANDARD._sum_combine.fn: (np.add.reduce,),
+    _STANDARD._elementwise_max.fn: (np.fmax.reduce,),
+    _STANDARD._elementwise_min.fn: (np.fmin.reduce,),
+    _STANDARD._argmax_combine_tie_break_left.fn: (np.max, np.argmax),
+    _STANDARD._argmin_combine_tie_break_left.fn: (np.min, np.argmin),
+}
+_builder = stock.interpreter_builder
 
 
 def reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:
@@ -29,16 +35,24 @@ def reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: 
     if not isinstance(input, tuple | list | tl.tuple):
         return reduce((input,), axis, combine_fn, keep_dims)[0]
     axis, keep_dims = (getattr(value, "value", value) for value in (axis, keep_dims))
-    if _numpy_has(combine_fn, _NUMPY_REDUCTIONS, input):
-        return _in_numpy(stock.ReduceOps(axis, combine_fn, keep_dims), input)
-    combine, rank = _combiner(combine_fn, input), len(input[0].shape)
-    arrays = [_data(x).ravel() if axis is None else np.moveaxis(_data(x), axis, 0) for x in input]
-    while len(arrays[0]) > 1:
-        arrays = combine([array[0::2] for array in arrays], [array[1::2] for array in arrays])
-    results = [np.asarray(array[0]) for array in arrays]
+    arrays, dtypes = [_data(x) for x in input], [x.dtype for x in input]
+    rank = arrays[0].ndim - 1
+    if axis is None:
+        arrays = [array.reshape(len(array), -1) for array in arrays]
+    along = 1 if axis is None else axis % rank + 1
+    _count(arrays, along, is_scan=False)
+    if functions := _in_numpy(combine_fn, _NUMPY_REDUCTIONS, input):
+        values, dtypes = _widened(arrays[0], dtypes[0]), [dtypes[0], tl.int32][: len(functions)]
+        results = [_narrowed(f(values, axis=along), dtype) for f, dtype in zip(functions, dtypes, strict=True)]
+    else:
+        combine = _combiner(combine_fn, input)
+        arrays = [np.moveaxis(array, along, 0) for array in np.broadcast_arrays(*arrays)]
+        while len(arrays[0]) > 1:
+            arrays = combine([array[0::2] for array in arrays], [array[1::2] for array in arrays])
+        results = [array[0] for array in arrays]
     if keep_dims:
-        results = [np.expand_dims(result, tuple(range(rank)) if axis is None else axis) for result in results]
-    return tuple(_tensor(result, x.dtype) for result, x in zip(results, input, strict=True))
+        results = [np.expand_dims(result, tuple(range(1, rank + 1)) if axis is None else along) for result in results]
+    return tuple(map(_tensor, results, dtypes))
 
 
 def associative_scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any) -> Any:
@@ -46,11 +60,27 @@ def associative_scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = Fals
     if not isinstance(input, tuple | list | tl.tuple):
         return associative_scan((input,), axis, combine_fn, reverse)[0]
     axis, reverse = (getattr(value, "value", value) for value in (axis, reverse))
-    if _numpy_has(combine_fn, _NUMPY_SCANS, input):
-        return _in_numpy(stock.ScanOps(axis, combine_fn, reverse), input)
-    step = -1 if reverse else 1
-    arrays = _scan([np.moveaxis(_data(x), axis, 0)[::step] for x in input], _combiner(combine_fn, input))
-    return tuple(_tensor(np.moveaxis(a[::step], 0, axis), x.dtype) for a, x in zip(arrays, input, strict=True))
+    arrays, dtypes = list(np.broadcast_arrays(*map(_data, input))), [x.dtype for x in input]
+    along, step = axis % (arrays[0].ndim - 1) + 1, -1 if reverse else 1
+    _count(arrays, along, is_scan=True)
+    arrays = [np.moveaxis(array, along, 0)[::step] for array in arrays]
+    if function := _in_numpy(combine_fn, _NUMPY_SCANS, input):
+        arrays = [_narrowed(function(_widened(arrays[0], dtypes[0]), axis=0), dtypes[0])]
+    else:
+        arrays = _scan(arrays, _combiner(combine_fn, input))
+    return tuple(_tensor(np.moveaxis(a[::step], 0, along), dtype) for a, dtype in zip(arrays, dtypes, strict=True))
+
+
+def _count(arrays: Arrays, along: int, is_scan: bool) -> None:
+    """Count a GPU's instructions. Each thread combines its own lanes, and then those of a warp exchange results."""
+    counter, warp, shape = _builder.counter, _builder.gpu.warp_size, arrays[0].shape
+    lanes, length = math.prod(shape[1:]), shape[along]
+    counter.issue(lanes, floats=len(arrays) * (1 + is_scan))
+    if length > 1:
+        across = min(length, warp)
+        exchanging = lanes // length * (across if along == len(shape) - 1 else 1)
+        counter.issue(exchanging, others=instructions.SHUFFLE * len(arrays) * (across.bit_length() - 1))
+        counter.issue(1, others=instructions.BARRIER * (counter.threads > warp))
 
 
 def _scan(arrays: Arrays, combine: Combine) -> Arrays:
@@ -67,17 +97,17 @@ def _scan(arrays: Arrays, combine: Combine) -> Arrays:
     return results
 
 
-def _numpy_has(function: Any, known: tuple[Any, ...], operands: Any) -> bool:
-    return any(function is other for other in known) and not operands[0].dtype.is_bool()
+def _in_numpy(function: Any, known: dict[Any, Any], operands: Any) -> Any:
+    """NumPy's way to do what a combining function does, if it has one."""
+    return None if operands[0].dtype.is_bool() else known.get(getattr(function, "fn", None))
 
 
-def _in_numpy(operation: Any, operands: Any) -> tuple[Any, ...]:
-    first, *others = operands
-    if not is_kept_as_bits(first.dtype):
-        return tuple(operation.apply((first, *others)))
-    result, *rest = operation.apply((_tensor(widen(first.handle).data, tl.float32), *others))
-    rounded = to_float(result.handle.data, first.dtype).data
-    return _tensor(rounded if result.type.is_block() else rounded.reshape(()), first.dtype), *rest
+def _widened(data: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    return np.asarray(widen(stock.TensorHandle(data, dtype)).data)
+
+
+def _narrowed(data: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    return to_float(data, dtype).data if is_kept_as_bits(dtype) else data.astype(stock._get_np_dtype(dtype), copy=False)
 
 
 def _combiner(function: Any, operands: Any) -> Combine:
@@ -87,26 +117,33 @@ def _combiner(function: Any, operands: Any) -> Combine:
     def call(arrays: Arrays) -> Arrays:
         returned = function(*map(_tensor, arrays, dtypes * 2))
         values = returned if isinstance(returned, tuple | list | tl.tuple) else (returned,)
-        return [stock.interpreter_semantic.to_tensor(value).handle.data for value in values]
+        results = (_data(stock.interpreter_semantic.to_tensor(value)) for value in values)
+        return [result.reshape(len(result), -1) for result in results]
 
     def combine(left: Arrays, right: Arrays) -> Arrays:
-        shape, count = left[0].shape, left[0].size
-        length = 1 << (count - 1).bit_length()
-        flat = [np.resize(array, length) for array in (*left, *right)]
+        pairs, programs, *others = left[0].shape
+        count = pairs * math.prod(others)
+        padded = np.arange(1 << (count - 1).bit_length()) % count
+        flat = [array.swapaxes(0, 1).reshape(programs, count)[:, padded] for array in (*left, *right)]
         try:
-            results = [np.broadcast_to(result, length)[:count] for result in call(flat)]
+            results = [np.broadcast_to(result, flat[0].shape)[:, :count] for result in call(flat)]
         except BlockConditionError:
-            each = [call([np.asarray(array[at]) for array in flat]) for at in range(count)]
-            results = [np.concatenate(column) for column in zip(*each, strict=True)]
-        return [result.reshape(shape) for result in results]
+            if _builder.is_batched:
+                raise
+            each = [call([array[:, at] for array in flat]) for at in range(count)]
+            results = [np.concatenate(column, axis=1) for column in zip(*each, strict=True)]
+        return [result.reshape(programs, pairs, *others).swapaxes(0, 1) for result in results]
 
     return combine
 
 
 def _data(tensor: Any) -> NDArray[Any]:
-    return np.asarray(tensor.handle.data)
+    """A tensor's values, with a first axis for the programs. A scalar's array has only that axis."""
+    data = np.asarray(tensor.handle.data)
+    return data if _builder.is_batched or not tensor.type.is_block() else data[None]
 
 
 def _tensor(data: NDArray[Any], dtype: Any) -> Any:
-    handle = stock.TensorHandle(np.atleast_1d(data), dtype)
-    return tl.tensor(handle, tl.block_type(dtype, list(data.shape)) if data.ndim else dtype)
+    shape = list(data.shape[1:])
+    handle = stock.TensorHandle(data if _builder.is_batched or not shape else data[0], dtype)
+    return tl.tensor(handle, tl.block_type(dtype, shape) if shape else dtype)

@@ -7,6 +7,7 @@ from typing import Any
 
 from triton import knobs
 
+from kernelgym.backends.triton.drafts import is_draft
 from rewards.evidence import Launch
 
 
@@ -16,7 +17,8 @@ def resources(compiled: Any) -> Launch:
     if compiled is None:
         return Launch()
     metadata = compiled.metadata
-    registers, spill_bytes = (_amd_usage if metadata.target.backend == "hip" else _nvidia_usage)(compiled)
+    usage = _amd_usage if metadata.target.backend == "hip" else _nvidia_usage
+    registers, spill_bytes = (None, None) if is_draft(compiled) else usage(compiled)
     return Launch(
         threads=metadata.target.warp_size * metadata.num_warps,
         registers=int(registers or Launch.registers),

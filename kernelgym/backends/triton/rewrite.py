@@ -11,19 +11,25 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
+from kernelgym.backends.triton.counter import KERNEL_MARK
+
 
 class BlockConditionError(Exception):
     """An `if` was given a block. A function that was compiled for scalars is being tried on many elements at once."""
 
 
-def _condition(value: Any) -> Any:
-    if isinstance(value, tl.tensor) and value.handle.data.size > 1:
+def _condition(value: Any) -> bool:
+    if isinstance(value, tl.tensor) and value.numel.value > 1:
         raise BlockConditionError
-    stock.interpreter_builder.counter.may_vary()
-    return value
+    counter, is_true = stock.interpreter_builder.counter, bool(value)
+    counter.may_vary()
+    counter.took(is_true)
+    return is_true
 
 
 def _assigned(value: Any) -> Any:
+    if type(value) is tl.tensor:
+        return value
     number = value.value if isinstance(value, tl.constexpr) else value
     return stock.interpreter_semantic.to_tensor(number) if isinstance(number, int | float) else value
 
@@ -142,6 +148,7 @@ def rewrite(kernel: Any, replacements: dict[int, Any]) -> Callable[..., Any]:
     decorator_lines = len(kernel.raw_src) - len(kernel.src.splitlines())
     ast.increment_lineno(tree, kernel.starting_line_number + decorator_lines - 1)
     scope = {name: replacements.get(id(value), value) for name, value in kernel.get_capture_scope().items()}
+    scope[KERNEL_MARK] = True
     defined: dict[str, Callable[..., Any]] = {}
     exec(compile(tree, kernel.fn.__code__.co_filename, "exec"), _BUILTINS | scope | _HELPERS, defined)
     return defined[tree.body[0].name]

@@ -26,13 +26,18 @@ class Order(Enum):
     BACKWARD = auto()  # last to first, and each sees what the earlier ones wrote
 
 
-class _Buffer:
+def elements(start: int, end: int, size: int) -> NDArray[Any]:
+    """The memory between two addresses, as unsigned integers of `size` bytes."""
+    memory = (ctypes.c_char * ((end - start) // size * size)).from_address(start)
+    return np.frombuffer(memoryview(memory), f"u{size}")
+
+
+class Buffer:
     """A buffer that the launch has written to: what it holds, what it held before, and who wrote each element."""
 
     def __init__(self, start: int, end: int, size: int) -> None:
         self.start, self.size = start, size
-        memory = (ctypes.c_char * ((end - start) // size * size)).from_address(start)
-        self.now = np.frombuffer(memoryview(memory), f"u{size}")
+        self.now = elements(start, end, size)
         self.before = self.now.copy()
         self.writers = np.zeros(len(self.now), np.int32)  # 0 for none
 
@@ -55,7 +60,7 @@ class Schedule:
         self.order = order
         self.races = False  # a program read or overwrote another's value without having synchronised
         self._locate = locate
-        self._buffers: dict[tuple[int, int], _Buffer] = {}  # by start and element size
+        self._buffers: dict[tuple[int, int], Buffer] = {}  # by start and element size
         self._program = self._running = self._synchronisations = 0
         self._address_sum = 0  # of each access's first lane. It grows alike in two passes that go to the same places
         self._synchronised = self._has_while = False
@@ -66,16 +71,33 @@ class Schedule:
         """Whether the programs may wait for one another, and so rely on starting in order."""
         return self._has_while and self._synchronisations > 0
 
-    def run(self, programs: Iterator[Grid], enter: Callable[..., None], kernel: Callable[[], None]) -> None:
-        """Run `kernel` for every program. `enter` is given a program's indices whenever that one starts or resumes."""
-        numbered, stack = enumerate(programs, 1), list[Grid]()
+    @property
+    def finds_races(self) -> bool:
+        return self._locate is not None
+
+    def run(
+        self,
+        programs: Iterator[Grid],
+        enter: Callable[..., None],
+        kernel: Callable[[], None],
+        run_batch: Callable[[int], int] = lambda _: 0,
+    ) -> None:
+        """Run `kernel` for every program. `enter` is given a program's indices whenever that one starts or resumes.
+
+        `run_batch` is told how many have started. It may take some more from `programs`, and returns how many it ran.
+        """
+        started, stack = 0, list[Grid]()
 
         def run_next() -> bool:
-            if (found := next(numbered, None)) is None:
+            nonlocal started
+            if not (stack or self._synchronisations) and (batched := run_batch(started)):
+                started += batched
+                return True
+            if (indices := next(programs, None)) is None:
                 return False
-            waiting = self._program, self._synchronised
-            self._program, self._synchronised = found[0], False
-            stack.append(found[1])
+            waiting, started = (self._program, self._synchronised), started + 1
+            self._program, self._synchronised = started, False
+            stack.append(indices)
             self._running = len(stack)
             enter(*stack[-1])
             kernel()
@@ -137,16 +159,24 @@ class Schedule:
             self.races |= bool((others & (new != buffer.now[places])).any())
         buffer.writers[places] = self._program
 
-    def _by_others(self, buffer: _Buffer, places: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def buffers_at(self, start: int) -> list[Buffer]:
+        """The written buffers that start at an address. There is one for each size of element that was stored."""
+        return [buffer for buffer in self._buffers.values() if buffer.start == start]
+
+    def buffer(self, span: tuple[int, int], size: int) -> Buffer:
+        """The buffer for an argument that is about to be written to."""
+        if (span[0], size) not in self._buffers:
+            self._buffers[span[0], size] = Buffer(*span, size)
+        return self._buffers[span[0], size]
+
+    def _by_others(self, buffer: Buffer, places: NDArray[np.int64]) -> NDArray[np.bool_]:
         writers = buffer.writers[places]
         others: NDArray[np.bool_] = (writers != 0) & (writers != self._program)
         return others
 
-    def _buffer(self, addresses: NDArray[np.uint64], mask: NDArray[Any], size: int, create: bool) -> _Buffer | None:
+    def _buffer(self, addresses: NDArray[np.uint64], mask: NDArray[Any], size: int, create: bool) -> Buffer | None:
         """Find the buffer of an access's first active lane."""
         first = int(mask.argmax())
         if not (self._locate and mask.flat[first] and (span := self._locate(int(addresses.flat[first])))):
             return None
-        if create and (span[0], size) not in self._buffers:
-            self._buffers[span[0], size] = _Buffer(*span, size)
-        return self._buffers.get((span[0], size))
+        return self.buffer(span, size) if create else self._buffers.get((span[0], size))

@@ -7,9 +7,11 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 
 _make_block_type, _make_tensor, _find_numpy_type = tl.block_type.__init__, tl.tensor.__init__, stock._get_np_dtype
+_make_handle = stock.TensorHandle.__init__
 _block_types: dict[tuple[object, ...], dict[str, Any]] = {}
 _tensors: dict[str, dict[str, Any]] = {}
 _numpy_types: dict[str, Any] = {}
+_item_sizes: dict[str, int] = {}  # that have passed the check of a new handle
 
 
 def _block_type(self: Any, element_ty: Any, shape: Any) -> None:
@@ -31,6 +33,13 @@ def _tensor(self: Any, handle: Any, type: Any) -> None:
         _tensors[type.name] = vars(self) | {"handle": None}
 
 
+def _handle(self: Any, data: Any, dtype: Any, attr: dict[str, Any] | None = None) -> None:
+    self.data, self.dtype, self.attr = data, dtype, attr or {}
+    if data.itemsize > _item_sizes.get(dtype.name, 0):
+        _make_handle(self, data, dtype, self.attr)  # raises if the values are wider than their type
+        _item_sizes[dtype.name] = data.itemsize
+
+
 def _numpy_type(dtype: Any) -> Any:
     if dtype.name not in _numpy_types:
         _numpy_types[dtype.name] = _find_numpy_type(dtype)
@@ -40,4 +49,5 @@ def _numpy_type(dtype: Any) -> Any:
 def shortcuts() -> Iterator[tuple[Any, str, Any]]:
     yield tl.block_type, "__init__", _block_type
     yield tl.tensor, "__init__", _tensor
+    yield stock.TensorHandle, "__init__", _handle
     yield stock, "_get_np_dtype", _numpy_type

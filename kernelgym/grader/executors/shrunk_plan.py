@@ -22,7 +22,7 @@ from kernelgym.runner.wire import Reply
 from rewards.verdict import Status
 
 # The choice of size rests on counts and not on a clock, so that a verdict is the same on every machine.
-STEPS_PER_SECOND = 12_000  # the interpreter's, on a slow core
+STEPS_PER_SECOND = 20_000  # of the interpreter's effort, on a slow core
 COMFORTABLE_STEPS = 20_000  # in one call
 LATER_STEPS = COMFORTABLE_STEPS // 4  # for a workload whose kernels have passed every trial on an earlier one
 INTERPRETER_SHARE = 0.75  # of the time limit, so that only a program that does not end meets the limit itself
@@ -46,6 +46,11 @@ class Candidate:
     @property
     def steps(self) -> int:
         return sum(op.launch.steps for op in self.run.trace.ops if op.launch)
+
+    @property
+    def effort(self) -> int:
+        """The interpreter's time, which decides what it can afford at all. `steps` decides what is worth doing."""
+        return sum(op.launch.effort for op in self.run.trace.ops if op.launch)
 
     @property
     def is_valid(self) -> bool:
@@ -166,7 +171,7 @@ def _choose(
     """Choose the largest size that is quick and gives a valid check, or else the one with the fewest drawbacks."""
 
     def drawbacks(r: Candidate) -> tuple[float, ...]:
-        return r.steps > max_steps, bool(r.other_path), bool(r.needs_full_size), max(r.steps - comfortable, 0)
+        return r.effort > max_steps, bool(r.other_path), bool(r.needs_full_size), max(r.steps - comfortable, 0)
 
     def better(best: Candidate, other: Candidate) -> Candidate:
         return other if drawbacks(other) < drawbacks(best) and task.at(other.size) else best
@@ -204,7 +209,7 @@ def _choose_stretches(
                 break
             slow += [long] * runs
     for long in sorted(slow, key=lambda long: long.steps):
-        if unchecked & long.loops and long.steps <= max_steps and task.at(long.size):
+        if unchecked & long.loops and long.effort <= max_steps and task.at(long.size):
             chosen.append(long)
             unchecked -= long.loops
     return chosen
@@ -258,7 +263,7 @@ def _repeating(task: ShrunkTask, options: Iterator[Candidate], loops: set[int], 
     """Choose the first valid and affordable options at which the loops at these lines repeat."""
     chosen = []
     while loops and (option := next(options, None)):
-        if option.is_valid and loops & option.loops and option.steps <= max_steps and task.at(option.size):
+        if option.is_valid and loops & option.loops and option.effort <= max_steps and task.at(option.size):
             chosen.append(option)
             loops = loops - option.loops
     return chosen
@@ -273,5 +278,5 @@ def _refuse_unjudgeable(candidate: Candidate, full: Reply, max_steps: float) -> 
         raise error
     if candidate.other_path:
         raise SolutionError(Status.UNVERIFIED, f"The simulator must shrink this task, and {candidate.other_path}.")
-    if candidate.steps > max_steps:
+    if candidate.effort > max_steps:
         raise SolutionError(Status.UNVERIFIED, "It has too many programs for the simulator, even on a shrunk task.")

@@ -16,7 +16,7 @@ from kernelgym.grader.problem_sizes import sizes_of
 from kernelgym.grader.sizes import Sizes
 from kernelgym.runner.commands import PackedCommand
 from kernelgym.tasks import Task
-from rewards.evidence import Op, Trace
+from rewards.evidence import LAUNCH_COUNTS, Op, Trace
 
 SMALL = 2**18  # elements in a task's largest tensor
 SMALLER = (2**15, 2**12, 2**9)  # for kernels that would keep the interpreter too long
@@ -156,6 +156,6 @@ def _scaled(op: Op, traffic: float, work: float) -> Op:
     if not (launch := op.launch):
         return grown
     programs = round(launch.programs * traffic) if launch.programs > 1 else launch.programs
-    names = ("loads", "steps", "integer_ops", "serial_atomics")
+    names = (*LAUNCH_COUNTS, "serial_atomics")
     counts: dict[str, Any] = {name: round(getattr(launch, name) * work) for name in names}
     return replace(grown, launch=replace(launch, programs=programs, **counts))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kernelgym.devices.estimate import LAUNCH_MS
+from kernelgym.devices.estimate import fitted
 from kernelgym.devices.gpus import Gpu
 from kernelgym.devices.roofline import least_traffic
 from rewards.evidence import Op, OpKind, Trace
@@ -37,7 +37,7 @@ def bound_of(reference: Trace, gpu: Gpu) -> tuple[float, str]:
     """The time of one perfectly fused kernel for a task, and what limits it: memory, compute or the launch."""
     memory_ms = least_traffic(reference) / gpu.bandwidth_gb_s / 1e6
     compute_ms = _compute_ms(sum(op.flops for op in reference.ops), sum(op.tensor_flops for op in reference.ops), gpu)
-    return max((memory_ms, "memory"), (compute_ms, "compute"), (LAUNCH_MS, "launch"))
+    return max((memory_ms, "memory"), (compute_ms, "compute"), (fitted().host_ms, "launch"))
 
 
 def achieved(reference: Trace, solution: Trace, ms: float, gpu: Gpu, kernels: Sequence[KernelResources]) -> Hardware:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from kernelgym.backends.extension.diagnostics import bare_name
-from kernelgym.devices.estimate import estimate_ms
+from kernelgym.devices.estimate import Efficiencies, added_ms, total_ms
+from kernelgym.devices.fusion import fused
 from kernelgym.devices.gpus import Gpu
-from kernelgym.devices.roofline import fused, takes_time
+from kernelgym.devices.roofline import takes_time
 from rewards.evidence import Binary, Op, OpKind, Trace
 from rewards.verdict import ProfileRow
 
@@ -15,16 +16,20 @@ MAX_NAME_CHARS = 80
 
 
 def slowest_trace(traces: Sequence[Trace], gpu: Gpu) -> Trace:
-    return max(traces, key=lambda trace: sum(estimate_ms(op, gpu) for op in trace.ops))
+    return max(traces, key=lambda trace: total_ms(trace.ops, gpu))
 
 
-def estimated_baseline_ms(reference: Trace, gpu: Gpu, baseline: str) -> float:
-    return sum(estimate_ms(op, gpu) for op in (fused(reference) if baseline == "compile" else reference.ops))
+def estimated_baseline_ms(reference: Trace, gpu: Gpu, baseline: str, efficiencies: Efficiencies | None = None) -> float:
+    return min(total_ms(ops, gpu, efficiencies) for ops in _ways_to_run(reference, baseline))
 
 
 def estimated_forward_ms(trace: Trace, gpu: Gpu, baseline: str = "eager") -> float:
-    ops = fused(trace) if baseline == "compile" else trace.ops
-    return sum(estimate_ms(op, gpu) for op in ops if not op.backward)
+    return min(total_ms((op for op in ops if not op.backward), gpu) for ops in _ways_to_run(trace, baseline))
+
+
+def _ways_to_run(trace: Trace, baseline: str) -> list[Iterable[Op]]:
+    """`torch.compile` is never taken for the slower, or the reference's own operators would earn a speedup over it."""
+    return [trace.ops, fused(trace)] if baseline == "compile" else [trace.ops]
 
 
 def time_share(rows: Sequence[ProfileRow]) -> float:
@@ -34,8 +39,9 @@ def time_share(rows: Sequence[ProfileRow]) -> float:
 
 
 def estimated_profile(ops: Iterable[Op], gpu: Gpu) -> list[ProfileRow]:
-    launched = filter(takes_time, ops)
-    return _table((op.name, op.kind is OpKind.KERNEL, estimate_ms(op, gpu)) for op in launched)
+    launched = list(filter(takes_time, ops))
+    times = zip(launched, added_ms(launched, gpu), strict=True)
+    return _table((op.name, op.kind is OpKind.KERNEL, ms) for op, ms in times)
 
 
 def measured_profile(events: Iterable[tuple[str, float]], traces: Sequence[Trace], binary: Binary) -> list[ProfileRow]:

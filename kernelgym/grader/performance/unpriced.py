@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kernelgym.devices.estimate import estimate_ms
+from kernelgym.devices.estimate import total_ms
 from kernelgym.devices.gpus import Gpu
 from rewards.evidence import Op, Trace
 from rewards.flow import computation, pair_off
@@ -23,5 +23,5 @@ def charged(trace: Trace, reference: Trace, gpu: Gpu) -> Trace:
     if not (unpriced := [op for op in trace.ops if not op.priced]):
         return trace
     new = set(pair_off(unpriced, reference.ops, computation)[0])
-    whole = sum(estimate_ms(op, gpu) for op in reference.ops)
+    whole = total_ms(reference.ops, gpu)
     return replace(trace, ops=tuple(at_worst(op, whole, gpu) if op in new else op for op in trace.ops))

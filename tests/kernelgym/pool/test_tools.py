@@ -54,11 +54,11 @@ def test_the_reference_profile_lists_operators_slowest_first_and_ties_in_order(p
         "Inputs: float32[20, 50]",
         "Outputs: float32[20, 50]",
         "Time by operator (estimated):",
-        "0.0100 ms, 2x relu",
-        "0.0050 ms, 1x tanh",
-        "0.0050 ms, 1x neg",
-        "Total: 0.0200 ms (estimated).",
-        "The task is launch-bound. The best possible time is 0.0050 ms (estimated).",
+        "0.0290 ms, 2x relu",
+        "0.0145 ms, 1x tanh",
+        "0.0145 ms, 1x neg",
+        "Total: 0.0580 ms (estimated).",
+        "The task is launch-bound. The best possible time is 0.0145 ms (estimated).",
     ]
 
 
