@@ -12,6 +12,7 @@ from kernelgym import Task, UserError
 from kernelgym.files import read_text
 
 LABELS = ("pass", "mismatch", "error")
+DLBLAS_OUTPUT = "dlblas/kernels/output"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,24 @@ def read_rows(collection: Path, verdicts: Path, kernelbench: Path | None = None)
         times = (float(row[key]) if row.get(key) else None for key in ("reference_ms", "kernel_ms"))
         rows.append(Row(row[path], task((kernelbench or collection) / row["task"]), solution, row[label], *times))
     return rows
+
+
+def even_passes(collection: Path, kernelbench: Path) -> list[Row]:
+    """Read the passes for even-numbered tasks from DLBlas's own records. A program is in several of its checkpoints."""
+    rows: dict[str, Row] = {}
+    for folder in sorted((collection / DLBLAS_OUTPUT).glob("level[123]_*")):
+        level, name = folder.name.split("_", 1)
+        if int(name.split("_")[0]) % 2 or not (source := kernelbench / "KernelBench" / level / f"{name}.py").exists():
+            continue
+        task = Task.from_file(source)
+        for file in sorted(folder.glob("checkpoints/*/programs/*.json")):
+            program = json.loads(read_text(file, "program"))
+            if program["metrics"].get("correctness") and (ms := program["metrics"].get("runtime_ms", 0)) > 0:
+                row = Row(str(file.relative_to(collection)), task, program["code"], "pass", None, ms)
+                rows.setdefault(file.name, row)
+    if not rows:
+        raise UserError(f"{collection} has no passes for the even-numbered tasks of {kernelbench}.")
+    return list(rows.values())
 
 
 def balanced_sample(rows: Sequence[Row], count: int, seed: int) -> list[Row]:
