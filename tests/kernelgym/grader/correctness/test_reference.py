@@ -64,7 +64,8 @@ def test_grading_leaves_the_callers_random_state_alone(configured):
 
 
 def test_the_tf32_policy_reaches_both_sides(configured):
-    square = task("return torch.sigmoid(x @ x)", "torch.randn(128, 128) / 8")
+    # A smaller product would end before the host had made the next launch, at either precision.
+    square = task("return torch.sigmoid(x @ x)", "torch.randn(1024, 1024) / 16")
     switched = solution("y = tl.sigmoid(x)", before="torch.backends.cuda.matmul.allow_tf32 = True; x = x @ x")
     at_import = solution("y = tl.sigmoid(x)", before="x = x @ x", preamble="torch.set_float32_matmul_precision('high')")
     assert [flag.rule for flag in configured().grade(square, switched).flags] == ["changed_precision"]
