@@ -16,19 +16,18 @@ _LOAD = re.compile(r"\b(tt\.load|async_copy_global_to_local|async_tma_copy_globa
 
 @cache
 def stages_by_line(compiled: Any) -> Mapping[int, int]:
-    """For each source line whose loads are all asynchronous, how many copies of them the compiler keeps in flight."""
+    """For each source line, how many copies of its least pipelined load the compiler keeps in flight."""
     code = "" if compiled is None else compiled.asm["ttgir"]
     if "copy_global_to_local" not in code:
         return {}
     locations = {name: line or inner for name, line, inner in _LOCATION.findall(code)}
-    copies, blocking = Counter[int](), set[int]()
-    for operation, location in _LOAD.findall(code):
-        while location in locations:
-            location = locations[location]
-        if not location.isdigit():
-            continue
-        if operation == "tt.load":
-            blocking.add(int(location))
-        else:
-            copies[int(location)] += 1
-    return {line: min(count, MOST_STAGES) for line, count in copies.items() if line not in blocking}
+    loads = _LOAD.findall(code)
+    copies = Counter(location for operation, location in loads if operation != "tt.load")
+    stages: dict[int, int] = {}
+    for operation, location in loads:
+        depth, line = 1 if operation == "tt.load" else copies[location], location
+        while line in locations:
+            line = locations[line]
+        if line.isdigit():  # loads that share a line, or a helper function, are no deeper for it
+            stages[int(line)] = min(stages.get(int(line), MOST_STAGES), depth)
+    return stages

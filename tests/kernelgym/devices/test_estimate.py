@@ -53,6 +53,19 @@ def test_stages_help_only_a_loop_that_repeats(launches):
     assert once_pipelined == once
 
 
+def test_two_loads_on_one_line_earn_nothing(launches):
+    body = """
+        i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+        at = x + (me * 64 + i[:, None]) * 4096 + i[None, :]
+        for k in range(0, n, 64):
+            a = tl.load(at + k){}b = tl.load(at + k + 2048)
+            total += tl.dot(a, b)
+        tl.store(out + me * 4096 + i[:, None] * 64 + i[None, :], total)
+    """
+    apart, together = (launches(body.format(gap), (64, "2048, num_stages=2")) for gap in ("\n" + " " * 12, "; "))
+    assert together == apart
+
+
 def test_stages_that_the_compiler_ignores_earn_nothing(launches):
     body = """
         i, total = tl.arange(0, 128), tl.zeros((128,), tl.float32)
