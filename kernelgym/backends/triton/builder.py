@@ -114,6 +114,16 @@ def _typed(result: Any, dtype: Any) -> Handle:
     return stock.TensorHandle(result.astype(stock._get_np_dtype(dtype), copy=False), dtype)
 
 
+def _run_singly(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """Triton's own form of an operation that a batch of programs cannot do."""
+
+    def run(builder: "Builder", *args: Any) -> Any:
+        builder.counter.runs_singly = True
+        return operation(builder, *args)
+
+    return run
+
+
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     """The object that does each instruction of an interpreted kernel. It also counts work and checks addresses."""
 
@@ -158,13 +168,17 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
             made_up = np.full(pointers.data.shape, 0 if other is None else other.data, stock._get_np_dtype(dtype))
             values = stock.TensorHandle(made_up, dtype)
         if is_volatile_load(cache_modifier, is_volatile):
+            self.counter.runs_singly = True
             self.schedule.synchronise()
         self.schedule.loaded(pointers.data, allowed.data, values.data)
         return values
 
-    def create_make_block_ptr(self, *args: Any) -> Any:
-        self.counter.runs_singly = True
-        return super().create_make_block_ptr(*args)
+    create_make_block_ptr = _run_singly(stock.InterpreterBuilder.create_make_block_ptr)
+    create_descriptor_store = _run_singly(stock.InterpreterBuilder.create_descriptor_store)
+    create_join = _run_singly(stock.InterpreterBuilder.create_join)
+    create_split = _run_singly(stock.InterpreterBuilder.create_split)
+    create_cat = _run_singly(stock.InterpreterBuilder.create_cat)
+    create_gather = _run_singly(stock.InterpreterBuilder.create_gather)
 
     def create_descriptor_load(self, descriptor: Any, *args: Any, **kwargs: Any) -> Handle:
         self.counter.runs_singly = True
@@ -210,6 +224,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_atomic_cas(self, pointers: Handle, *args: Any) -> Handle:
         if not self._allowed(pointers, None, store=True).data.all():
             raise UnsupportedError("the simulator cannot compare and swap outside a tensor")
+        self.counter.runs_singly = True
         self.schedule.synchronise()
         return super().create_atomic_cas(pointers, *args)
 
@@ -290,6 +305,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
 
     def create_histogram(self, values: Handle, bins: int, mask: Handle) -> Handle:
         """Count values by their low bits, as the compiled code does, so one that is out of range wraps."""
+        self.counter.runs_singly = True
         counted = values.data if mask is None else values.data[mask.data]
         padded = max(bins, self.gpu.warp_size)
         return _typed(np.bincount(counted.astype(np.int64) % padded, minlength=bins)[:bins], tl.int32)
@@ -357,6 +373,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
             raise UnsupportedError(
                 f"the simulator cannot run tl.dot_scaled as the compiler emulates it on {self.gpu.name}"
             )
+        self.counter.runs_singly = True
         left = scaled_rows(a, a_scale, a_format.name == "E2M1", a_along_k)
         transposed = stock.TensorHandle(b.data.swapaxes(-1, -2), b.dtype)
         right = scaled_rows(transposed, b_scale, b_format.name == "E2M1", b_along_k).swapaxes(-1, -2)
@@ -377,6 +394,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_inline_asm(
         self, text: str, constraints: str, args: list[Handle], types: list[Any], _pure: bool, pack: int
     ) -> Any:
+        self.counter.runs_singly = True
         result = run_assembly(text, constraints, args, types, pack)
         self.counter.step(result.data.size, flops=result.data.size)
         self.counter.issue(result.data.size, floats=1)

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from kernelgym.backends.base import OutOfBoundsError
 from kernelgym.backends.triton import batches
-from kernelgym.backends.triton.counter import WorkCounter
+from kernelgym.backends.triton.counter import SamplingCounter, WorkCounter
 from kernelgym.backends.triton.interpreter import Interpreter
-from kernelgym.backends.triton.memory import Memory
+from kernelgym.backends.triton.memory import Memory, MetaMemory
 from kernelgym.backends.triton.schedule import Order, Schedule
 from rewards.evidence import Launch
 
@@ -97,6 +97,21 @@ def varying_signatures(x, out, me, i):
     tl.store(out + me * 16 + i, a * a + a * b + (i + 1 + 2**24) % 2 + (i + 1.0 + 2**24) % 2)
 
 
+@triton.jit
+def joins(x, out, me, i):
+    tl.store(out + me * 16 + i, tl.split(tl.join(i, i))[0])
+
+
+@triton.jit
+def gathers(x, out, me, i):
+    tl.store(out + me * 16 + i, tl.gather(i, i, 0))
+
+
+@triton.jit
+def polls(x, out, me, i):
+    tl.store(out + me * 16 + i, tl.load(x + i, volatile=True))
+
+
 @pytest.fixture(scope="module")
 def interpreter():
     return Interpreter()
@@ -149,3 +164,11 @@ def test_a_replay_follows_its_operands_and_their_types(interpreter, monkeypatch)
     a = torch.where(i < 8, x[:16], torch.arange(PROGRAMS)[:, None].float())
     expected = a * a + a * x[16:32] + (i + 1) % 2  # in float32, every number from 2^24 on is even
     torch.testing.assert_close(torch.tensor(out).view(PROGRAMS, 16), expected)
+
+
+@pytest.mark.parametrize("body", [ragged, joins, gathers, polls], ids=lambda body: body.__name__)
+def test_a_sample_foresees_whether_batches_can_run(interpreter, body):
+    tensors = {name: torch.empty(PROGRAMS * 16, device="meta") for name in ("x", "out")}
+    counter = SamplingCounter(GRID, float("inf"), roughly=False)
+    interpreter.run(kernel, tensors | {"BODY": body}, counter, MetaMemory(tensors, counter, True))
+    assert counter.runs_singly == (launch(interpreter, body, Order.TOGETHER)[1] == PROGRAMS)
