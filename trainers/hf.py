@@ -106,7 +106,7 @@ def prepare_for_rl(model: Any, temperature: float) -> None:
 def _keep_replies(backbone: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
     """Keep only the hidden states of reply tokens. On a CPU, TRL's head would compute logits for all positions."""
     if (replies := kwargs.get("reply_positions")) is not None:
-        output.last_hidden_state = output.last_hidden_state[replies][None]
+        output.last_hidden_state = output.last_hidden_state.flatten(0, 1).index_select(0, replies)[None]
 
 
 def max_positions(config: Any) -> int | None:
@@ -126,16 +126,16 @@ def reply_logprobs(
     model: Any, rows: Sequence[Row], device: torch.device, width: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the log-probability and the entropy at every reply token, with the rows concatenated."""
-    # Padded on the right, where a causal model needs no attention mask.
-    groups = pack(rows)
-    input_ids = torch.zeros(len(groups), max(width, *(row.tokens for row in rows)), dtype=torch.long)
-    replies = torch.zeros_like(input_ids, dtype=torch.bool)  # the positions that predict a reply's token
-    for index, group in enumerate(groups):
-        input_ids[index, : group[-1].tokens] = torch.frombuffer(group[-1].ids(), dtype=torch.int32)
+    width, replies = max(width, *(row.tokens for row in rows)), list[int]()  # the positions that predict their tokens
+    sequences: dict[bytes, int] = {}  # each is read once, and a sure policy often repeats itself within a group
+    for group in pack(rows):
+        start = width * sequences.setdefault(group[-1].ids().tobytes(), len(sequences))
         for row in group:
-            replies[index, len(row.prompt_ids) - 1 : row.tokens - 1] = True
+            replies += range(start + len(row.prompt_ids) - 1, start + row.tokens - 1)
+    # Padded on the right, where a causal model needs no attention mask.
+    padded = bytearray().join(ids.ljust(width * torch.int32.itemsize, b"\0") for ids in sequences)
+    input_ids = torch.frombuffer(padded, dtype=torch.int32).view(-1, width).to(device, torch.long)
     targets = torch.tensor([[token for row in rows for token in row.reply_ids]], device=device)
-    output = model(
-        input_ids=input_ids.to(device), shift_labels=targets, reply_positions=replies.to(device), fused_lm_head=True
-    )
+    positions = torch.tensor(replies, device=device)
+    output = model(input_ids=input_ids, shift_labels=targets, reply_positions=positions, fused_lm_head=True)
     return output.log_probs[0].float(), output.entropy[0].float()

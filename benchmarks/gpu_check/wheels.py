@@ -26,7 +26,7 @@ from benchmarks.gpu_check.report import InputError
 FOLDER = ROOT / ".wheels"
 MAX_BYTES = 50 * 10**6
 # Our dependencies that the parts import: those that are gathered, and those that the machine must have.
-GATHERED = ("pydantic", "omegaconf", "py-landlock", "tenacity", "httpx-sse", "trl", "datasets", "gymnasium")
+GATHERED = ("pydantic", "omegaconf", "py-landlock", "tenacity", "httpx-sse", "trl", "datasets", "gymnasium", "orjson")
 EXPECTED = (
     *("torch", "triton", "numpy", "scipy", "matplotlib", "transformers", "tokenizers", "accelerate", "peft", "pyarrow"),
     "anyio",

@@ -64,16 +64,14 @@ def _flatten(tree: ast.AST) -> _Flattened:
         start, depth = len(nodes), depth + 1
         for node in level:
             for name in node._fields:
-                if type(values := getattr(node, name, None)) is list:
-                    fields.append(len(values))
-                else:
-                    values = (values,)
-                for value in values:
+                if isinstance(value := getattr(node, name, None), ast.AST):
+                    nodes.append(value)
                     fields.append(type(value))
-                    if isinstance(value, ast.AST):
-                        nodes.append(value)
-                    else:
-                        fields.append(value)
+                elif type(value) is list:
+                    nodes += [item for item in value if isinstance(item, ast.AST)]
+                    fields.append([type(item) if isinstance(item, ast.AST) else item for item in value])
+                else:
+                    fields += type(value), value
     return _Flattened(nodes, depth, fields)
 
 

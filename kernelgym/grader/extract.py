@@ -40,6 +40,7 @@ class Extraction(NamedTuple):
     left_out: int = 0
 
 
+@lru_cache(maxsize=256)  # the pool, the environment and the trainer each ask for the same reply
 def extract(reply: str, entry: str = "ModelNew") -> Extraction:
     """Find the solution after any thinking: the last block that defines `ModelNew`, with the blocks that it needs."""
     if len(reply) > MAX_REPLY_CHARS:
@@ -55,11 +56,10 @@ def extract_code(reply: str, entry: str = "ModelNew") -> str:
     return extract(reply, entry).code
 
 
-@lru_cache(maxsize=8)  # an environment and the trainer ask for the same reply in turn
 def code_in(reply: str) -> str:
     """Return the reply's solution, or "" if it has none."""
     with suppress(SolutionError):
-        return extract(reply).code
+        return extract(reply, "ModelNew").code
     return ""
 
 

@@ -33,13 +33,10 @@ class Learner:
 
     def score(self, rows: Sequence[Row], reference: bool = False) -> list[Scored]:
         """Return the rows' log-probabilities under the current policy, or with `reference` under the one before RL."""
-        keys = [(len(row.prompt_ids), row.ids().tobytes()) for row in rows]
-        distinct = dict(zip(keys, rows, strict=True))  # a sure policy often gives a group's episodes the same reply
-        places, shares = self._micro_batches(list(distinct.values()))
+        places, shares = self._micro_batches(rows)
         results = self._call("score_reference" if reference else "score", [(share,) for share in shares])
-        order = list(distinct)
-        scored = {order[place]: one for place, one in zip(_flat(places), _flat(results), strict=True)}
-        return [scored[key] for key in keys]
+        scored = dict(zip(_flat(places), _flat(results), strict=True))
+        return [scored[index] for index in range(len(rows))]
 
     def update(self, rows: Sequence[Row], seed: int = 0) -> dict[str, float]:
         """Take `train.updates_per_step` optimiser steps, each on a share of the rows.

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import random
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +39,7 @@ from trainers.types import Row
 log = logging.getLogger(__name__)
 Metrics = dict[str, float]
 COLLECT_EVERY = 50_000  # new objects
+SWITCH_SECONDS = 0.1
 _SHOWN = ("reward", "correct", "fast@1.2", "hack")
 
 
@@ -69,7 +71,7 @@ class RlLoop:
 
     def run(self) -> None:
         """Run the remaining steps. After an error or a signal, save the last complete step if that is possible."""
-        with deferred_stop() as stop, _fewer_collections():
+        with deferred_stop() as stop, _tuned_interpreter():
             try:
                 asyncio.run(self._run_steps(stop))
             except KeyboardInterrupt:  # a second Ctrl-C, which does not wait for a save
@@ -226,14 +228,20 @@ class RlLoop:
 
 
 @contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Parsing a reply makes thousands of short-lived objects. Without this, the collector keeps walking all others."""
-    thresholds = gc.get_threshold()
+def _tuned_interpreter() -> Iterator[None]:
+    """Collect garbage and switch threads less often.
+
+    Parsing a reply makes thousands of short-lived objects, and each of hundreds of episodes has a thread that would
+    otherwise wake every few milliseconds to ask for its turn.
+    """
+    thresholds, interval = gc.get_threshold(), sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_SECONDS)
     gc.set_threshold(COLLECT_EVERY, *thresholds[1:])
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
+        sys.setswitchinterval(interval)
 
 
 @contextmanager

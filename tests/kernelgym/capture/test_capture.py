@@ -114,7 +114,7 @@ def test_five_families_are_covered(tmp_path, family):
     config, overrides = tiny(family)
     config.save_pretrained(tmp_path / "model")
     capture = captured(tmp_path / "out", tmp_path / "model", *overrides)
-    assert 0.7 < sum(part.share for part in capture.parts) <= 1
+    assert 0.7 < sum(part.share for part in capture.parts) <= 1 + 5e-5 * len(capture.parts)  # each is rounded
     assert all("transformers" not in task.source for task in load_tasks(tmp_path / "out"))
 
 

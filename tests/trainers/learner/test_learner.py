@@ -120,6 +120,14 @@ def test_one_step_equals_a_hand_computed_one(start, rows, batching, kl, entropy)
         torch.testing.assert_close(after.cpu(), expected, rtol=0, atol=LEARNING_RATE / 50)
 
 
+def test_a_repeated_row_is_read_once_and_counts_each_time(start, rows):
+    together, apart, read = learner(start), learner(start, "train.micro_batch_tokens=1"), []
+    together.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(len(ids[0])))
+    repeated = [*rows[:3], rows[0], replace(rows[1], advantage=3.0)]
+    assert together.update(repeated) == pytest.approx(apart.update(repeated), rel=1e-4)
+    assert read == [3]
+
+
 def test_the_reference_stays_the_policy_before_rl(start, rows):
     trained = learner(start, "algorithm.kl=0.1", "train.updates_per_step=2")
     before = trained.score(rows)
