@@ -176,8 +176,12 @@ def node(
     if head == bool(address):
         raise UserError("Give --head on the first machine, and --address HEAD:6379 on each of the others.")
 
+    from kernelgym.config import PoolConfig
     from kernelgym.pool.ray_start import run_node
+    from kernelgym.pool.start import wait_for_head
 
+    if address:
+        wait_for_head(address, f"--address {address}", PoolConfig().join_seconds)
     run_node(address, node_ip_address, port, options or ())
 
 

@@ -22,7 +22,6 @@ from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
 
 from kernelgym.errors import UserError
-from kernelgym.pool.start import wait_for_head
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -30,7 +29,6 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR
 NODE: dict[str, Any] = {"resources": {"TPU": 0}, "include_dashboard": False, "object_store_memory": 2**27}
 TRAINING_STORE = 2**30  # for a step's rows on their way to the ranks. Ray puts any more on the disk
 _TOKEN_HELP = "Copy the head's ~/.ray/auth_token to this machine."
-HEAD_SECONDS = 900  # that a node waits for its head
 _KILLER = """
 import contextlib, signal, sys
 sys.stdin.read()
@@ -104,8 +102,6 @@ def run_node(head: str | None, ip: str | None, port: int, options: Sequence[str]
         if "started" in words:
             print(f"This node is running at {ip}. Others join with: kernelgym node --address {head or f'{ip}:{port}'}")
 
-    if head:
-        wait_for_head(head, f"--address {head}", HEAD_SECONDS)
     ip = ip or (_own_address_toward(head) if head else _only_address())
     role = (
         [f"--address={head}"]
