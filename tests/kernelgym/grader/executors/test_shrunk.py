@@ -1,5 +1,7 @@
 """Tasks of a GPU's size on `sim`."""
 
+import re
+
 import pytest
 
 from kernelgym import Task, Verdict
@@ -360,7 +362,7 @@ def test_a_sample_of_edge_tiles_alone_is_taken_again(configured):
 @pytest.mark.slow
 def test_a_small_task_is_shrunk_for_a_kernel_that_is_too_slow_to_interpret(configured):
     grader, small = configured(protocol="kernelbench", timeout=15), task(inputs="torch.randn(512, 512)")
-    one_each = HONEST.replace("1024", "2")
+    one_each = re.sub(r"(tl\.load\(.*)\)", r"\1, volatile=True)", HONEST.replace("1024", "2"))  # which is never batched
     verdict = grader.grade(small, one_each)
     assert (verdict.status, verdict.checked_size) == ("correct", "shrunk"), verdict.feedback
     assert grader.grade(small, one_each.replace("x * tl", "tl")).status == "incorrect"
