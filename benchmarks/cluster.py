@@ -101,10 +101,15 @@ def left_alone(cluster: Cluster) -> Iterator[Check]:
     third.shut_down()
     yield "Two hosts train, and a late one serves and grades", roles == [[1, 0, 0], [1, 0, 0], [0, 1, 1]], str(roles)
     yield "vLLM's routes are on loopback alone", addresses == {"127.0.0.1"}, ", ".join(addresses)
-    steps = _lines(cluster.folder / "alone" / "metrics.jsonl")[1:]
-    gap, correct = max(step["train/logprob_gap"] for step in steps), max(step["train/correct"] for step in steps)
-    learnt = len(steps) == STEPS and all(step["train/grad_norm"] > 0 for step in steps) and gap < 1e-4 and correct > 0
-    yield f"The run takes {STEPS} steps", learnt, f"sampler and trainer within {gap:.0e}, up to {correct:.0%} correct"
+    yield _took_its_steps(cluster.folder / "alone")
+
+
+def _took_its_steps(run: Path) -> Check:
+    steps = _lines(run / "metrics.jsonl")[1:]
+    gap, seconds = max(step["train/logprob_gap"] for step in steps), sum(step["pool/device_seconds"] for step in steps)
+    sound = all(step["train/grad_norm"] > 0 and not step["train/infra_error"] for step in steps)
+    seen = f"sampler and trainer within {gap:.0e}, and {seconds:.0f} s of grading"
+    return f"The run takes {STEPS} steps", len(steps) == STEPS and sound and gap < 1e-4 and seconds > 0, seen
 
 
 def with_faults(cluster: Cluster) -> Iterator[Check]:
